@@ -1,0 +1,26 @@
+"""The text that the demo learns."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import charset_normalizer
+
+from fzero.errors import UsageError
+
+
+def read_text(path: Path | None, at_least: int) -> str:
+    """The file's text, whatever its encoding and line ends; without a file, Python's own help topics."""
+    if path is None:
+        return "\n".join(topics[name] for name in sorted(topics))
+    try:
+        decoded = charset_normalizer.from_bytes(path.read_bytes()).best()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
+    if decoded is None:
+        raise UsageError(f"{path} is not text in any known encoding. Give --text a text file.")
+    text = "\n".join(str(decoded).splitlines())
+    if len(text) < at_least:
+        raise UsageError(
+            f"{path} has {len(text)} characters, and the demo needs {at_least}. Use a longer file."
+        )
+    return text

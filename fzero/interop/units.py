@@ -1,0 +1,71 @@
+"""Which of a module's parameters are gathered together at stage 3."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fzero import torch_private
+from fzero.training.gathered import gathered
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Slot(NamedTuple):
+    """Where a parameter sits: a module, by its index in `modules()`, and an attribute."""
+
+    module: int
+    attribute: str
+
+
+def find_units(root: nn.Module) -> dict[int, list[Slot]]:
+    """The modules whose `forward` gathers, each with the parameters that it gathers.
+
+    A unit is a repeated block, less any blocks inside it such as experts, or else a single layer.
+    """
+    index = {module: position for position, module in enumerate(root.modules())}
+    units: dict[int, list[Slot]] = {}
+    visited = set()
+
+    def visit(module: nn.Module, repeated: bool, unit: list[Slot] | None) -> None:
+        if module in visited:
+            return
+        visited.add(module)
+        children = list(module.children())
+        if type(module).forward is not nn.Module.forward:
+            is_block = repeated and children and not (unit is not None and isinstance(module, _CONTAINERS))
+            if is_block or (unit is None and not children):
+                unit = units[index[module]] = []
+        if unit is not None:
+            unit += [Slot(index[module], name) for name, _ in module.named_parameters("", False, False)]
+        kinds = Counter(map(type, children))
+        for child in children:
+            visit(child, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1, unit)
+
+    visit(root, False, None)
+    return {position: slots for position, slots in units.items() if slots}
+
+
+def gathering(forward: Callable[..., Any], modules: list[nn.Module], slots: list[Slot]) -> Callable[..., Any]:
+    """`forward`, with real weights in the slots while it runs."""
+    tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
+
+    def install(weights: list[Tensor]) -> None:
+        for (table, attribute), weight in zip(tables, weights, strict=True):
+            table[attribute] = weight
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        sharded = [table[attribute] for table, attribute in tables]
+
+        def run(weights: list[Tensor]) -> Any:
+            install(weights)
+            try:
+                return forward(*args, **kwargs)
+            finally:  # a checkpoint inside the block recomputes with the placeholders
+                install(sharded)
+
+        return gathered(run)(sharded)
+
+    return functools.wraps(forward)(call)

@@ -1,0 +1,89 @@
+"""The small transforms from which optimizers are chained."""
+
+from typing import NamedTuple
+
+import torch
+
+from fzero.errors import require_number
+from fzero.optim.schedules import Rate, rate_at, require_rate
+from fzero.optim.transform import Transform
+from fzero.tree import Tree, map_leaves, zip_leaves
+
+
+class ScheduleState(NamedTuple):
+    count: int  # type: ignore[assignment]
+
+
+class TraceState(NamedTuple):
+    trace: Tree
+
+
+class AdamState(NamedTuple):
+    count: int  # type: ignore[assignment]
+    mu: Tree
+    nu: Tree
+
+
+def scale(step_size: float) -> Transform:
+    """Multiply by a constant."""
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        return map_leaves(lambda u: u * step_size, updates), state
+
+    return Transform(lambda params: (), update, elementwise=True)
+
+
+def scale_by_learning_rate(learning_rate: Rate) -> Transform:
+    """Multiply by minus the rate: a number, or a schedule `f(updates applied so far)`."""
+    require_rate(learning_rate)
+
+    def update(updates: Tree, state: ScheduleState, params: Tree = None) -> tuple[Tree, Tree]:
+        rate = rate_at(learning_rate, state.count)
+        return map_leaves(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
+
+    return Transform(lambda params: ScheduleState(0), update, elementwise=True)
+
+
+def add_decayed_weights(weight_decay: float = 0.0) -> Transform:
+    """Add `weight_decay * params`."""
+    require_number("weight_decay", weight_decay)
+
+    def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        if weight_decay:
+            updates = zip_leaves(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
+        return updates, state
+
+    return Transform(lambda params: (), update, elementwise=True)
+
+
+def trace(decay: float, nesterov: bool = False) -> Transform:
+    """Momentum: keep `trace = decay * trace + updates`, and pass it on."""
+    require_number("decay", decay)
+
+    def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, Tree]:
+        traced = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, state.trace)
+        ahead = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
+        return ahead, TraceState(traced)
+
+    return Transform(
+        lambda params: TraceState(map_leaves(torch.zeros_like, params)), update, elementwise=True
+    )
+
+
+def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
+    """Divide the running mean of the updates by their running root mean square, both debiased."""
+    require_number("The first beta", b1, below=1)
+    require_number("The second beta", b2, below=1)
+    require_number("eps", eps)
+
+    def init(params: Tree) -> AdamState:
+        return AdamState(0, map_leaves(torch.zeros_like, params), map_leaves(torch.zeros_like, params))
+
+    def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
+        count = state.count + 1
+        mu = zip_leaves(lambda u, m: b1 * m + (1 - b1) * u, updates, state.mu)
+        nu = zip_leaves(lambda u, v: b2 * v + (1 - b2) * u * u, updates, state.nu)
+        scaled = zip_leaves(lambda m, v: m / (1 - b1**count) / ((v / (1 - b2**count)).sqrt() + eps), mu, nu)
+        return scaled, AdamState(count, mu, nu)
+
+    return Transform(init, update, elementwise=True)

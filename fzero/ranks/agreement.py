@@ -1,0 +1,183 @@
+"""Ranks agree before data moves.
+
+Each rank posts a header that says what it wants, on one CPU group that spans the mesh. A header is one
+all-reduce of digests; the posts themselves travel only when the digests differ. A rank is then in one of
+three situations, and all ranks draw the same conclusion from the same posts:
+
+- It has failed. All ranks raise.
+- It has a request, such as a gather of weights. All ranks serve the earliest request, and post again.
+- It waits at a meeting, such as an explicit collective. Once all do, they must be at the same one.
+"""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fzero.errors import Error, MeshError, MismatchError, RankError
+from fzero.ranks import shipping
+from fzero.ranks.grid import name_ranks
+from fzero.ranks.transport import Transport
+
+
+class Request(NamedTuple):
+    """Something that every rank can help with, whether or not it needs it."""
+
+    kind: str
+    items: tuple[int, ...]
+
+    def covers(self, other: Any) -> bool:
+        return isinstance(other, Request) and self.kind == other.kind and set(other.items) <= set(self.items)
+
+
+class Failure(NamedTuple):
+    kind: type[Error]
+    message: str
+
+
+class Post(NamedTuple):
+    want: str | Request | Failure  # a string names a meeting
+    detail: Any = None  # may differ between ranks; for a request, how early it is
+    window: int = 0  # a digest of the requests that this rank expects next
+    where: str = ""
+    hint: str = ""
+
+
+class Server(Protocol):
+    """The part of a step that serves requests: see requests.py."""
+
+    def pause(self) -> int: ...
+    def serve(self, request: Request) -> None: ...
+    def resume(self, window_agreed: bool) -> None: ...
+
+
+class Agreement:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.server: Server | None = None
+        # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
+        self.verdict: Error | None = None
+        self.headers = 0
+
+    def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
+        """Wait until all ranks are here, and return each one's `detail`."""
+        window = self.server.pause() if self.server else 0
+        posts = self.post(Post(name, detail, window, where or call_site(), hint))
+        if self.server:
+            self.server.resume(all(post.window == window for post in posts))
+        return [post.detail for post in posts]
+
+    def post(self, mine: Post) -> list[Post]:
+        """Serve other ranks until it is this post's turn, and return the posts of that round."""
+        while True:
+            posts = self._exchange(mine)
+            if any(isinstance(post.want, Failure) for post in posts):
+                raise self.conclude(_failure_of(posts))
+            request = earliest(posts)
+            if request is None:
+                if any(post.want != mine.want for post in posts):
+                    raise self.conclude(_mismatch_of(posts))
+                return posts
+            if request.covers(mine.want):
+                return posts
+            if self.server is None:
+                raise self.conclude(MeshError("Ranks have fallen out of step, which is a bug in fzero."))
+            self.server.serve(request)
+
+    def fail(self, error: Exception) -> Error:
+        """Tell the other ranks of `error`, and return the error that all of them raise."""
+        if self.verdict is None:
+            if self.server:
+                self.server.pause()
+            if isinstance(error, Error):
+                failure = Failure(type(error), str(error))
+            else:
+                failure = Failure(RankError, "".join(traceback.format_exception(error)).rstrip())
+            self.verdict = _failure_of(self._exchange(Post(failure)))
+        return self.verdict
+
+    def conclude(self, error: Error) -> Error:
+        """Record an error that every rank is raising at this same point."""
+        self.verdict = error
+        return error
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """Run agreed collectives. A rank that stops halfway leaves the others inside them, for good."""
+        try:
+            yield
+        except MeshError as error:
+            raise self.conclude(error) from error.__cause__
+        except Exception as error:
+            message = f"Rank {self.transport.rank} failed while data was moving, so the mesh is closed"
+            raise self.conclude(MeshError(f"{message}: {error!r}")) from error
+
+    def _exchange(self, mine: Post) -> list[Post]:
+        if self.verdict is not None:
+            raise self.verdict
+        self.headers += 1
+        message = shipping.dumps(mine)
+        # Equal requests need no order.
+        summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
+        summary = summary or digest(shipping.dumps((mine.want, mine.window, mine.detail)))
+        with self.committed():
+            high, negated_low, longest = self.transport.maximum_of_headers([summary, -summary, len(message)])
+            if high == -negated_low:
+                return [mine] * self.transport.grid.size()
+            messages = self.transport.gather_messages(message, longest)
+            return [pickle.loads(message) for message in messages]
+
+
+def earliest(posts: list[Post]) -> Request | None:
+    requests = [(post.detail, post.want) for post in posts if isinstance(post.want, Request)]
+    return min(requests)[1] if requests else None
+
+
+def digest(value: Any) -> int:
+    """63 bits that are the same in every process for equal bytes, or for values with equal reprs."""
+    data = value if isinstance(value, bytes) else repr(value).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
+
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
+
+
+def call_site() -> str:
+    """The innermost line of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        filename = frame.f_code.co_filename
+        if not filename.startswith((*_LIBRARIES, "<")) and frame.f_globals.get("__name__") != "contextlib":
+            return f"{filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return ""
+
+
+def _failure_of(posts: list[Post]) -> Error:
+    failures = {rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)}
+    first = failures[min(failures)]
+    alike = [rank for rank, failure in failures.items() if failure == first]
+    if first.kind is not RankError and len(alike) == len(posts):
+        return first.kind(first.message)
+    others = [rank for rank in failures if rank not in alike]
+    also = f"\nAnother error was raised on {name_ranks(others)}." if others else ""
+    return first.kind(f"On {name_ranks(alike)}: {first.message}{also}")
+
+
+def _mismatch_of(posts: list[Post]) -> Error:
+    sides: dict[Any, list[int]] = {}
+    for rank, post in enumerate(posts):
+        sides.setdefault(post.want, []).append(rank)
+    lines = ["Ranks disagree on what to do next, so no data was moved:"]
+    for want, ranks in sides.items():
+        where = posts[ranks[0]].where
+        lines.append(f"  {name_ranks(ranks)}: {want}" + (f", at {where}" if where else ""))
+    lines.append("All ranks must make the same calls, in the same order, with matching arguments.")
+    return MismatchError("\n".join([*lines, *dict.fromkeys(post.hint for post in posts if post.hint)]))

@@ -1,0 +1,59 @@
+"""The arithmetic of a mesh: which rank sits where."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+Axes = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Named axes. Ranks are numbered in row-major order, so the last axis varies fastest."""
+
+    names: Axes
+    sizes: tuple[int, ...]
+
+    def size(self, axes: Iterable[str] | None = None) -> int:
+        return math.prod(self.sizes if axes is None else (self.sizes[self.names.index(a)] for a in axes))
+
+    def index(self, rank: int, axes: Iterable[str]) -> int:
+        """The position of `rank` along `axes`, of which the first is the most significant."""
+        index = 0
+        for axis in axes:
+            at = self.names.index(axis)
+            index = index * self.sizes[at] + rank // math.prod(self.sizes[at + 1 :]) % self.sizes[at]
+        return index
+
+    def active(self, axes: Iterable[str]) -> Axes:
+        """Those of `axes` that have several ranks, in the mesh's order."""
+        wanted = set(axes)
+        return tuple(a for a, size in zip(self.names, self.sizes, strict=True) if size > 1 and a in wanted)
+
+    def others(self, axes: Iterable[str]) -> Axes:
+        return self.active(set(self.names) - set(axes))
+
+    def groups(self, axes: Axes) -> list[list[int]]:
+        """All ranks, in groups whose members differ only along `axes`."""
+        others = self.others(axes)
+        groups: list[list[int]] = [[] for _ in range(self.size(others))]
+        for rank in range(self.size()):
+            groups[self.index(rank, others)].append(rank)
+        return groups
+
+    def subsets(self) -> list[Axes]:
+        """Every set of axes over which data can move."""
+        axes = self.active(self.names)
+        return [subset for count in range(len(axes)) for subset in itertools.combinations(axes, count + 1)]
+
+    def __str__(self) -> str:
+        return f"Mesh({', '.join(f'{a}={size}' for a, size in zip(self.names, self.sizes, strict=True))})"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 2', or 'ranks 0-3, 7'."""
+    ordered = sorted(ranks)
+    runs = [[r for _, r in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
+    listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"

@@ -1,0 +1,130 @@
+"""The mesh: ranks on named axes, either launched from outside or started here as local workers."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from fzero.errors import MeshError, UsageError, require_int, require_number
+from fzero.ranks.grid import Grid
+from fzero.ranks.launch import choose_device, join_launch, read_launch
+from fzero.ranks.rank import Rank, on_a_rank
+from fzero.ranks.workers import Workers, usable_cores
+
+T = TypeVar("T")
+
+
+class Mesh:
+    """Ranks, arranged on named axes. Each rank is a process, with its own GPU if there are any.
+
+    Under a launcher such as torchrun, or with a process group already up, the mesh joins those processes and
+    each runs the whole program. Otherwise it starts local workers, which the calling process controls.
+    `Mesh()` is one "data" axis over all launched processes, else all GPUs, else all cores.
+
+    `timeout` is how many seconds a rank waits for the others before the mesh closes with an error.
+
+    >>> with fz.Mesh(replica=1, data=2, device="cpu") as mesh:
+    ...     mesh.size, mesh.shape
+    (2, {'replica': 1, 'data': 2})
+    """
+
+    process_index: int = 0
+    """This process's number among those that run the program: 0 in a notebook."""
+    process_count: int = 1
+    """How many processes run the program: 1 in a notebook."""
+
+    def __init__(
+        self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int
+    ) -> None:
+        if on_a_rank():
+            raise UsageError(
+                "A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program."
+            )
+        timeout = require_number("timeout", timeout, positive=True)
+        sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
+        launch, gpus = read_launch(os.environ), torch.cuda.device_count()
+        own_device = choose_device(device, launch.local_rank if launch else 0, gpus)
+        available = launch.world_size if launch else gpus if own_device.type == "cuda" else usable_cores()
+        sizes = sizes or {"data": available}
+        self._grid = Grid(tuple(sizes), tuple(sizes.values()))
+        self._ranks: Rank | Workers
+        if launch is None:
+            devices = [choose_device(device, rank, gpus) for rank in range(self.size)]
+            self._ranks = Workers(self, self._grid, devices, timeout)
+            return
+        if self.size != launch.world_size:
+            raise MeshError(
+                f"{self._grid} has {self.size} ranks, but WORLD_SIZE is {launch.world_size}. "
+                "Launch that many processes, or use Mesh() to take them all."
+            )
+        join_launch(own_device, timeout)
+        self.process_index, self.process_count = launch.rank, launch.world_size
+        self._ranks = Rank(self._grid, launch.rank, own_device, timeout)
+        self._ranks.mesh = self
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._grid.size()
+
+    @property
+    def shape(self) -> dict[str, int]:
+        """The size of each axis."""
+        return dict(zip(self._grid.names, self._grid.sizes, strict=True))
+
+    def close(self) -> None:
+        """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""
+        self._ranks.close("close() was called, or its `with` block ended.")
+
+    def __enter__(self) -> "Mesh":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"{self._grid}{'' if self._ranks.closed_by is None else ' (closed)'}"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            f"{self!r} is made of processes: it cannot be copied, saved or sent to another mesh."
+        )
+
+
+def mesh_of_worker(rank: Rank) -> Mesh:
+    """The mesh as a local worker sees it, should the user's function mention it."""
+    mesh = object.__new__(Mesh)
+    mesh._grid, mesh._ranks = rank.grid, rank
+    return mesh
+
+
+def grid_of(mesh: Mesh) -> Grid:
+    if not isinstance(mesh, Mesh):
+        raise UsageError(f"mesh must be a fz.Mesh, such as fz.Mesh(data=2), not {type(mesh).__name__}.")
+    return mesh._grid
+
+
+def run(
+    mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[int], Any] | None = None
+) -> T:
+    """Call `fn(rank, *args)` on every rank, and return this process's result, or the first worker's.
+
+    With `own`, it is `fn(rank, own(rank.index), *args)`, and a local worker is sent only its own value.
+    `fn` must meet the other ranks before it moves data.
+    """
+    ranks = mesh._ranks
+    if on_a_rank():
+        raise UsageError(
+            f"{name} involves all ranks, so it cannot run inside shard_map or a loss_fn. "
+            "Call it in the main program, or use a collective such as fz.all_gather."
+        )
+    if ranks.closed_by is not None:
+        raise MeshError(f"{name} needs {mesh._grid}, which is closed: {ranks.closed_by} Make a new mesh.")
+
+    def own_arguments(index: int) -> tuple[Any, ...]:
+        return () if own is None else (own(index),)
+
+    if isinstance(ranks, Workers):
+        return ranks.call(name, fn, args, own_arguments)
+    return ranks.call(name, lambda: fn(ranks, *own_arguments(ranks.index), *args))

@@ -1,0 +1,89 @@
+"""Pickling functions and values for another process."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from fzero.ranks.transport import as_bytes
+
+Key = tuple[int, int]
+
+
+class Resident:
+    """A value that stays on the ranks. The process that controls local workers holds a handle to it."""
+
+    _key: Key  # the same on every rank
+    mesh: Any
+
+    def _handle(self) -> tuple[Callable[..., "Resident"], tuple[Any, ...]]:
+        """A function and its arguments; called with the mesh and the key first, it makes the handle."""
+        raise NotImplementedError
+
+
+def dumps(value: Any, refer: Callable[[Any], Any] | None = None) -> bytes:
+    """Pickle `value`. Where `refer` returns a reference, that travels in the object's place."""
+    file = io.BytesIO()
+    _Pickler(file, refer).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
+    """Unpickle, with `resolve(reference)` in the place of each reference."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _referent.__name__):
+                return resolve
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(data)).load()
+
+
+def _referent(reference: Any) -> Any:
+    raise pickle.UnpicklingError("this pickle refers to values on a mesh")
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, protocol=5)
+        self._refer = refer
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._refer is not None and (reference := self._refer(value)) is not None:
+            return _referent, (reference,)
+        if type(value) in (Tensor, nn.Parameter) and _is_dense(value):
+            # torch's own pickling is slow, and sends a view's whole storage.
+            data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
+            return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy()), *facts), vars(value) or None, *_SET
+        return super().reducer_override(value)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+def _tensor(
+    data: bytearray, cls: type, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool, requires_grad: bool
+) -> Tensor:
+    with torch.inference_mode(False):
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        as_bytes(tensor).numpy().data[:] = data
+        tensor = tensor.cuda() if cuda else tensor
+        return (
+            nn.Parameter(tensor, requires_grad)
+            if cls is nn.Parameter
+            else tensor.requires_grad_(requires_grad)
+        )
+
+
+def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+_SET = (None, None, _set_attributes)  # the rest of a reduction: Tensor.__setstate__ expects another format

@@ -1,0 +1,125 @@
+"""A local worker: one rank, which runs the calls that its parent sends."""
+
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fzero.errors import Error, MeshError, UsageError
+from fzero.ranks import shipping
+from fzero.ranks.mesh import mesh_of_worker
+from fzero.ranks.orders import MESH, Call, Start
+from fzero.ranks.rank import Rank
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(server: int, channel: int, stdout: int, stderr: int, listener: int | None = None) -> None:
+    _die_with(server)
+    for given, standard in ((stdout, 1), (stderr, 2)):
+        os.dup2(given, standard)
+        os.close(given)
+    parent = Connection(channel)
+    try:
+        start = parent.recv()
+        try:
+            worker = Worker(_join(start, listener))
+        except Exception as error:
+            failure = error if isinstance(error, Error) else MeshError(f"A worker could not start: {error!r}")
+            parent.send_bytes(shipping.dumps(failure))
+            return
+        parent.send_bytes(shipping.dumps(None))
+        while worker.rank.closed_by is None:
+            parent.send_bytes(worker.answer(parent.recv(), [parent.recv_bytes(), parent.recv_bytes()]))
+    except (EOFError, ConnectionError):  # the parent has closed the mesh
+        return
+
+
+def _die_with(server: int) -> None:
+    """The fork server ends its workers when the parent goes. This covers the server being killed."""
+
+    def watch() -> None:
+        while os.getppid() == server:
+            time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux":  # this works even while a call holds the GIL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _join(start: Start, listener: int | None) -> Rank:
+    os.environ.clear()
+    os.environ.update(start.environ)
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
+    torch.set_num_threads(start.threads)
+    torch.manual_seed(start.seed)
+    timeout = timedelta(seconds=start.timeout)
+    # Given only an address, a TCPStore would listen on every interface.
+    store = dist.TCPStore(
+        "127.0.0.1",
+        start.store_port,
+        is_master=listener is not None,
+        master_listen_fd=listener,
+        wait_for_workers=False,
+        timeout=timeout,
+    )
+    dist.init_process_group(
+        "gloo", store=store, rank=start.rank, world_size=start.grid.size(), timeout=timeout
+    )
+    rank = Rank(start.grid, start.rank, start.device, start.timeout)
+    rank.reports = start.rank == 0
+    rank.mesh = mesh_of_worker(rank)
+    return rank
+
+
+class Worker:
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self._residents: dict[Any, Any] = {MESH: rank.mesh}
+
+    def answer(self, call: Call, pickles: list[bytes]) -> bytes:
+        """Run a call, and return its result or its error, pickled."""
+        for key in call.dropped:
+            self._residents.pop(key, None)
+        made: dict[shipping.Key, shipping.Resident] = {}
+
+        def refer(value: Any) -> Any:
+            if isinstance(value, shipping.Resident):
+                made[value._key] = value
+                return value._key, *value._handle()
+            return MESH if value is self.rank.mesh else None
+
+        def job() -> bytes:
+            call.settings.adopt()
+            fn, args = self._unpickle(pickles.pop(0))
+            return shipping.dumps(fn(self.rank, *self._unpickle(pickles.pop(0)), *args), refer)
+
+        try:
+            reply = self.rank.call(call.name, job)
+        except Error as error:
+            return shipping.dumps(error)
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        self._residents.update(made)
+        return reply if self.rank.reports else pickle.dumps(None)
+
+    def _unpickle(self, data: bytes) -> Any:
+        try:
+            return shipping.loads(data, self._residents.__getitem__)
+        except ImportError as error:
+            raise UsageError(
+                f"A local worker could not import what this call needs: {error}. "
+                "Put the module on sys.path, or pass it to cloudpickle.register_pickle_by_value."
+            ) from error

@@ -1,0 +1,1 @@
+"""Placement and collectives: where each leaf lives, and per-rank programs over its blocks."""

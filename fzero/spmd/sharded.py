@@ -1,0 +1,188 @@
+"""A tensor whose blocks live on the ranks of a mesh."""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fzero import torch_private
+from fzero.errors import UsageError, refuse
+from fzero.ranks.agreement import digest
+from fzero.ranks.mesh import Mesh, run
+from fzero.ranks.rank import Rank
+from fzero.ranks.shipping import Key, Resident
+from fzero.spmd.layout import Layout
+from fzero.spmd.specs import P
+from fzero.tree import Flat
+
+
+class Mark(enum.Enum):
+    """What a leaf's Python type said about it before it was sharded."""
+
+    NONE = "tensor"
+    FROZEN = "nn.Parameter(requires_grad=False)"
+    BUFFER = "nn.Buffer"
+
+
+class Sharded(Resident):
+    """A tensor that is spread over a mesh. It never changes; `fz.unshard` gives its values.
+
+    >>> fz.shard(torch.ones(5, 3), fz.P("data"), mesh)
+    Sharded(float32[5, 3], P('data'))
+    """
+
+    mesh: Mesh
+    dtype: torch.dtype
+    _layout: Layout
+    _mark: Mark
+    _block: Tensor | None  # None in a handle, and once donated
+
+    def __init__(self) -> None:
+        raise UsageError("A Sharded is made by fz.shard or fz.shard_map.")
+
+    @property
+    def shape(self) -> torch.Size:
+        """The global shape."""
+        return torch.Size(self._layout.shape)
+
+    @property
+    def spec(self) -> P:
+        return self._layout.spec
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    def numel(self) -> int:
+        return math.prod(self._layout.shape)
+
+    def __repr__(self) -> str:
+        return f"Sharded({describe(self)}, {self.spec})"
+
+    def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
+        return _make, (self._layout, self.dtype, self._mark, None)
+
+    def __deepcopy__(self, memo: Any) -> "Sharded":
+        return run(self.mesh, "copy.deepcopy", _copy, self)
+
+    def __copy__(self) -> "Sharded":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(f"{self!r} lives on its mesh and cannot be pickled. Save fz.unshard(tree) instead.")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise UsageError(
+            f"{getattr(func, '__name__', func)} got a Sharded, which is not a tensor. Use fz.unshard or "
+            "fz.shard_map; a loss_fn must take it as params or as a const, and not close over it."
+        )
+
+
+def _make(
+    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, block: Tensor | None
+) -> Sharded:
+    leaf = object.__new__(Sharded)
+    leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
+    leaf._layout, leaf._mark, leaf._block = layout, mark, block
+    return leaf
+
+
+def from_block(rank: Rank, block: Tensor, layout: Layout, mark: Mark = Mark.NONE) -> Sharded:
+    """Wrap a contiguous block that nothing else will write to or read: a donating step overwrites it."""
+    return _make(rank.mesh, rank.new_key(), layout, block.dtype, mark, block)
+
+
+def with_block(rank: Rank, leaf: Sharded, block: Tensor) -> Sharded:
+    """A successor of `leaf`, with other values."""
+    return from_block(rank, block, leaf._layout, leaf._mark)
+
+
+def block_of(leaf: Sharded) -> Tensor:
+    """This rank's block. `require_usable` gives the better error, with the leaf's path."""
+    if leaf._block is None:
+        raise UsageError(f"{leaf!r} was donated. Use the state that the step returned.")
+    return leaf._block
+
+
+def layout_of_leaf(leaf: Sharded) -> Layout:
+    return leaf._layout
+
+
+def give_up(leaf: Sharded) -> None:
+    leaf._block = None
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy that holds no more memory than it needs, and shares it until either is written."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    storage = tensor.untyped_storage()
+    if (
+        tensor.is_contiguous()
+        and storage.resizable()
+        and storage.nbytes() == tensor.nbytes
+        and not tensor.is_meta
+    ):
+        return torch_private.copy_on_write(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def mark_of(leaf: Tensor | Sharded) -> Mark:
+    if isinstance(leaf, Sharded):
+        return leaf._mark
+    if isinstance(leaf, nn.Buffer):
+        return Mark.BUFFER
+    return Mark.FROZEN if isinstance(leaf, nn.Parameter) and not leaf.requires_grad else Mark.NONE
+
+
+def marked(tensor: Tensor, mark: Mark) -> Tensor:
+    if mark is Mark.BUFFER:
+        return nn.Buffer(tensor)
+    return nn.Parameter(tensor, requires_grad=False) if mark is Mark.FROZEN else tensor
+
+
+def describe(leaf: Tensor | Sharded) -> str:
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+
+
+def distinct(flat: Flat) -> dict[int, Sharded]:
+    """The sharded leaves by position, with a tied one at its first place only."""
+    return {
+        position: leaf
+        for position, leaf in enumerate(flat.leaves)
+        if isinstance(leaf, Sharded) and flat.first_places[position] == position
+    }
+
+
+def identity(flat: Flat) -> str:
+    """A short name that is equal on two ranks if they are talking about the same sharded values."""
+    keys = [(position, leaf._key) for position, leaf in enumerate(flat.leaves) if isinstance(leaf, Sharded)]
+    return f"#{digest(keys) % 2**32:08x}"
+
+
+def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False) -> None:
+    """Refuse leaves that are on another mesh, were donated, or have no values."""
+    leaves = {flat.names[position]: leaf for position, leaf in distinct(flat).items()}
+    refuse(
+        f"{name} has leaves that live on another mesh",
+        [path for path, leaf in leaves.items() if leaf.mesh is not rank.mesh],
+        "Move them with fz.unshard and fz.shard.",
+    )
+    refuse(
+        f"{name} has leaves that were donated, so their memory now belongs to a later state",
+        [path for path, leaf in leaves.items() if leaf._block is None],
+        "Use the state that was returned, keep a copy.deepcopy, or leave donate=False.",
+    )
+    refuse(
+        f"{name} has abstract leaves, which came from meta tensors and have no values",
+        [path for path, leaf in leaves.items() if block_of(leaf).is_meta and not abstract],
+        "Build the model on a real device.",
+    )
+
+
+def _copy(rank: Rank, leaf: Sharded) -> Sharded:
+    rank.agreement.meet(f"a copy of {leaf!r}, number {leaf._key}")
+    return with_block(rank, leaf, private_copy(block_of(leaf)))

@@ -1,0 +1,104 @@
+"""Every private torch API that fzero uses. Each has a test in tests/test_torch_private.py."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+T = TypeVar("T", bound=Tensor)
+
+# As a subclass's `__torch_function__`, this leaves its operations to `__torch_dispatch__`.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
+    """An instance of a `__torch_dispatch__` subclass with the geometry of `like`."""
+    return Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A copy that shares memory until either side is written. Torch must own the memory."""
+    return torch._lazy_clone(tensor)
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the in-place operations on `tensor`."""
+    return tensor._version
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def in_transform() -> bool:
+    """Whether a torch.func transform is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def backward_accumulates() -> bool:
+    """Whether the running backward pass fills `.grad`, as `.backward()` does and `autograd.grad` does not."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call, unused-ignore]
+
+
+@contextlib.contextmanager
+def plain_operations() -> Iterator[None]:
+    """Hide fzero's own tensor work from the user's transforms, dispatch modes and autocast."""
+    with (
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
+        torch._C._DisableAutocast(),  # type: ignore[attr-defined, unused-ignore]
+    ):
+        yield
+
+
+def next_node_number() -> int:
+    """The number that autograd gives to the next node it makes on this thread."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def saved_tensors(node: Node) -> Iterator[Any]:
+    """The slots in which a node keeps tensors for backward, apart from those that already have hooks.
+
+    A slot has `.data` and `.register_hooks(pack, unpack)`.
+    """
+    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # an inner backward pass has freed them
+            continue
+        for slot in slots if isinstance(slots, Sequence) else [slots]:
+            if slot is not None and slot.unpack_hook is None:
+                yield slot
+
+
+@functools.cache
+def _slot_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's own parameters. Unlike `setattr`, it accepts any tensor."""
+    return module._parameters
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator in `__torch_dispatch__` changes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    return [
+        args[i] if i < len(args) else kwargs.get(argument.name)
+        for i, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]

@@ -1,0 +1,1 @@
+"""ZeRO. `passes.py` has the algorithm, and `stages.py` says where the stages differ."""

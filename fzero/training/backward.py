@@ -1,0 +1,83 @@
+"""One piece's backward pass. It is plain autograd, on leaves that only this step can see."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from fzero.errors import UsageError
+from fzero.ranks.agreement import digest
+from fzero.ranks.rank import Rank
+from fzero.training.loss import Loss
+from fzero.training.stages import batch_axes
+from fzero.training.sweep import Sweep
+
+
+class Backward:
+    def __init__(self, rank: Rank, sweep: Sweep, trainable: Collection[int]) -> None:
+        self._rank, self._sweep = rank, sweep
+        self._positions = {}
+        for position in trainable:
+            leaf = sweep.weights.copies[position]
+            self._positions[id(leaf)] = position
+            hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
+            rank.cleanup.callback(hook.remove)
+
+    def run(self, loss: Loss, cotangent: float) -> None:
+        """Hand the gradients of `cotangent * loss.value` to the sweep, as backward makes them."""
+        rank, sweep = self._rank, self._sweep
+        axes = batch_axes(rank.grid)
+        # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
+        feeds_others = not rank.coupled.isdisjoint(axes)
+        if not loss.value.requires_grad or not (loss.weight or rank.coupled):
+            sweep.turn(0)
+            return
+        if feeds_others and not loss.weight and not loss.value.isfinite():
+            raise UsageError(
+                "A piece of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
+                "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
+            )
+        graph, strangers = self._survey(loss.value)
+        counts = bool(loss.weight) or feeds_others
+        sweep.turn(digest((graph, counts)))
+
+        saved = [stranger.grad for stranger in strangers]
+        sweep.weights.collect = sweep.gradients.add if counts else lambda grads: None
+        rank.varying = axes
+        try:
+            for stranger in strangers:
+                stranger.grad = None
+            loss.value.backward(torch.full_like(loss.value, cotangent))
+        finally:
+            sweep.weights.collect, rank.varying = None, ()
+            for stranger, grad in zip(strangers, saved, strict=True):
+                stranger.grad = grad
+        sweep.gradients.flush()
+
+    def _accumulated(self, position: int, leaf: Tensor) -> None:
+        grad, leaf.grad = leaf.grad, None
+        collect = self._sweep.weights.collect
+        if collect is None:
+            raise UsageError(
+                f"The loss_fn called .backward(), which reached {self._sweep.weights.name(position)}. Return the "
+                "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
+            )
+        if grad is not None:
+            collect({position: grad})
+
+    def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:
+        """The parameters that the graph reaches, in order, and the other leaves, whose `.grad` is not ours."""
+        reached, strangers = [], []
+        waiting, seen = [torch.autograd.graph.get_gradient_edge(loss).node], set()
+        while waiting:
+            node = waiting.pop()
+            leaf = getattr(node, "variable", None) if not node.next_functions else None
+            if leaf is not None and id(leaf) in self._positions:
+                reached.append(self._positions[id(leaf)])
+            if node not in seen:
+                seen.add(node)
+                waiting.extend(following for following, _ in node.next_functions if following is not None)
+                if isinstance(leaf, Tensor) and id(leaf) not in self._positions:
+                    strangers.append(leaf)
+        return reached, strangers

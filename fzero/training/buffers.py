@@ -1,0 +1,55 @@
+"""Buffers, such as BatchNorm's statistics: a step hands out copies, reads them back, and averages them."""
+
+import torch
+from torch import Tensor
+
+from fzero.ranks.rank import Rank
+from fzero.spmd import moves
+from fzero.spmd.placement import block_from
+from fzero.spmd.sharded import private_copy
+from fzero.training.stages import batch_axes
+from fzero.training.weights import Weights
+
+
+class Buffers:
+    def __init__(self, rank: Rank, weights: Weights, positions: list[int]) -> None:
+        self._rank, self._weights = rank, weights
+        self._initial = self._kept = {position: weights.copies[position] for position in positions}
+
+    def hand_out(self) -> None:
+        self._weights.copies.update({position: private_copy(kept) for position, kept in self._kept.items()})
+
+    def read_back(self) -> None:
+        """Called after forward, so that what a recomputation does to them in backward is dropped."""
+        self._kept = {position: private_copy(self._weights.copies[position]) for position in self._kept}
+
+    def average(self) -> dict[int, Tensor]:
+        """This rank's block of each buffer's mean over the ranks that had a piece which counted."""
+        if not self._initial:
+            return {}
+        rank, counted = self._rank, self._kept is not self._initial
+        sums = {p: _summand(new, self._initial[p], counted) for p, new in self._kept.items()}
+        ranks = torch.full((), int(counted), device=rank.device)
+        moves.all_reduce(rank, {**sums, -1: ranks}, batch_axes(rank.grid))
+        return {
+            position: block_from(rank, _mean(sums[position], old, ranks), self._weights.layouts[position])
+            for position, old in self._initial.items()
+        }
+
+
+def _summand(new: Tensor, old: Tensor, counted: bool) -> Tensor:
+    new = torch.view_as_real(new) if new.is_complex() else new
+    if not new.is_floating_point():
+        return new.long() - old.long()
+    return new.to(torch.float64, copy=True) if counted else torch.zeros_like(new, dtype=torch.float64)
+
+
+def _mean(total: Tensor, old: Tensor, ranks: Tensor) -> Tensor:
+    if old.is_complex():
+        return torch.view_as_complex(_mean(total, torch.view_as_real(old), ranks))
+    if not old.is_floating_point():
+        return (old.long() + total // ranks.clamp(min=1)).to(old.dtype)
+    # A buffer that no rank changed must not drift by the rounding of its mean.
+    mean, before = total / ranks, old.double()
+    unchanged = (ranks == 0) | ((mean - before).abs() <= before.abs().nan_to_num(posinf=0) * ranks * 2.0**-52)
+    return torch.where(unchanged, before, mean).to(old.dtype)

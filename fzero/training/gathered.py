@@ -1,0 +1,150 @@
+"""Gathering a function's weights together, and letting go of them until backward needs them again."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import require_callable
+from fzero.training.placeholder import Placeholder, changed_in_place
+from fzero.training.weights import Weights, Wholes
+
+Args = ParamSpec("Args")
+T = TypeVar("T")
+
+
+def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
+    """`f`, with its sharded arguments gathered in one request and freed when it returns.
+
+    Without this, each stage 3 leaf is gathered by the operation that uses it. Inside `f` they are real tensors,
+    which custom kernels can read; under a torch.func transform they stay placeholders. Backward gathers again
+    those that it needs. With plain tensors this is just `f`.
+
+    >>> layer = fz.gathered(lambda p, x: x @ p["w"] + p["b"])
+    >>> layer({"w": torch.eye(2), "b": torch.ones(2)}, torch.ones(2))
+    tensor([2., 2.])
+    """
+    require_callable("gathered's argument", f)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> T:
+        found = list(_placeholders((args, kwargs)))
+        if not found:
+            return f(*args, **kwargs)
+        for placeholder in found:
+            placeholder.source.require_open(placeholder.position)
+        weights = cast(Weights, found[0].source)
+        positions = {placeholder.position for placeholder in found}
+        with weights.pinned(positions) as wholes:
+            # A transform's graph cannot be reached from here, so let it save placeholders.
+            if torch_private.in_transform() or any(map(_is_dual, found)):
+                weights.keep_together(positions)
+                return f(*args, **kwargs)
+            lazy = list({id(placeholder): placeholder for placeholder in found}.values())
+            return _call_with_real(f, args, kwargs, weights, lazy, wholes)
+
+    return call
+
+
+def _placeholders(tree: Any) -> Iterator[Placeholder]:
+    for leaf in trees.flatten(tree).leaves:
+        if isinstance(leaf, Tensor) and isinstance(inner := torch.func.debug_unwrap(leaf), Placeholder):
+            yield inner
+
+
+def _call_with_real(
+    f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], wholes: Wholes
+) -> T:
+    first_node = torch_private.next_node_number()
+    real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, *lazy), strict=True))
+    versions = {position: torch_private.version(whole) for position, whole in wholes.items()}
+
+    def with_real(argument: Any) -> Any:
+        # An argument without weights stays the same object: `f` may be filling it, as with a cache.
+        flat = trees.flatten(argument)
+        return (
+            flat.rebuild(real.get(id(x), x) for x in flat.leaves)
+            if real.keys() & map(id, flat.leaves)
+            else argument
+        )
+
+    result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
+    if changed := [p for p, version in versions.items() if torch_private.version(wholes[p]) != version]:
+        raise changed_in_place([weights.name(position) for position in changed])
+    _unsave(_nodes_since(first_node, result), weights, wholes)
+    return result
+
+
+class _Gather(torch.autograd.Function):
+    """Forward: placeholders become their values. Backward: the gradients go to be reduced, as one unit."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Weights, wholes: Wholes, *lazy: Placeholder) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.weights = weights
+        ctx.positions = [
+            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None
+            for x in lazy
+        ]
+        with torch_private.plain_operations():
+            real = tuple(x.within(wholes[x.position]).detach() for x in lazy)
+        ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
+        return real
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Left to autograd, a leaf that two forward passes use would hold a whole gradient between them.
+        if ctx.weights.collect is None or not torch_private.backward_accumulates():
+            return None, None, *grads
+        pairs = list(zip(ctx.positions, grads, strict=True))
+        ctx.weights.collect({p: grad for p, grad in pairs if p is not None and grad is not None})
+        return None, None, *(grad if position is None else None for position, grad in pairs)
+
+
+def _is_dual(tensor: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _nodes_since(first_node: int, result: Any) -> Iterator[Node]:
+    waiting = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and torch_private.node_number(node) >= first_node:
+            seen.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+            yield node
+
+
+def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
+    """Swap each weight that autograd has saved for a way to gather it again.
+
+    Hooks around the call would do the same, but torch.func refuses to run under them, and they would displace
+    those of an enclosing checkpoint.
+    """
+    # By id, since the hooks outlive the call and must not hold the storages.
+    owners = {id(whole.untyped_storage()): position for position, whole in wholes.items()}
+    unit: set[int] = set()
+
+    def pack(saved: Tensor) -> Placeholder:
+        return Placeholder(weights, owners[id(saved.untyped_storage())], saved, saved.device)
+
+    def unpack(handle: Any) -> Tensor:
+        if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
+            weights.keep_together(unit)
+            return handle
+        return handle.within(weights.refetch(handle.position, unit))
+
+    for node in nodes:
+        for slot in torch_private.saved_tensors(node):
+            saved = slot.data
+            if type(saved) is Tensor and saved.layout == torch.strided:
+                position = owners.get(id(saved.untyped_storage()))
+                if position is not None and saved.dtype == wholes[position].dtype:
+                    unit.add(position)
+                    slot.register_hooks(pack, unpack)

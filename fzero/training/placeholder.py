@@ -1,0 +1,121 @@
+"""A stage 3 leaf, as a loss_fn sees it: a tensor of the global shape that holds no data.
+
+It acts in `__torch_dispatch__`, below autograd and torch.func, which take it for an ordinary tensor. Any
+operation on it gathers it, in forward or in backward. A view of it is a placeholder too, so what autograd
+saves for backward is never the gathered weight.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn, Protocol
+
+import optree
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero.errors import UsageError
+
+
+class Source(Protocol):
+    """Where placeholders get their values: see weights.py."""
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]: ...
+    def outline(self, position: int) -> Tensor: ...
+    def name(self, position: int) -> str: ...
+    def require_open(self, position: int) -> None: ...
+
+
+class Placeholder(Tensor):
+    source: Source
+    position: int
+
+    __torch_function__ = torch_private.no_torch_function
+
+    @staticmethod
+    def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Placeholder":
+        """`like` gives the dtype, and where this view lies in the whole leaf."""
+        with torch.inference_mode(False):
+            self = torch_private.tensor_without_storage(cls, like, device)
+        self.source, self.position = source, position
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def within(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # In inference mode, operations such as `reshape` arrive before they are reduced to views and copies.
+        if (
+            torch.is_inference_mode_enabled()
+            and (result := func.decompose(*args, **kwargs)) is not NotImplemented
+        ):
+            return result
+        if func in _VIEWS and isinstance(args[0], cls):
+            return args[0]._viewed(func, args[1:], kwargs)
+        for written in optree.tree_leaves(torch_private.written_arguments(func, args, kwargs)):
+            if isinstance(written, cls):
+                raise changed_in_place([written.source.name(written.position)])
+        leaves, structure = optree.tree_flatten((args, kwargs))
+        lazy = [leaf for leaf in leaves if isinstance(leaf, cls)]
+        for placeholder in lazy:
+            placeholder.source.require_open(placeholder.position)
+        wholes = lazy[0].source.fetch({placeholder.position for placeholder in lazy})
+        args, kwargs = structure.unflatten(
+            x.within(wholes[x.position]) if isinstance(x, cls) else x for x in leaves
+        )
+        return func(*args, **kwargs)
+
+    def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def placeholder(like: Tensor) -> Placeholder:
+            return Placeholder(self.source, self.position, like, self.device)
+
+        with torch_private.plain_operations():
+            views = func(self.within(self.source.outline(self.position)), *args, **kwargs)
+        return placeholder(views) if isinstance(views, Tensor) else [placeholder(view) for view in views]
+
+    # These read memory without an operation that could gather it.
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__(None).__reduce_ex__(protocol)
+
+    def data_ptr(self) -> NoReturn:
+        raise UsageError(
+            f"{self.source.name(self.position)} is sharded here, so it has no memory for a custom kernel to read. "
+            "Wrap the function that takes it in fz.gathered."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        )
+
+
+def changed_in_place(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"The function changed {', '.join(names)} in place, but a step is pure, so that would be lost. "
+        "Compute a new tensor, or make the leaf an nn.Buffer to have it read back."
+    )
+
+
+_aten = torch.ops.aten
+# The views that keep the dtype, and need nothing but strides to describe them.
+_VIEWS = {
+    *(_aten.alias.default, _aten.detach.default, _aten.view.default),
+    *(_aten.t.default, _aten.transpose.int, _aten.permute.default, _aten.expand.default),
+    *(_aten.select.int, _aten.slice.Tensor, _aten.diagonal.default, _aten.unfold.default),
+    *(_aten.squeeze.default, _aten.squeeze.dim, _aten.squeeze.dims, _aten.unsqueeze.default),
+    *(_aten.split.Tensor, _aten.split_with_sizes.default, _aten.unbind.int, _aten.as_strided.default),
+}

@@ -1,0 +1,240 @@
+"""Recomputing a function in backward, instead of keeping its activations.
+
+Under plain autograd this is torch's own checkpoint. That rests on saved-tensor hooks, which torch.func
+refuses, so under a transform it is an `autograd.Function`. Such a function differentiates only its inputs, so
+the tensors that `f` closes over are found, and lifted to inputs.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import require_callable
+
+Args = ParamSpec("Args")
+T = TypeVar("T")
+Tensors = tuple[Tensor, ...]
+FlatFunction = Callable[..., Tensors]
+
+
+def remat(f: Callable[Args, T]) -> Callable[Args, T]:
+    """`f`, keeping only its inputs for backward, which runs it again with the same random numbers.
+
+    >>> torch.func.grad(fz.remat(lambda x: x.sin().sum()))(torch.zeros(2))
+    tensor([1., 1.])
+    """
+    require_callable("remat's argument", f)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> T:
+        if not torch_private.in_transform() and not torch.is_grad_enabled():
+            return f(*args, **kwargs)
+        flat = _Flattened(f, args, kwargs)
+        if not torch_private.in_transform():
+            try:
+                return checkpoint(flat.call, *flat.inputs, use_reentrant=False)
+            except RuntimeError as error:
+                if "saved tensor hooks" not in str(error):  # else `f` itself uses torch.func
+                    raise
+        return flat.through_function()
+
+    return call
+
+
+class _Flattened:
+    """A call of `f`, as a function from tensors to tensors that always draws the same random numbers."""
+
+    def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._f, self._given = f, trees.flatten((args, kwargs))
+        self._slots = [i for i, leaf in enumerate(self._given.leaves) if isinstance(leaf, Tensor)]
+        self.inputs = [self._given.leaves[i] for i in self._slots]
+        self._ambient = _Ambient()
+
+    def call(self, *inputs: Tensor) -> Any:
+        given = dict(zip(self._slots, inputs, strict=True))
+        args, kwargs = self._given.rebuild(given.get(i, leaf) for i, leaf in enumerate(self._given.leaves))
+        return self._f(*args, **kwargs)
+
+    def through_function(self) -> Any:
+        try:
+            return self._apply(None)
+        except _ClosesOverTensor:
+            pass
+        self._ambient.rewind()
+        with torch.no_grad(), _Watch(self.inputs, stop=False) as watch:
+            self.call(*self.inputs)
+        # Those that are gone by now were made inside `f`, by something that the watch cannot see.
+        return self._apply(
+            [tensor for reference in watch.outsiders.values() if (tensor := reference()) is not None]
+        )
+
+    def _apply(self, lifted: list[Tensor] | None) -> Any:
+        """With None, give up as soon as `f` turns out to close over a tensor."""
+        results: list[trees.Flat] = []
+        count = len(self.inputs)
+
+        def flat_f(*tensors: Tensor) -> Tensors:
+            mode: Any = contextlib.nullcontext()
+            if lifted:
+                mode = _Substitute(lifted, tensors[count:])
+            elif lifted is None and not results:
+                mode = _Watch(tensors, stop=True)
+            with self._ambient.replayed() if results else contextlib.nullcontext(), mode:
+                result = trees.flatten(self.call(*tensors[:count]))
+            outline = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in result.leaves]
+            results[:] = [trees.Flat(result.paths, outline, result.structure)]
+            return tuple(leaf for leaf in result.leaves if isinstance(leaf, Tensor))
+
+        self._ambient.rewind()
+        outputs = iter(_Remat.apply(flat_f, *self.inputs, *(lifted or ())))
+        return results[0].rebuild(next(outputs) if leaf is _TENSOR else leaf for leaf in results[0].leaves)
+
+
+_TENSOR = object()
+
+
+class _Remat(torch.autograd.Function):
+    """Each rule is a `_Remat` again: derivatives of any order are then right, and keep no activations."""
+
+    @staticmethod
+    def forward(f: FlatFunction, *inputs: Tensor) -> Tensors:
+        # An output that is an input, or another output, would confuse autograd.
+        seen = {id(tensor) for tensor in inputs}
+        return tuple(x.clone() if id(x) in seen else (seen.add(id(x)) or x) for x in f(*inputs))  # type: ignore[func-returns-value]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Tensors) -> None:
+        ctx.f = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.save_for_forward(*inputs[1:])
+        ctx.floats = _floats(outputs)
+        ctx.outputs = len(outputs)
+        ctx.mark_non_differentiable(*(x for i, x in enumerate(outputs) if i not in ctx.floats))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, f, floats = ctx.saved_tensors, ctx.f, ctx.floats
+        count, wrt = len(inputs), [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+
+        def pull_back(*tensors: Tensor) -> Tensors:
+            _, pull = torch.func.vjp(
+                _restricted(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt)
+            )[:2]
+            return pull(tensors[count:], retain_graph=torch.is_grad_enabled())
+
+        arguments = (*inputs, *(cotangents[i] for i in floats))
+        grads = dict(zip(wrt, _Remat.apply(pull_back, *arguments), strict=True))
+        return None, *(grads.get(i) for i in range(count))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, f, floats = ctx.saved_tensors, ctx.f, ctx.floats
+        count, wrt = len(inputs), _floats(inputs)
+
+        def push_forward(*tensors: Tensor) -> Tensors:
+            primals = tuple(tensors[i] for i in wrt)
+            return torch.func.jvp(_restricted(f, tensors[:count], wrt, floats), primals, tensors[count:])[1]
+
+        pushed = dict(
+            zip(floats, _Remat.apply(push_forward, *inputs, *(tangents[i] for i in wrt)), strict=True)
+        )
+        return tuple(pushed.get(i) for i in range(ctx.outputs))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], f: FlatFunction, *inputs: Tensor) -> Any:
+        outputs = _Remat.apply(torch.func.vmap(f, in_dims[1:], randomness=info.randomness), *inputs)
+        return outputs, (0,) * len(outputs)
+
+
+def _floats(tensors: Sequence[Tensor]) -> list[int]:
+    return [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() or tensor.is_complex()]
+
+
+def _restricted(f: FlatFunction, inputs: Tensors, wrt: list[int], wanted: list[int]) -> FlatFunction:
+    """`f` from the inputs at `wrt` to the outputs at `wanted`."""
+
+    def restricted(*primals: Tensor) -> Tensors:
+        given = dict(zip(wrt, primals, strict=True))
+        outputs = f(*(given.get(i, tensor) for i, tensor in enumerate(inputs)))
+        return tuple(outputs[i] for i in wanted)
+
+    return restricted
+
+
+class _ClosesOverTensor(BaseException):
+    """Not an Exception, so that `f` does not catch it."""
+
+
+class _Watch(TorchFunctionMode):
+    """Notes the differentiated or batched tensors that are used but neither given nor made here."""
+
+    def __init__(self, inputs: Sequence[Tensor], stop: bool) -> None:
+        super().__init__()
+        self._inside = weakref.WeakValueDictionary({id(tensor): tensor for tensor in inputs})
+        self._stop = stop
+        self.outsiders: dict[int, weakref.ref[Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in trees.flatten((args, kwargs)).leaves:
+            if isinstance(leaf, Tensor) and id(leaf) not in self._inside and _is_tracked(leaf):
+                if self._stop:
+                    raise _ClosesOverTensor
+                self.outsiders[id(leaf)] = weakref.ref(leaf)
+        result = func(*args, **(kwargs or {}))
+        for leaf in trees.flatten(result).leaves:
+            if isinstance(leaf, Tensor) and id(leaf) not in self.outsiders:
+                self._inside[id(leaf)] = leaf
+        return result
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad or torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+class _Substitute(TorchFunctionMode):
+    def __init__(self, originals: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = dict(zip(map(id, originals), stand_ins, strict=True))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = trees.map_leaves(
+            lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
+class _Ambient:
+    """The random state and autocast settings under which `f` first ran."""
+
+    def __init__(self) -> None:
+        self._gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+        kinds = ["cpu", "cuda"] if self._gpus else ["cpu"]
+        self._autocast = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+
+    def rewind(self) -> None:
+        with torch_private.plain_operations():
+            torch.set_rng_state(self._states[0])
+            for gpu, state in zip(self._gpus, self._states[1], strict=True):
+                torch.cuda.set_rng_state(state, gpu)
+
+    @contextlib.contextmanager
+    def replayed(self) -> Iterator[None]:
+        now = _Ambient()
+        self.rewind()
+        try:
+            with contextlib.ExitStack() as stack:
+                for kind, dtype, enabled in self._autocast:
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+                yield
+        finally:
+            now.rewind()

@@ -1,0 +1,37 @@
+"""What a trainer takes and returns."""
+
+from typing import Any, NamedTuple
+
+from fzero.errors import UsageError
+from fzero.tree import Tree
+
+
+class State(NamedTuple):
+    """All that changes during training, as a pytree. Hyperparameters live in the trainer."""
+
+    params: Tree
+    """The master weights, sharded, in the structure that `init` was given."""
+    opt_state: Tree
+    step: int
+    """How many updates have been applied. A skipped one does not count."""
+
+    def replace(self, **fields: Any) -> "State":
+        """A state with other values in these fields. They may be plain tensors; the next step shards them."""
+        if unknown := fields.keys() - set(self._fields):
+            raise UsageError(
+                f"A state has no field {min(unknown)!r}. Its fields are {', '.join(self._fields)}."
+            )
+        return self._replace(**fields)
+
+
+class Metrics(NamedTuple):
+    """Python numbers, equal on all ranks."""
+
+    loss: float
+    """The weighted mean over the pieces; NaN from `apply_gradients`, which computes none."""
+    grad_norm: float
+    """The global norm, before clipping."""
+    skipped: bool
+    """Whether the gradient was not finite, which leaves the state as it was."""
+    aux: Tree = None
+    """From `Loss.aux`: scalars averaged like the loss, and the rest concatenated in batch order."""

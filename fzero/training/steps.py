@@ -1,0 +1,98 @@
+"""What each of a trainer's methods does on a rank."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fzero import tree as trees
+from fzero.ranks.agreement import digest
+from fzero.ranks.rank import Rank
+from fzero.spmd.sharded import (
+    Sharded,
+    block_of,
+    distinct,
+    give_up,
+    identity,
+    private_copy,
+    require_usable,
+    with_block,
+)
+from fzero.training.batch import Share
+from fzero.training.passes import Objective, Passed, forward_and_backward
+from fzero.training.state import Metrics, State
+from fzero.training.totals import read_totals
+from fzero.training.update import Updater
+from fzero.tree import Path, Tree
+
+
+def init(
+    rank: Rank,
+    updater: Updater,
+    placed: Tree,
+    trainable: list[int],
+    owners: Mapping[Path, int | None] | None,
+    donated: list[Sharded],
+) -> State:
+    given = trees.flatten(placed)
+    require_usable(rank, given, "params", abstract=True)
+    rank.agreement.meet(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
+    params = given.replacing(
+        {p: with_block(rank, x, private_copy(block_of(x))) for p, x in distinct(given).items()}
+    )
+    opt_state = updater.init(rank, trees.flatten(params), trainable, owners)
+    rank.agreement.meet("the new state")
+    for leaf in donated:
+        give_up(leaf)
+    return State(params, opt_state, 0)
+
+
+def step(
+    rank: Rank, share: Share, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
+) -> tuple[State, Metrics]:
+    passed, metrics = _passes(rank, share, objective, state, consts)
+    if metrics.skipped:
+        return state, metrics
+    return updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers), metrics
+
+
+def gradients(
+    rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
+) -> tuple[State, Metrics, Tree]:
+    passed, metrics = _passes(rank, share, objective, state, consts)
+    params = trees.flatten(state.params)
+    grads = {}
+    for position, block in passed.grads.items():
+        leaf = params.leaves[position]
+        grads[position] = with_block(rank, leaf, private_copy(block.mul_(passed.scale).to(leaf.dtype)))
+    if not metrics.skipped:
+        buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
+        state = state._replace(params=params.replacing(buffers))
+    return state, metrics, params.rebuild(grads.get(first) for first in params.first_places)
+
+
+def apply_gradients(
+    rank: Rank, updater: Updater, state: State, grads: Tree, trainable: list[int]
+) -> tuple[State, Metrics]:
+    params, given = trees.flatten(state.params), trees.flatten(grads)
+    require_usable(rank, whole := trees.flatten(state), "The state")
+    require_usable(rank, given, "grads")
+    rank.agreement.meet(f"trainer.apply_gradients on {identity(whole)} with {identity(given)}")
+    blocks = {
+        position: private_copy(block_of(grad)).to(
+            torch.promote_types(params.leaves[position].dtype, torch.float32)
+        )
+        for position, grad in zip(trainable, given.leaves, strict=True)
+    }
+    norm = read_totals(rank, params, blocks, []).grad_norm
+    metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
+    return state if metrics.skipped else updater.apply(rank, state, blocks, 1.0, norm, {}), metrics
+
+
+def _passes(
+    rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
+) -> tuple[Passed, Metrics]:
+    require_usable(rank, trees.flatten(state), "The state")
+    passed = forward_and_backward(rank, objective, trees.flatten(state.params), state.step, share, consts)
+    return passed, Metrics(passed.loss, passed.grad_norm, not math.isfinite(passed.grad_norm), passed.aux)

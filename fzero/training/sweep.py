@@ -1,0 +1,127 @@
+"""One rank's run of a user's function over its pieces: what a training step and `evaluate` share."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero import tree as trees
+from fzero.ranks.agreement import Request, digest
+from fzero.ranks.rank import Rank
+from fzero.ranks.requests import GATHER, REDUCE, Requests
+from fzero.ranks.transport import Pending
+from fzero.spmd.sharded import identity, require_usable
+from fzero.training.batch import Piece, Share, global_rows
+from fzero.training.gradients import Gradients
+from fzero.training.results import Output, for_sending
+from fzero.training.stages import Stage, batch_axes
+from fzero.training.weights import Weights
+from fzero.tree import Flat
+
+_FORWARD, _TURN, _BACKWARD = range(3)
+
+
+class Sweep:
+    """Connects the weights and gradients to the other ranks' requests."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        title: str,
+        params: Flat,
+        consts: Flat,
+        stage: Stage,
+        trainable: Collection[int],
+        fn: Any,
+    ) -> None:
+        """`title` says what is being done with `fn`, and is the same from step to step."""
+        require_usable(rank, params, "params")
+        require_usable(rank, consts, "consts")
+        self._rank, self._stage, self._trainable = rank, stage, trainable
+        self._subject = f"{title} on {identity(params)} and consts {identity(consts)}"
+        self.weights = Weights(rank, params, consts, self._gather)
+        rank.cleanup.callback(self._forget)
+        leaves = self.weights.leaves
+        self.gradients = Gradients(
+            rank,
+            self.weights.layouts,
+            {position: leaves[position].dtype for position in trainable},
+            self._reduce if stage.shards_gradients else None,
+        )
+        # A window's requests are positions, so they hold only for trees like this one.
+        placed = tuple((position, layout.axes) for position, layout in self.weights.layouts.items())
+        self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed
+        self._requests = Requests(rank.agreement, self._start, rank.recall(self._program))
+        written = {
+            path: place for place, path in enumerate(trees.written_order(params.rebuild(params.leaves)))
+        }
+        self._places = {position: written[path] for position, path in enumerate(params.paths)}
+        self._microbatch, self._phase = 0, _FORWARD
+
+    def open(self, share: Share, detail: str) -> int:
+        """Meet the other ranks, and return the rows of the global batch."""
+        agreement = self._rank.agreement
+        agreement.server = self._requests
+        rows = global_rows(self._rank, agreement.meet(f"{self._subject}, {detail}", share.claim))
+        with agreement.committed():
+            self.weights.hand_out(self._stage.shards_params, self._trainable)
+        return rows
+
+    def pieces(self, share: Share, seed: Any) -> Iterator[Piece]:
+        """The pieces that have rows. Each has its own random numbers; `keeping_rng` must be around the loop."""
+        rank = self._rank
+        for self._microbatch, piece in enumerate(share.pieces):
+            if piece.rows:
+                self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
+                rank.collectives, rank.coupled = 0, set()
+                _seed(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
+                yield piece
+
+    def turn(self, graph: int) -> None:
+        """End this piece's forward pass. `graph` digests what backward will do."""
+        self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN))
+        self._phase = _BACKWARD
+
+    def close(self, outputs: list[Output]) -> list[Output]:
+        """Serve the other ranks until all are done, and return every piece's output, in batch order."""
+        rank = self._rank
+        self.weights.release()
+        everyone = rank.agreement.meet("the end of its last piece", for_sending(rank, outputs))
+        rank.agreement.server, rank.phase = None, ""
+        rank.remember(self._program, self._requests.recorded)
+        return [output for sent in everyone for output in sent]
+
+    def _forget(self) -> None:
+        """Break the cycles through this object, so that memory is freed now and not by the collector."""
+        self.weights.forget()
+        vars(self).clear()
+
+    def _gather(self, positions: tuple[int, ...]) -> dict[int, Tensor]:
+        pending = self._requests.want(Request(GATHER, positions), self._order(positions, 0))
+        with self._rank.agreement.committed():
+            return pending.wait()
+
+    def _reduce(self, positions: tuple[int, ...]) -> None:
+        self._requests.want(Request(REDUCE, positions), self._order(positions, 1))
+
+    def _order(self, positions: tuple[int, ...], last: int) -> tuple[int, ...]:
+        """Ranks that are behind go first. This never depends on an earlier step, or sums would."""
+        place = min(self._places.get(position, position) for position in positions)
+        return self._microbatch, self._phase, place if self._phase == _FORWARD else -place, last
+
+    def _start(self, request: Request) -> Pending[Any]:
+        if request.kind == GATHER:
+            return self.weights.start_gather(request.items)
+        return self.gradients.start_reduce(request.items)
+
+
+def keeping_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

@@ -1,0 +1,204 @@
+"""`zero`: from a loss for one device to a pure step over sharded state."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fzero import tree as trees
+from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
+from fzero.optim.transform import Transform, require_transform
+from fzero.ranks.mesh import Mesh, grid_of, run
+from fzero.spmd.placement import place
+from fzero.spmd.sharded import describe, distinct
+from fzero.spmd.specs import is_array
+from fzero.training import placing, steps
+from fzero.training.batch import cutter, without_local
+from fzero.training.passes import Objective
+from fzero.training.stages import STAGES, STATE_AXIS
+from fzero.training.state import Metrics, State
+from fzero.training.update import Updater
+from fzero.tree import Flat, Path, Tree
+
+
+def zero(
+    loss_fn: Callable[..., Any],
+    optimizer: Transform,
+    mesh: Mesh,
+    *,
+    stage: int = 3,
+    specs: Tree = None,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    frozen: placing.Frozen = None,
+    precision: None = None,
+    offload: None = None,
+    compile: bool = False,
+    donate: bool = False,
+    seed: int = 0,
+) -> "Trainer":
+    """A trainer whose steps are those of `optimizer` on the mean of `loss_fn(params, batch, *consts)`.
+
+    The batch is cut by row into a piece for each rank and microbatch. The loss is the mean over the pieces,
+    weighted by their rows or by `Loss.weight`.
+
+    Args:
+        stage: 0 replicates everything; 1 shards the master weights and the optimizer's state; 2 also the
+            gradients; 3 also the weights that `loss_fn` computes with.
+        specs: where each leaf lives, as a prefix of the parameters. The default is `partition`'s.
+        microbatches: how many pieces each rank takes in turn, accumulating their gradients.
+        clip_norm: the largest global norm of the gradient, as in `torch.nn.utils.clip_grad_norm_`.
+        frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`.
+        precision, offload, compile: reserved; only their defaults are accepted.
+        donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
+        seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
+
+    >>> trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.5), mesh)
+    >>> state, metrics = trainer.step(trainer.init(torch.zeros(2)), torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+    >>> metrics.loss, fz.unshard(state.params)
+    (12.5, tensor([1., 2.]))
+    """
+    require_callable("loss_fn", loss_fn)
+    require_transform("optimizer", optimizer)
+    if STATE_AXIS not in grid_of(mesh).names:
+        raise UsageError(
+            f"fz.zero shards over an axis named 'data', which {mesh} lacks. Use fz.Mesh(data=...)."
+        )
+    if require_int("stage", stage) not in range(len(STAGES)):
+        raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
+    if not isinstance(donate, bool):
+        raise UsageError(f"donate must be True or False, not {donate!r}.")
+    refuse_reserved(precision=precision, offload=offload, compile=compile or None)
+    clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
+    return Trainer(
+        mesh,
+        Objective(loss_fn, int(stage), [], require_int("seed", seed)),
+        Updater(optimizer, int(stage), clip_norm, donate),
+        specs,
+        require_int("microbatches", microbatches, 1),
+        placing.frozen_rule(frozen),
+    )
+
+
+def refuse_reserved(**options: Any) -> None:
+    refuse(
+        "This version of fzero does not have these options",
+        [f"{name}={value!r}" for name, value in options.items() if value is not None],
+        "Leave them out.",
+    )
+
+
+class Trainer:
+    """Made by `zero`. It holds the hyperparameters and no state: every method is a pure function."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        objective: Objective,
+        updater: Updater,
+        specs: Tree,
+        microbatches: int,
+        frozen: placing.Rule,
+    ) -> None:
+        self._mesh, self._objective, self._updater = mesh, objective, updater
+        self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
+        self._stage = STAGES[objective.stage]
+        self._probed: tuple[Any, Mapping[Path, int | None]] = (None, {})
+
+    def init(self, params: Tree, *, donate: bool = False) -> State:
+        """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
+        given = trees.flatten(params)
+        trainable = placing.trainable_positions(given, self._frozen)
+        owners = self._owners(given, trainable)
+        placed = self._place_params(given, "trainer.init")
+        donated = list(distinct(given).values()) if donate else []
+        return run(self._mesh, "trainer.init", steps.init, self._updater, placed, trainable, owners, donated)
+
+    def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
+        """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
+        state, objective = self._prepare(state, "trainer.step")
+        arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
+        return run(
+            self._mesh,
+            "trainer.step",
+            steps.step,
+            *arguments,
+            own=cutter(batch, self._mesh, self._microbatches),
+        )
+
+    def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
+        """The first half of a step: the state with its buffers updated, and the sharded, unclipped gradients.
+
+        They have the structure of the parameters, with None for frozen leaves and buffers.
+        """
+        state, objective = self._prepare(state, "trainer.gradients")
+        arguments = objective, state, prepare_consts(consts, self._mesh)
+        share = cutter(batch, self._mesh, self._microbatches)
+        return run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+
+    def apply_gradients(self, state: State, grads: Tree) -> tuple[State, Metrics]:
+        """The second half of a step: clip `grads`, which may be plain or sharded, and update."""
+        name = "trainer.apply_gradients"
+        state, objective = self._prepare(state, name)
+        params = trees.flatten(state.params)
+        wanted = _gradients_of(params, objective.trainable, trees.flatten(grads))
+        specs = dict(enumerate(params.leaves[position].spec for position in objective.trainable))
+        placed = place(wanted, specs, self._mesh, name, must_match=True)
+        return run(self._mesh, name, steps.apply_gradients, self._updater, state, placed, objective.trainable)
+
+    def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
+        """Check a state, and move whatever is not in this trainer's layout."""
+        if not isinstance(state, State):
+            raise UsageError(
+                f"{name} takes the state from trainer.init(params), not a {type(state).__name__}."
+            )
+        given = trees.flatten(state.params)
+        trainable = placing.trainable_positions(given, self._frozen)
+        params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
+        specs = placing.state_specs(
+            opt_state, self._owners(given, trainable), trees.flatten(params), self._stage
+        )
+        state = State(
+            params, place(opt_state, specs, self._mesh, name), require_int("state.step", state.step, 0)
+        )
+        return state, self._objective._replace(trainable=trainable)
+
+    def _place_params(self, params: Flat, name: str) -> Tree:
+        specs = placing.param_specs(params, self._specs, self._stage, grid_of(self._mesh))
+        placed = place(params, specs, self._mesh, name)
+        if not specs:
+            raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
+        return placed
+
+    def _owners(self, params: Flat, trainable: list[int]) -> Mapping[Path, int | None] | None:
+        if not self._updater.optimizer.elementwise:
+            return None
+        kind = params.structure, [(p, params.leaves[p].ndim, params.leaves[p].dtype) for p in trainable]
+        if self._probed[0] != kind:
+            self._probed = kind, placing.state_owners(self._updater.optimizer, params, trainable)
+        return self._probed[1]
+
+
+def prepare_consts(consts: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:
+    consts = without_local(consts)
+    flat = trees.flatten(consts)
+    placing.require_gatherable(flat, {p: leaf.spec for p, leaf in distinct(flat).items()}, grid_of(mesh))
+    return consts
+
+
+def _gradients_of(params: Flat, trainable: list[int], grads: Flat) -> Flat:
+    """The gradients of the trainable leaves, in their order, as a tree of its own."""
+    by_path, known = dict(zip(grads.paths, grads.leaves, strict=True)), set(params.paths)
+    problems = [f"{trees.dotted(path)}: unexpected" for path in by_path if path not in known]
+    for position in trainable:
+        grad, shape = by_path.get(params.paths[position]), params.leaves[position].shape
+        if not is_array(grad):
+            problems.append(f"{params.names[position]}: missing")
+        elif grad.shape != shape or not grad.dtype.is_floating_point:
+            problems.append(
+                f"{params.names[position]}: {describe(grad)}, for {describe(params.leaves[position])}"
+            )
+    refuse(
+        "grads do not match state.params",
+        problems,
+        "Give a gradient of the same shape for each trainable leaf.",
+    )
+    return trees.listed([params.paths[p] for p in trainable], [by_path[params.paths[p]] for p in trainable])

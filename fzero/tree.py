@@ -1,0 +1,151 @@
+"""Pytrees: optree's, with every Mapping and dataclass as a node too."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import optree
+
+NAMESPACE = "fzero"
+
+Tree = Any
+Path = tuple[Any, ...]
+IsLeaf = Callable[[Any], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A tree's leaves, their paths, and the way back."""
+
+    paths: list[Path]
+    leaves: list[Any]
+    structure: optree.PyTreeSpec
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [dotted(path) for path in self.paths]
+
+    @functools.cached_property
+    def first_places(self) -> list[int]:
+        """For each leaf, the first position that holds the same object: its own, unless it is tied."""
+        seen: dict[int, int] = {}
+        return [seen.setdefault(id(leaf), position) for position, leaf in enumerate(self.leaves)]
+
+    def rebuild(self, leaves: Iterable[Any]) -> Tree:
+        return self.structure.unflatten(leaves)
+
+    def replacing(self, replacements: Mapping[int, Any]) -> Tree:
+        """The tree with new leaves at some first places, and wherever those are tied."""
+        return self.rebuild(replacements.get(first, self.leaves[first]) for first in self.first_places)
+
+    def only(self, values: Mapping[int, Any]) -> Tree:
+        """The tree with `values` at their positions, and None everywhere else."""
+        return self.rebuild(values.get(position) for position in range(len(self.leaves)))
+
+
+def flatten(tree: Tree, is_leaf: IsLeaf | None = None, *, none_is_leaf: bool = False) -> Flat:
+    """Leaves come in the order of sorted keys, so ranks agree on it however their dicts were built."""
+    named_tuples = False  # optree's paths number their fields, and users know them by name
+
+    def visit(value: Any) -> bool:
+        nonlocal named_tuples
+        if type(value) not in _known_types:
+            _learn(type(value))
+        named_tuples = named_tuples or (isinstance(value, tuple) and type(value) is not tuple)
+        return is_leaf is not None and is_leaf(value)
+
+    paths, leaves, structure = optree.tree_flatten_with_path(
+        tree, visit, none_is_leaf=none_is_leaf, namespace=NAMESPACE
+    )
+    if named_tuples:
+        paths = _paths_with_field_names(structure)
+    return Flat(paths, leaves, structure)
+
+
+def _paths_with_field_names(structure: optree.PyTreeSpec) -> list[Path]:
+    if structure.is_leaf():
+        return [()]
+    keys = getattr(structure.type, "_fields", None) or structure.entries()
+    children = zip(keys, structure.children(), strict=True)
+    return [(key, *path) for key, child in children for path in _paths_with_field_names(child)]
+
+
+def listed(paths: list[Path], leaves: list[Any]) -> Flat:
+    """Some leaves of another tree as a list, under the paths that they have there."""
+    return Flat(paths, leaves, optree.tree_structure([0] * len(leaves)))
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Tree, is_leaf: IsLeaf | None = None) -> Tree:
+    flat = flatten(tree, is_leaf)
+    return flat.rebuild([fn(leaf) for leaf in flat.leaves])
+
+
+def zip_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """`fn` over corresponding leaves of trees that have one structure."""
+    flat = flatten(tree)
+    columns = [flat.structure.flatten_up_to(other) for other in others]
+    return flat.rebuild([fn(*row) for row in zip(flat.leaves, *columns, strict=True)])
+
+
+def written_order(tree: Tree) -> list[Path]:
+    """Paths in the order of insertion, which for a module's parameters is close to the order of use."""
+    with optree.dict_insertion_ordered(True, namespace=NAMESPACE):
+        return flatten(tree).paths
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path)) if path else "(root)"
+
+
+def differences(expected: Iterable[Path], given: Iterable[Path]) -> list[str]:
+    """A line for each path that only one of two trees has."""
+    wanted, present = dict.fromkeys(expected), dict.fromkeys(given)
+    missing = [f"{dotted(path)}: missing" for path in wanted if path not in present]
+    return missing + [f"{dotted(path)}: unexpected" for path in present if path not in wanted]
+
+
+_known_types: set[type] = set()
+
+
+def _learn(cls: type) -> None:
+    """Register a Mapping or dataclass on first sight."""
+    _known_types.add(cls)
+    if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is not None:  # type: ignore[attr-defined]
+        return
+    if issubclass(cls, Mapping):
+        optree.register_pytree_node(
+            cls, _flatten_mapping, functools.partial(_rebuild_mapping, cls), namespace=NAMESPACE
+        )
+    elif dataclasses.is_dataclass(cls):
+        optree.register_pytree_node(
+            cls,  # type: ignore[arg-type]
+            _flatten_dataclass,
+            functools.partial(_rebuild_dataclass, cls),
+            namespace=NAMESPACE,
+        )
+
+
+def _flatten_mapping(mapping: Any) -> tuple[list[Any], tuple[Any, ...], tuple[Any, ...]]:
+    keys = tuple(mapping)
+    return [mapping[key] for key in keys], keys, keys
+
+
+def _rebuild_mapping(cls: type, keys: Any, values: Iterable[Any]) -> Any:
+    items = dict(zip(keys, values, strict=True))
+    try:
+        return cls(**items) if dataclasses.is_dataclass(cls) else cls(items)
+    except TypeError:  # its constructor does not take items
+        return items
+
+
+def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+    names = tuple(field.name for field in dataclasses.fields(value) if hasattr(value, field.name))
+    return [getattr(value, name) for name in names], names, names
+
+
+def _rebuild_dataclass(cls: type, names: Any, values: Iterable[Any]) -> Any:
+    instance: Any = object.__new__(cls)  # __post_init__ may reject specs or shards in place of tensors
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(instance, name, value)
+    return instance
