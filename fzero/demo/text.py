@@ -1,5 +1,6 @@
 """The text that the demo learns."""
 
+import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,7 +12,8 @@ from fzero.errors import UsageError
 def read_text(path: Path | None, at_least: int) -> str:
     """The file's text, whatever its encoding and line ends; without a file, Python's own help topics."""
     if path is None:
-        return "\n".join(topics[name] for name in sorted(topics))
+        # Without its tables' rules and padding, which a small model would learn to repeat forever.
+        return re.sub(r"([ =*~+-])\1+", r"\1", "\n".join(topics[name] for name in sorted(topics)))
     try:
         decoded = charset_normalizer.from_bytes(path.read_bytes()).best()
     except OSError as error:

@@ -1,7 +1,10 @@
 """Pickling functions and values for another process."""
 
 import io
+import linecache
+import marshal
 import pickle
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -61,7 +64,22 @@ class _Pickler(cloudpickle.Pickler):
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
             return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy()), *facts), vars(value) or None, *_SET
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
+            return _code, (marshal.dumps(value), _cell_source(value.co_filename))
         return super().reducer_override(value)
+
+
+def _cell_source(filename: str) -> Any:
+    """The source of a notebook's cell, which linecache holds without a time because it has no file."""
+    entry: Any = linecache.cache.get(filename, ())
+    return entry if len(entry) == 4 and entry[1] is None else None
+
+
+def _code(data: bytes, cell_source: Any) -> types.CodeType:
+    code = marshal.loads(data)
+    if cell_source is not None:
+        linecache.cache[code.co_filename] = cell_source
+    return code
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -176,7 +176,7 @@ class Transport:
     def _finish(self, works: list[Any]) -> None:
         for work in works:
             self._in_flight.pop(work, None)
-            self._wait(work, sliced=self.device.type == "cpu")
+            self._wait(work, sliced=not self.native)
 
     def _wait(self, work: Any, sliced: bool = True) -> None:
         try:

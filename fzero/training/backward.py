@@ -9,8 +9,9 @@ from torch import Tensor
 from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
+from fzero.training.axis_types import require_typed
 from fzero.training.loss import Loss
-from fzero.training.stages import batch_axes
+from fzero.training.stages import batch_axes, user_axes
 from fzero.training.sweep import Sweep
 
 
@@ -38,6 +39,8 @@ class Backward:
                 "A piece of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
                 "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
             )
+        for axis in user_axes(rank.grid):
+            require_typed(loss.value, axis, sweep.weights, self._positions)
         graph, strangers = self._survey(loss.value)
         counts = bool(loss.weight) or feeds_others
         sweep.turn(digest((graph, counts)))

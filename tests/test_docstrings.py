@@ -1,0 +1,24 @@
+import doctest
+import importlib
+import pkgutil
+
+import pytest
+import torch
+
+import fzero as fz
+from tests.support.meshes import shared_mesh
+
+MODULES = [info.name for info in pkgutil.walk_packages(fz.__path__, "fzero.") if "kernels" not in info.name]
+EXAMPLES = [test for name in MODULES for test in doctest.DocTestFinder().find(importlib.import_module(name))]
+
+
+@pytest.mark.parametrize("test", [test for test in EXAMPLES if test.examples], ids=lambda test: test.name)
+def test_example(test):
+    mesh = shared_mesh(data=2)
+
+    def on_two_ranks(f, x):
+        return fz.unshard(fz.shard_map(f, mesh, in_specs=fz.P("data"), out_specs=fz.P("data"))(x))
+
+    torch.set_default_dtype(torch.float32)
+    test.globs = {"fz": fz, "torch": torch, "mesh": mesh, "on_two_ranks": on_two_ranks}
+    assert doctest.DocTestRunner().run(test).failed == 0
