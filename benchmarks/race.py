@@ -103,17 +103,13 @@ def race(arguments: argparse.Namespace) -> None:
 
     if mesh.process_index == 0:
         count = sum(parameter.numel() for parameter in model.parameters())
-        print(
-            f"GPT of {count / 1e6:.1f}M parameters, {arguments.tokens} tokens a rank, {mesh.size} {device} ranks"
-        )
+        print(f"GPT of {count / 1e6:.1f}M parameters, {arguments.tokens} tokens a rank, {mesh.size} {device} ranks")
         print(f"torch {torch.__version__}, {arguments.steps} steps after {WARM_UP} to warm up\n")
         report(results)
 
 
 def report(results: dict[str, list[tuple[float, float]]]) -> None:
-    print(
-        "| Engine | ms a step | Speed / FSDP2 (quartiles) | Speed / DDP | Last loss |\n|---|--:|--:|--:|--:|"
-    )
+    print("| Engine | ms a step | Speed / FSDP2 (quartiles) | Speed / DDP | Last loss |\n|---|--:|--:|--:|--:|")
     times = {name: [seconds for seconds, _ in steps[WARM_UP:]] for name, steps in results.items()}
     for name, own in times.items():
         over = {peer: [a / b for a, b in zip(times[peer], own, strict=True)] for peer in ("FSDP2", "DDP")}
@@ -130,9 +126,7 @@ def report(results: dict[str, list[tuple[float, float]]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"ranks": 2, "steps": 20, "layers": 8, "width": 512, "tokens": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")

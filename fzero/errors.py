@@ -32,11 +32,7 @@ def refuse(headline: str, problems: Sequence[str], fix: str) -> None:
 
 
 def require_int(name: str, value: Any, minimum: int | None = None) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or (minimum is not None and value < minimum)
-    ):
+    if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and value < minimum):
         bound = "" if minimum is None else f" of at least {minimum}"
         raise UsageError(f"{name} must be an integer{bound}, not {value!r}.")
     return int(value)

@@ -43,7 +43,7 @@ def in_transform() -> bool:
 
 def backward_accumulates() -> bool:
     """Whether the running backward pass fills `.grad`, as `.backward()` does and `autograd.grad` does not."""
-    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call, unused-ignore]
+    return torch.autograd._is_checkpoint_valid()
 
 
 @contextlib.contextmanager
@@ -53,8 +53,8 @@ def plain_operations() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
         torch.inference_mode(False),
         torch.no_grad(),
-        torch._C._DisableTorchDispatch(),  # type: ignore[attr-defined]
-        torch._C._DisableAutocast(),  # type: ignore[attr-defined, unused-ignore]
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
     ):
         yield
 
@@ -73,7 +73,7 @@ def saved_tensors(node: Node) -> Iterator[Any]:
 
     A slot has `.data` and `.register_hooks(pack, unpack)`.
     """
-    for name in _slot_names(type(node)):  # type: ignore[arg-type]
+    for name in _slot_names(type(node)):
         try:
             slots = getattr(node, name)
         except RuntimeError:  # an inner backward pass has freed them

@@ -73,7 +73,7 @@ def _paths_with_field_names(structure: optree.PyTreeSpec) -> list[Path]:
 
 def listed(paths: list[Path], leaves: list[Any]) -> Flat:
     """Some leaves of another tree as a list, under the paths that they have there."""
-    return Flat(paths, leaves, optree.tree_structure([0] * len(leaves)))
+    return Flat(paths, leaves, flatten([0] * len(leaves)).structure)
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Tree, is_leaf: IsLeaf | None = None) -> Tree:
@@ -111,7 +111,7 @@ _known_types: set[type] = set()
 def _learn(cls: type) -> None:
     """Register a Mapping or dataclass on first sight."""
     _known_types.add(cls)
-    if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is not None:  # type: ignore[attr-defined]
+    if optree.register_pytree_node.get(cls, namespace=NAMESPACE) is not None:
         return
     if issubclass(cls, Mapping):
         optree.register_pytree_node(

@@ -51,11 +51,7 @@ def reference(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, step: Step) -
 
 
 def update(
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor],
-    mus: Sequence[Tensor],
-    nus: Sequence[Tensor],
-    step: Step,
+    params: Sequence[Tensor], grads: Sequence[Tensor], mus: Sequence[Tensor], nus: Sequence[Tensor], step: Step
 ) -> None:
     """Update contiguous parameters and moments in place. The gradients may be overwritten."""
     by_torch: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}

@@ -27,7 +27,7 @@ def kernel(
     nu_correction: float,
     eps: float,
     BLOCK: tl.constexpr,
-):  # type: ignore[no-untyped-def, unused-ignore]
+) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < length
     p = tl.load(param + offsets, mask=inside).to(tl.float32)

@@ -96,9 +96,7 @@ WRAPPERS = {
     "remat": fz.remat,
     "remat outside": lambda f: fz.remat(fz.gathered(f)),
     "remat inside": lambda f: fz.gathered(fz.remat(f)),
-    "reentrant": lambda f: (
-        lambda w, h: checkpoint(functools.partial(fz.gathered(f), w), h, use_reentrant=True)
-    ),
+    "reentrant": lambda f: lambda w, h: checkpoint(functools.partial(fz.gathered(f), w), h, use_reentrant=True),
 }
 
 
@@ -117,15 +115,11 @@ def make_trainer(case, values):
     layers, masked = case.layers, case.masked
 
     def loss_fn(params, batch):
-        loss, weight = programs.loss_and_weight(
-            layers, masked, lambda name, f: WRAPPERS[name](f), params, batch
-        )
+        loss, weight = programs.loss_and_weight(layers, masked, lambda name, f: WRAPPERS[name](f), params, batch)
         return fz.Loss(loss, weight) if masked else loss
 
     marks = {"parameter": lambda x: nn.Parameter(x, requires_grad=False), "buffer": nn.Buffer}
-    params = [
-        marks.get(leaf.role, torch.clone)(value) for leaf, value in zip(case.leaves, values, strict=True)
-    ]
+    params = [marks.get(leaf.role, torch.clone)(value) for leaf, value in zip(case.leaves, values, strict=True)]
     last_paths = {index: ".".join(map(str, path)) or "*" for path, index in programs.places(case.nest)}
     _, recipe, hyperparameters = OPTIMIZERS[case.optimizer]
     optimizer = recipe(**hyperparameters)
@@ -142,9 +136,7 @@ def make_trainer(case, values):
 
 
 def initial_values(case):
-    return [
-        strategies.random_tensor(leaf.shape, leaf.dtype, case.seed + i) for i, leaf in enumerate(case.leaves)
-    ]
+    return [strategies.random_tensor(leaf.shape, leaf.dtype, case.seed + i) for i, leaf in enumerate(case.leaves)]
 
 
 def check_case(case):
@@ -156,11 +148,7 @@ def check_case(case):
     oracle = oracle_class(trained or [torch.zeros(1)], **hyperparameters)
     bound = max((BOUNDS[value.dtype] for value in trained), default=1e-10)
     plain_loss = functools.partial(
-        programs.loss_and_weight,
-        case.layers,
-        case.masked,
-        lambda name, f: f,
-        programs.build(case.nest, values),
+        programs.loss_and_weight, case.layers, case.masked, lambda name, f: f, programs.build(case.nest, values)
     )
 
     def assert_near(actual, expected, scale):
@@ -168,9 +156,7 @@ def check_case(case):
 
     for step, rows in enumerate(case.rows):
         batch = make_batch(case, rows, step)
-        loss = reference.weighted_loss(
-            plain_loss, reference.pieces(batch, mesh.size, case.options["microbatches"])
-        )
+        loss = reference.weighted_loss(plain_loss, reference.pieces(batch, mesh.size, case.options["microbatches"]))
         for value, grad in zip(trained, reference.gradients(loss, trained), strict=True):
             value.grad = grad
         norm = math.sqrt(sum(value.grad.double().square().sum() for value in trained))
@@ -197,8 +183,7 @@ def check_case(case):
                 assert_equal(programs.at(params, path).data, values[index])
 
     if case.strict:
-        reports = each_rank(mesh, strict_backend.report)
-        assert reports == [(reports[0][0], 0)] * mesh.size
+        strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
 
 @settings(max_examples=settings().max_examples * (1 if LAUNCHED else 5))
@@ -212,9 +197,7 @@ def test_training_equals_unsharded_in_float64(case):
 @given(data=st.data())
 def test_training_stays_within_the_bound_of_other_dtypes(dtype, data):
     case = data.draw(cases([dtype, torch.float32, torch.float64]))
-    if (
-        dtype == torch.float16 and case.optimizer == "adamw"
-    ):  # its second moment underflows in torch.optim too
+    if dtype == torch.float16 and case.optimizer == "adamw":  # its second moment underflows in torch.optim too
         case = case._replace(optimizer="momentum")
     check_case(case)
 

@@ -68,9 +68,7 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int) -> None:
     count = sum(leaf.numel() for leaf in params.values())
     say(f"A GPT of {count:,} parameters learns {len(text):,} characters, at stage {stage} on {mesh}.")
 
-    for step in (
-        bar := tqdm(range(steps), unit="step", leave=False, disable=mesh.process_index > 0, mininterval=0.5)
-    ):
+    for step in (bar := tqdm(range(steps), unit="step", leave=False, disable=mesh.process_index > 0, mininterval=0.5)):
         state, metrics = trainer.step(state, next_batch())
         bar.set_postfix_str(f"loss {metrics.loss:.3f}", refresh=False)
         if step == 0 or (step + 1) % -(-steps // 8) == 0 or step == steps - 1:
@@ -81,9 +79,7 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int) -> None:
     say(f"\nA sample:\n{''.join(alphabet[number] for number in sample[0].tolist())}\n")
 
     held, whole = state_bytes(state, mesh)
-    say(
-        f"State (weights and AdamW's moments): {held / 1e6:.2f} MB a rank, against {whole / 1e6:.2f} MB unsharded."
-    )
+    say(f"State (weights and AdamW's moments): {held / 1e6:.2f} MB a rank, against {whole / 1e6:.2f} MB unsharded.")
 
     batch = next_batch()
     grads = fz.unshard(trainer.gradients(state, batch)[2])

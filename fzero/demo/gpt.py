@@ -18,9 +18,7 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = rearrange(
-            self.qkv(self.attention_norm(x)), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.heads
-        )
+        q, k, v = rearrange(self.qkv(self.attention_norm(x)), "b t (qkv h d) -> qkv b h t d", qkv=3, h=self.heads)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(rearrange(attended, "b h t d -> b t (h d)"))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))

@@ -22,7 +22,5 @@ def read_text(path: Path | None, at_least: int) -> str:
         raise UsageError(f"{path} is not text in any known encoding. Give --text a text file.")
     text = "\n".join(str(decoded).splitlines())
     if len(text) < at_least:
-        raise UsageError(
-            f"{path} has {len(text)} characters, and the demo needs {at_least}. Use a longer file."
-        )
+        raise UsageError(f"{path} has {len(text)} characters, and the demo needs {at_least}. Use a longer file.")
     return text

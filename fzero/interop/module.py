@@ -33,9 +33,7 @@ def functional(
     tensor([7.])
     """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise UsageError(
-            f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping."
-        )
+        raise UsageError(f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping.")
     require_int("seed", seed)
     params: dict[str, Any] = dict(module.named_parameters())
     refuse(
@@ -64,11 +62,7 @@ class Apply:
     """A module's `forward` as a function of its parameters. Made by `functional`."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        params: dict[str, Tensor],
-        buffers: dict[str, Tensor],
-        constants: dict[str, Tensor],
+        self, module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], constants: dict[str, Tensor]
     ) -> None:
         """`constants` are the buffers that are not persistent, such as rotary tables."""
         self._names = [*params, *buffers]
@@ -92,9 +86,7 @@ class Apply:
             assigned = getattr(modules[index], attribute)
             if assigned is not params[name]:
                 if not isinstance(assigned, Tensor) or assigned.shape != params[name].shape:
-                    raise UsageError(
-                        f"The module changed the shape of buffer {name}. Make it persistent=False."
-                    )
+                    raise UsageError(f"The module changed the shape of buffer {name}. Make it persistent=False.")
                 params[name].copy_(assigned.detach())
         return result
 
@@ -114,9 +106,7 @@ class Apply:
 
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
         self._require_fit(params)
-        device = (
-            running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
-        )
+        device = running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
         for name, constant in self._constants.items():
             if device is not None and constant.device != device and not constant.is_meta:
                 with torch_private.plain_operations():
@@ -131,13 +121,9 @@ class Apply:
 
     def _require_fit(self, params: Mapping[str, Tensor]) -> None:
         if not isinstance(params, Mapping):
-            raise UsageError(
-                f"apply takes the params first, as apply(params, x), not a {type(params).__name__}."
-            )
+            raise UsageError(f"apply takes the params first, as apply(params, x), not a {type(params).__name__}.")
         if any(isinstance(leaf, Sharded) for leaf in params.values()):
-            raise UsageError(
-                "apply got sharded params. Call it in a loss_fn or under fz.evaluate, or fz.unshard them."
-            )
+            raise UsageError("apply got sharded params. Call it in a loss_fn or under fz.evaluate, or fz.unshard them.")
         known = set(self._names)
         problems = [f"{name}: missing" for name in self._names if name not in params]
         problems += [f"{name}: unexpected" for name in params if name not in known]

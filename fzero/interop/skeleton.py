@@ -64,9 +64,7 @@ class Skeleton:
 
         for module, part in zip(modules, self.parts, strict=True):
             vars(module).update({name: _own(value) for name, value in part.plain.items()})
-            vars(module).update(
-                {name: _substituted(value, from_hole) for name, value in part.with_holes.items()}
-            )
+            vars(module).update({name: _substituted(value, from_hole) for name, value in part.with_holes.items()})
         return modules
 
 
@@ -87,6 +85,7 @@ def _substituted(value: Any, swap: Callable[[Any], Any], path: tuple[int, ...] =
     if (swapped := swap(value)) is not value or id(value) in path:
         return swapped
     kind = type(value)
+    rebuild: Callable[[list[Any]], Any]
     if kind in _TABLES:
         held, rebuild = list(value.values()), lambda new: kind(zip(value, new, strict=True))
     elif kind in (list, tuple):

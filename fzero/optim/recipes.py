@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+import fzero.kernels.adamw as kernel
 from fzero.errors import UsageError, require_number
-from fzero.kernels import adamw as kernel
 from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Fused, Transform, chain
 from fzero.optim.updates import (
@@ -19,9 +19,7 @@ from fzero.optim.updates import (
 from fzero.tree import Tree, flatten
 
 
-def sgd(
-    lr: Rate = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False
-) -> Transform:
+def sgd(lr: Rate = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False) -> Transform:
     """`torch.optim.SGD`. Without momentum it keeps no tensors.
 
     >>> optimizer, w = fz.optim.sgd(0.5), torch.ones(2)
@@ -69,9 +67,7 @@ def _adam(lr: Rate, betas: Sequence[float], eps: float, weight_decay: float, dec
 
     def in_place(params: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float) -> AdamState:
         count = state.count + 1
-        step = kernel.Step(
-            count, rate_at(lr, state.count), beta1, beta2, eps, weight_decay, decoupled, grad_scale
-        )
+        step = kernel.Step(count, rate_at(lr, state.count), beta1, beta2, eps, weight_decay, decoupled, grad_scale)
         kernel.update(params, grads, flatten(state.mu).leaves, flatten(state.nu).leaves, step)
         return state._replace(count=count)
 

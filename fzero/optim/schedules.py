@@ -15,11 +15,7 @@ def require_rate(rate: Rate) -> None:
 
 
 def rate_at(rate: Rate, count: int) -> float:
-    return (
-        require_number(f"The schedule's rate at update {count}", float(rate(count)))
-        if callable(rate)
-        else rate
-    )
+    return require_number(f"The schedule's rate at update {count}", float(rate(count))) if callable(rate) else rate
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:

@@ -65,9 +65,7 @@ def trace(decay: float, nesterov: bool = False) -> Transform:
         ahead = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
         return ahead, TraceState(traced)
 
-    return Transform(
-        lambda params: TraceState(map_leaves(torch.zeros_like, params)), update, elementwise=True
-    )
+    return Transform(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update, elementwise=True)
 
 
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:

@@ -34,13 +34,9 @@ class Mesh:
     process_count: int = 1
     """How many processes run the program: 1 in a notebook."""
 
-    def __init__(
-        self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int
-    ) -> None:
+    def __init__(self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int) -> None:
         if on_a_rank():
-            raise UsageError(
-                "A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program."
-            )
+            raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
         timeout = require_number("timeout", timeout, positive=True)
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
         launch, gpus = read_launch(os.environ), torch.cuda.device_count()
@@ -87,9 +83,7 @@ class Mesh:
         return f"{self._grid}{'' if self._ranks.closed_by is None else ' (closed)'}"
 
     def __reduce__(self) -> NoReturn:
-        raise UsageError(
-            f"{self!r} is made of processes: it cannot be copied, saved or sent to another mesh."
-        )
+        raise UsageError(f"{self!r} is made of processes: it cannot be copied, saved or sent to another mesh.")
 
 
 def mesh_of_worker(rank: Rank) -> Mesh:
@@ -105,9 +99,7 @@ def grid_of(mesh: Mesh) -> Grid:
     return mesh._grid
 
 
-def run(
-    mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[int], Any] | None = None
-) -> T:
+def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[int], Any] | None = None) -> T:
     """Call `fn(rank, *args)` on every rank, and return this process's result, or the first worker's.
 
     With `own`, it is `fn(rank, own(rank.index), *args)`, and a local worker is sent only its own value.

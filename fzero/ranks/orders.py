@@ -42,10 +42,7 @@ class Settings(NamedTuple):
             directory,
             torch.get_default_dtype(),
             torch.backends.cuda.matmul.fp32_precision,
-            (
-                torch.are_deterministic_algorithms_enabled(),
-                torch.is_deterministic_algorithms_warn_only_enabled(),
-            ),
+            (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
             torch.is_grad_enabled(),
         )
 

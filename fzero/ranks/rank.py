@@ -125,9 +125,7 @@ class Rank:
 
     def _check_devices(self) -> None:
         gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
-        places = self.agreement.meet(
-            f"{self.grid} on {self.device.type}", gpu and (socket.gethostname(), gpu)
-        )
+        places = self.agreement.meet(f"{self.grid} on {self.device.type}", gpu and (socket.gethostname(), gpu))
         refuse_shared_gpus(places)
 
 

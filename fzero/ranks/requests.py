@@ -31,9 +31,7 @@ History = dict[Any, Segment]
 
 
 class Requests:
-    def __init__(
-        self, agreement: Agreement, start: Callable[[Request], Pending[Any]], history: History
-    ) -> None:
+    def __init__(self, agreement: Agreement, start: Callable[[Request], Pending[Any]], history: History) -> None:
         """`start` launches a request's collectives. `history` is that of the last step of this kind."""
         self._agreement, self._start, self._history = agreement, start, history
         self.recorded: History = {}

@@ -63,7 +63,7 @@ class _Pickler(cloudpickle.Pickler):
             # torch's own pickling is slow, and sends a view's whole storage.
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
-            return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy()), *facts), vars(value) or None, *_SET
+            return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy().data), *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
         return super().reducer_override(value)
@@ -93,11 +93,7 @@ def _tensor(
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         as_bytes(tensor).numpy().data[:] = data
         tensor = tensor.cuda() if cuda else tensor
-        return (
-            nn.Parameter(tensor, requires_grad)
-            if cls is nn.Parameter
-            else tensor.requires_grad_(requires_grad)
-        )
+        return nn.Parameter(tensor, requires_grad) if cls is nn.Parameter else tensor.requires_grad_(requires_grad)
 
 
 def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:

@@ -107,9 +107,7 @@ class Transport:
         work = dist.broadcast(as_bytes(tensor), group=group, group_src=source, async_op=True)
         return self._after([work], lambda: tensor)
 
-    def all_to_all(
-        self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], axes: Axes
-    ) -> Pending[Tensor]:
+    def all_to_all(self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], axes: Axes) -> Pending[Tensor]:
         """Send consecutive runs of `flat` to each rank along `axes`, and join the runs that arrive."""
         group, _, count = self._place(axes)
         if count == 1:
@@ -147,9 +145,7 @@ class Transport:
     def close(self) -> None:
         self._in_flight.clear()
         for group in [*self._groups.values(), self._control]:
-            with contextlib.suppress(
-                RuntimeError, ValueError, AssertionError
-            ):  # already gone with the default
+            with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already gone with the default
                 dist.destroy_process_group(group)
         self._groups, self._control = {}, None
 

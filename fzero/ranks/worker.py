@@ -74,9 +74,7 @@ def _join(start: Start, listener: int | None) -> Rank:
         wait_for_workers=False,
         timeout=timeout,
     )
-    dist.init_process_group(
-        "gloo", store=store, rank=start.rank, world_size=start.grid.size(), timeout=timeout
-    )
+    dist.init_process_group("gloo", store=store, rank=start.rank, world_size=start.grid.size(), timeout=timeout)
     rank = Rank(start.grid, start.rank, start.device, start.timeout)
     rank.reports = start.rank == 0
     rank.mesh = mesh_of_worker(rank)

@@ -23,9 +23,7 @@ def require_equal(rank: Rank, complaints: Mapping[str, Tensor], axes: Axes) -> N
         return
     with rank.agreement.committed():
         prints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
-        highest, inverted_lowest = rank.transport.all_reduce(
-            torch.stack([prints, ~prints]), axes, "max"
-        ).wait()
+        highest, inverted_lowest = rank.transport.all_reduce(torch.stack([prints, ~prints]), axes, "max").wait()
     for complaint, differs in zip(complaints, highest != ~inverted_lowest, strict=True):
         rank.check_later(differs, complaint)
 
@@ -57,5 +55,5 @@ def checksum(value: Any) -> int:
         if value.is_meta:
             return 0
         dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
-        return digest((tuple(value.shape), value.dtype, zlib.crc32(as_bytes(dense).numpy())))
+        return digest((tuple(value.shape), value.dtype, zlib.crc32(as_bytes(dense).numpy().data)))
     return digest(value) if isinstance(value, bool | int | float | str | list | tuple) else 0

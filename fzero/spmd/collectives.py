@@ -75,9 +75,7 @@ def broadcast(x: Tree, axis: Axis, *, source: int = 0) -> Tree:
     >>> on_two_ranks(lambda x: fz.broadcast(x, "data", source=1), torch.tensor([1, 10]))
     tensor([10, 10])
     """
-    return _apply(
-        "broadcast", primitives.Broadcast, x, axis, source=_index("broadcast", "source", source, axis)
-    )
+    return _apply("broadcast", primitives.Broadcast, x, axis, source=_index("broadcast", "source", source, axis))
 
 
 def all_to_all(x: Tree, axis: Axis, *, split_dim: int, concat_dim: int) -> Tree:
@@ -86,9 +84,7 @@ def all_to_all(x: Tree, axis: Axis, *, split_dim: int, concat_dim: int) -> Tree:
     >>> on_two_ranks(lambda x: fz.all_to_all(x, "data", split_dim=0, concat_dim=0), torch.tensor([1, 2, 3, 4]))
     tensor([1, 3, 2, 4])
     """
-    return _apply(
-        "all_to_all", primitives.AllToAll, x, axis, {"split_dim": split_dim, "concat_dim": concat_dim}
-    )
+    return _apply("all_to_all", primitives.AllToAll, x, axis, {"split_dim": split_dim, "concat_dim": concat_dim})
 
 
 def ppermute(x: Tree, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Tree:
@@ -102,13 +98,10 @@ def ppermute(x: Tree, axis: Axis, pairs: Iterable[tuple[int, int]]) -> Tree:
     except (TypeError, ValueError):
         raise UsageError(f"ppermute takes pairs such as [(0, 1), (1, 0)], not {pairs!r}.") from None
     checked = tuple(
-        (_index("ppermute", "a source", s, axis), _index("ppermute", "a destination", d, axis))
-        for s, d in given
+        (_index("ppermute", "a source", s, axis), _index("ppermute", "a destination", d, axis)) for s, d in given
     )
     if any(len({pair[side] for pair in checked}) < len(checked) for side in (0, 1)):
-        raise UsageError(
-            f"ppermute: in {given}, a rank sends or receives twice. Use broadcast or psum for that."
-        )
+        raise UsageError(f"ppermute: in {given}, a rank sends or receives twice. Use broadcast or psum for that.")
     return _apply("ppermute", primitives.Ppermute, x, axis, pairs=checked)
 
 
@@ -144,9 +137,7 @@ def _axes(name: str, axis: Any) -> Axes:
 def _index(name: str, role: str, index: Any, axis: Axis) -> int:
     count = running_rank(name).grid.size(_axes(name, axis))
     if require_int(f"{name}: {role}", index, 0) >= count:
-        raise UsageError(
-            f"{name}: {role} is {index}, but axis {axis!r} has {count} ranks. Use 0 to {count - 1}."
-        )
+        raise UsageError(f"{name}: {role} is {index}, but axis {axis!r} has {count} ranks. Use 0 to {count - 1}.")
     return int(index)
 
 
@@ -155,9 +146,7 @@ def _apply(
 ) -> Tree:
     axes, flat = _axes(name, axis), trees.flatten(x)
     tensors = [torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf for leaf in flat.leaves]
-    names = [
-        f"x.{leaf_name}" if path else "x" for path, leaf_name in zip(flat.paths, flat.names, strict=True)
-    ]
+    names = [f"x.{leaf_name}" if path else "x" for path, leaf_name in zip(flat.paths, flat.names, strict=True)]
     dims = {role: require_int(f"{name}: {role}", dim) for role, dim in (dims or {}).items()}
     problems = []
     for leaf_name, tensor in zip(names, tensors, strict=True):
@@ -167,7 +156,5 @@ def _apply(
             beyond = [f"{role}={dim}" for role, dim in dims.items() if not -tensor.ndim <= dim < tensor.ndim]
             problems += [f"{leaf_name}: shape {tuple(tensor.shape)} has no {dim}" for dim in beyond]
     refuse(f"{name} cannot take these leaves", problems, "Pass tensors; x[None] gives a scalar a dimension.")
-    leaves = [
-        Leaf(n, tuple(dim % t.ndim for dim in dims.values())) for n, t in zip(names, tensors, strict=True)
-    ]
+    leaves = [Leaf(n, tuple(dim % t.ndim for dim in dims.values())) for n, t in zip(names, tensors, strict=True)]
     return flat.rebuild(kind(axes, leaves, call_site(), **fields)(*tensors))

@@ -44,7 +44,7 @@ class Layout:
         self.row_length = math.prod(self.padded_block)
 
         # Seen with each dimension unfolded into (its axes..., block), rows are a permutation of the whole.
-        labels: list[str | int] = [label for dim, axes in enumerate(self._dims) for label in (*axes, dim)]
+        labels: list[Any] = [label for dim, axes in enumerate(self._dims) for label in (*axes, dim)]
         self._unfolded = [grid.size([x]) if isinstance(x, str) else self.padded_block[x] for x in labels]
         self._to_rows = [labels.index(label) for label in (*self.axes, *range(len(shape)))]
         self._from_rows = [self._to_rows.index(position) for position in range(len(labels))]

@@ -78,10 +78,7 @@ class Collective:
         title = f"{title} over {', '.join(self.axes)}"
         everyone = rank.agreement.meet(
             f"{title} ({operands}){self.origin}{rank.phase}",
-            (
-                self.where,
-                [(tuple(t.shape), leaf.lengths) for leaf, t in zip(self.leaves, tensors, strict=True)],
-            ),
+            (self.where, [(tuple(t.shape), leaf.lengths) for leaf, t in zip(self.leaves, tensors, strict=True)]),
             where=self.where,
             hint=_IN_A_LOSS if rank.phase else "",
         )
@@ -103,9 +100,7 @@ class Collective:
                         )
         if lines:
             fix = "Pad the tensors to one shape." if free is None else "Only the joined dimension may differ."
-            message = "\n".join(
-                [f"Ranks disagree on the shapes for {title}, so no data was moved:", *lines, fix]
-            )
+            message = "\n".join([f"Ranks disagree on the shapes for {title}, so no data was moved:", *lines, fix])
             raise rank.agreement.conclude(MismatchError(message))
 
 
@@ -124,9 +119,7 @@ class _Apply(torch.autograd.Function):
     def forward(collective: Collective, *tensors: Tensor) -> tuple[Tensor, ...]:
         rank = running_rank(type(collective).__name__)
         # `clone` is what gathers a stage 3 placeholder, and that must precede this collective's header.
-        real = [
-            (t if type(t) is Tensor else t.clone()).detach().resolve_conj().resolve_neg() for t in tensors
-        ]
+        real = [(t if type(t) is Tensor else t.clone()).detach().resolve_conj().resolve_neg() for t in tensors]
         with torch_private.plain_operations():
             results = collective.run(rank, [tensor.to(rank.device) for tensor in real])
             return tuple(result.to(t.device).detach() for result, t in zip(results, tensors, strict=True))
@@ -164,8 +157,6 @@ class _Apply(torch.autograd.Function):
                 for leaf, at in zip(collective.leaves, mapped, strict=True)
             ]
         )
-        results = batched(
-            *(t if at is None else t.movedim(at, 0) for t, at in zip(tensors, mapped, strict=True))
-        )
+        results = batched(*(t if at is None else t.movedim(at, 0) for t, at in zip(tensors, mapped, strict=True)))
         collective.joined, collective.number = batched.joined, batched.number
         return results, tuple(None if at is None else 0 for at in mapped)

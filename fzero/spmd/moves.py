@@ -42,9 +42,7 @@ def gather(rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout]) 
     return Pending(unpack)
 
 
-def reduce_scatter(
-    rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, Layout]
-) -> Pending[dict[K, Tensor]]:
+def reduce_scatter(rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> Pending[dict[K, Tensor]]:
     """This rank's block of each leaf's sum over the ranks."""
     arriving = []
     for keys in _parcels(wholes, layouts):
@@ -56,9 +54,7 @@ def reduce_scatter(
         return {
             key: layouts[key].row_to_block(row, rank.index)
             for keys, pending in arriving
-            for key, row in zip(
-                keys, pending.wait().split([layouts[k].row_length for k in keys]), strict=True
-            )
+            for key, row in zip(keys, pending.wait().split([layouts[k].row_length for k in keys]), strict=True)
         }
 
     return Pending(unpack)
@@ -88,9 +84,7 @@ def gather_in_buckets(
     for key, block in blocks.items():
         if block.is_meta:
             yield key, block.new_empty(layouts[key].shape)
-    sizes = {
-        k: layouts[k].row_length * layouts[k].ranks * b.itemsize for k, b in blocks.items() if not b.is_meta
-    }
+    sizes = {k: layouts[k].row_length * layouts[k].ranks * b.itemsize for k, b in blocks.items() if not b.is_meta}
     for bucket in buckets(sizes):
         with rank.agreement.committed():
             wholes = gather(rank, {key: blocks[key] for key in bucket}, layouts).wait()
@@ -112,9 +106,7 @@ def buckets(sizes: Mapping[K, int]) -> Iterator[list[K]]:
 
 
 def _parcels(tensors: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> list[list[K]]:
-    return _group(
-        (k, (layouts[k].axes, t.dtype), layouts[k].row_length * t.itemsize) for k, t in tensors.items()
-    )
+    return _group((k, (layouts[k].axes, t.dtype), layouts[k].row_length * t.itemsize) for k, t in tensors.items())
 
 
 def _group(leaves: Iterable[tuple[K, Any, int]]) -> list[list[K]]:

@@ -19,7 +19,6 @@ from fzero.spmd.sharded import (
     Mark,
     Sharded,
     block_of,
-    describe,
     distinct,
     from_block,
     identity,
@@ -56,7 +55,7 @@ def unshard(tree: Tree) -> Tree:
     by_mesh: dict[Mesh, dict[int, Sharded]] = {}
     for position, leaf in distinct(flat).items():
         by_mesh.setdefault(leaf.mesh, {})[position] = leaf
-    plain = {}
+    plain: dict[int, Tensor] = {}
     for mesh, leaves in by_mesh.items():
         names = {position: flat.names[position] for position in leaves}
         wholes = run(mesh, "fz.unshard", _unshard, leaves, names)
@@ -67,9 +66,7 @@ def unshard(tree: Tree) -> Tree:
 def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> dict[int, Tensor]:
     flat = _named(leaves, names)
     require_usable(rank, flat, "The tree")
-    rank.agreement.meet(
-        f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0."
-    )
+    rank.agreement.meet(f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0.")
     return {position: whole.cpu() for position, whole in wholes_of(rank, leaves) if rank.reports}
 
 
@@ -115,11 +112,7 @@ def place(flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_mat
 
     def own(index: int) -> dict[int, Tensor]:
         # Launched processes compare their whole tensors; a local worker is sent only its blocks.
-        return (
-            plain
-            if mesh.process_count > 1
-            else {p: t[targets[p].layout.slices(index)] for p, t in plain.items()}
-        )
+        return plain if mesh.process_count > 1 else {p: t[targets[p].layout.slices(index)] for p, t in plain.items()}
 
     placed = run(mesh, name, _place, moving, targets, name, must_match, own=own)
     return flat.rebuild(placed[destination[p]] if p in destination else x for p, x in enumerate(flat.leaves))
@@ -143,9 +136,7 @@ def _place(
         {position: checksum(whole) for position, whole in plain.items() if launched},
         hint="The leaves' paths, shapes, dtypes and specs must be the same on all ranks.",
     )
-    unequal = {
-        position for position in sums[0] if any(other[position] != sums[0][position] for other in sums)
-    }
+    unequal = {position for position in sums[0] if any(other[position] != sums[0][position] for other in sums)}
     refuse(
         f"{name} takes global tensors, but these differ between the processes",
         [targets[position].name for position in sorted(unequal) if must_match],
@@ -156,9 +147,7 @@ def _place(
         if position in unequal:
             with rank.agreement.committed():
                 tensor = rank.transport.broadcast(_on_device(rank, tensor), rank.grid.names, 0).wait()
-        blocks[position] = (
-            block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor)
-        )
+        blocks[position] = block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor)
     with rank.agreement.committed():
         blocks |= {p: block_from(rank, whole, targets[p].layout) for p, whole in wholes_of(rank, moving)}
     return {p: from_block(rank, blocks[p], target.layout, target.mark) for p, target in targets.items()}
@@ -175,13 +164,9 @@ def _require_dense(flat: Flat, name: str) -> None:
             problems.append(f"{flat.names[position]}: a NumPy array; use torch.from_numpy")
         elif isinstance(leaf, torch.nn.Module):
             problems.append(f"{flat.names[position]}: a module; use the params from fz.functional(module)")
-        elif isinstance(leaf, Tensor) and (
-            leaf.layout != torch.strided or leaf.is_quantized or leaf.is_nested
-        ):
+        elif isinstance(leaf, Tensor) and (leaf.layout != torch.strided or leaf.is_quantized or leaf.is_nested):
             problems.append(f"{flat.names[position]}: a sparse, nested or quantised tensor; make it dense")
-    refuse(
-        f"{name} cannot place these leaves", problems, "Each leaf that holds numbers must be a dense tensor."
-    )
+    refuse(f"{name} cannot place these leaves", problems, "Each leaf that holds numbers must be a dense tensor.")
 
 
 def mesh_of(flat: Flat, name: str) -> Mesh:

@@ -25,9 +25,7 @@ from fzero.spmd.linear import Collective, Leaf
 class AllGather(Collective):
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         peers = self.agree(rank, "all_gather", tensors, free=0)
-        lengths = [
-            tuple(s[leaf.dims[0]] for s, _ in seen) for leaf, seen in zip(self.leaves, peers, strict=True)
-        ]
+        lengths = [tuple(s[leaf.dims[0]] for s, _ in seen) for leaf, seen in zip(self.leaves, peers, strict=True)]
         self.joined = lengths
         with rank.agreement.committed():
             arriving = []
@@ -39,9 +37,7 @@ class AllGather(Collective):
             for _, pending in arriving:
                 pending.wait()
         return [
-            torch.cat(
-                [row[:n].movedim(0, leaf.dims[0]) for row, n in zip(rows, each, strict=True)], leaf.dims[0]
-            )
+            torch.cat([row[:n].movedim(0, leaf.dims[0]) for row, n in zip(rows, each, strict=True)], leaf.dims[0])
             for leaf, (rows, _), each in zip(self.leaves, arriving, lengths, strict=True)
         ]
 
@@ -56,9 +52,7 @@ class ReduceScatter(Collective):
             arriving = []
             for leaf, tensor in zip(self.leaves, tensors, strict=True):
                 front = _summable(tensor).movedim(leaf.dims[0], 0)
-                pieces = front.split(
-                    list(leaf.lengths or block_lengths(len(front), rank.grid.size(self.axes)))
-                )
+                pieces = front.split(list(leaf.lengths or block_lengths(len(front), rank.grid.size(self.axes))))
                 shape = (max(map(len, pieces)), *front.shape[1:])
                 rows = _as_real(torch.stack([padded(piece, shape) for piece in pieces]).contiguous())
                 pending = rank.transport.reduce_scatter(rows.flatten(1), self.axes)
@@ -148,14 +142,10 @@ class AllToAll(Collective):
             for leaf, tensor, seen in zip(self.leaves, tensors, peers, strict=True):
                 split = leaf.dims[0]
                 cuts = [list(lengths or block_lengths(shape[split], count)) for shape, lengths in seen]
-                shapes = [
-                    (*s[:split], cut[me], *s[split + 1 :]) for (s, _), cut in zip(seen, cuts, strict=True)
-                ]
+                shapes = [(*s[:split], cut[me], *s[split + 1 :]) for (s, _), cut in zip(seen, cuts, strict=True)]
                 pieces = [piece.reshape(-1) for piece in tensor.split(cuts[me], split)]
                 sizes = [len(piece) for piece in pieces], [math.prod(shape) for shape in shapes]
-                arriving.append(
-                    (shapes, sizes[1], rank.transport.all_to_all(torch.cat(pieces), *sizes, self.axes))
-                )
+                arriving.append((shapes, sizes[1], rank.transport.all_to_all(torch.cat(pieces), *sizes, self.axes)))
             received = [
                 [flat.view(shape) for flat, shape in zip(pending.wait().split(sizes), shapes, strict=True)]
                 for shapes, sizes, pending in arriving
@@ -187,10 +177,7 @@ class Ppermute(Collective):
                 for t in tensors
             ]
             flats = [pending.wait() for pending in arriving]
-        return [
-            f.view(t.shape) if any(receives) else t.new_zeros(t.shape)
-            for f, t in zip(flats, tensors, strict=True)
-        ]
+        return [f.view(t.shape) if any(receives) else t.new_zeros(t.shape) for f, t in zip(flats, tensors, strict=True)]
 
     def transpose(self, rank: Rank, leaves: Sequence[Leaf]) -> list[Collective]:
         return [self.turned(Ppermute, leaves, pairs=tuple((to, source) for source, to in self.pairs))]

@@ -40,14 +40,7 @@ def shard_map(f: Callable[..., Tree], mesh: Mesh, *, in_specs: Tree, out_specs: 
         flat = trees.flatten(args)
         one_argument = len(args) == 1 and not (type(in_specs) in (tuple, list) and len(in_specs) == 1)
         specs = specs_for(flat, (in_specs,) if one_argument else in_specs, grid, "in_specs", ties=False)
-        return run(
-            mesh,
-            "fz.shard_map",
-            _map,
-            f,
-            place(flat, specs, mesh, "fz.shard_map", must_match=True),
-            out_specs,
-        )
+        return run(mesh, "fz.shard_map", _map, f, place(flat, specs, mesh, "fz.shard_map", must_match=True), out_specs)
 
     return mapped
 
@@ -56,9 +49,7 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
     given = trees.flatten(args)
     require_usable(rank, given, "shard_map's input")
     rank.agreement.meet(f"fz.shard_map on {identity(given)}")
-    blocks = given.replacing(
-        {position: private_copy(block_of(leaf)) for position, leaf in distinct(given).items()}
-    )
+    blocks = given.replacing({position: private_copy(block_of(leaf)) for position, leaf in distinct(given).items()})
 
     def as_tensor(leaf: Any) -> Any:
         return torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf
@@ -75,9 +66,7 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
     )
     specs = specs_for(flat, out_specs, rank.grid, "out_specs", ties=False)
     outputs = [leaf.detach().to(rank.device) for leaf in flat.leaves]
-    listed = ", ".join(
-        f"{flat.names[i]}: {x.dtype} of {x.ndim} dims as {specs[i]}" for i, x in enumerate(outputs)
-    )
+    listed = ", ".join(f"{flat.names[i]}: {x.dtype} of {x.ndim} dims as {specs[i]}" for i, x in enumerate(outputs))
     shapes, ties = zip(
         *rank.agreement.meet(
             f"the end of shard_map's function, which returned ({listed})",
@@ -100,9 +89,7 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
     return flat.rebuild(results)
 
 
-def _layouts(
-    rank: Rank, names: list[str], specs: dict[int, P], shapes: tuple[list[Shape], ...]
-) -> list[Layout]:
+def _layouts(rank: Rank, names: list[str], specs: dict[int, P], shapes: tuple[list[Shape], ...]) -> list[Layout]:
     """The layout of each output, whose blocks must fit together like tiles."""
     layouts, problems = [], []
     for i, name in enumerate(names):

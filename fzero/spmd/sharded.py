@@ -82,9 +82,7 @@ class Sharded(Resident):
         )
 
 
-def _make(
-    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, block: Tensor | None
-) -> Sharded:
+def _make(mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, block: Tensor | None) -> Sharded:
     leaf = object.__new__(Sharded)
     leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
     leaf._layout, leaf._mark, leaf._block = layout, mark, block
@@ -120,12 +118,7 @@ def private_copy(tensor: Tensor) -> Tensor:
     """A contiguous copy that holds no more memory than it needs, and shares it until either is written."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
     storage = tensor.untyped_storage()
-    if (
-        tensor.is_contiguous()
-        and storage.resizable()
-        and storage.nbytes() == tensor.nbytes
-        and not tensor.is_meta
-    ):
+    if tensor.is_contiguous() and storage.resizable() and storage.nbytes() == tensor.nbytes and not tensor.is_meta:
         return torch_private.copy_on_write(tensor)
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -120,9 +120,7 @@ def specs_for(flat: Flat, specs: Tree, grid: Grid, name: str, *, ties: bool = Tr
         if problem := misfit(spec, leaf.shape, grid):
             problems.append(f"{flat.names[position]}: {problem}")
         elif ties and found.get(first, spec) != spec:
-            problems.append(
-                f"{flat.names[position]}: {spec}, but it is {flat.names[first]}, with {found[first]}"
-            )
+            problems.append(f"{flat.names[position]}: {spec}, but it is {flat.names[first]}, with {found[first]}")
     if spare := given.keys() - used:
         empty = _paths_to_nothing(flat)
         problems += [f"{trees.dotted(p)}: a spec for no leaf" for p in given if p in spare and p not in empty]

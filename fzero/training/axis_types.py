@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from fzero.errors import UsageError
 from fzero.spmd.primitives import Psum, Pvary
@@ -33,7 +33,8 @@ def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[
             )
 
     edge = get_gradient_edge(loss)
-    waiting, seen = [(edge.node, edge.output_nr, False)], set()
+    waiting: list[tuple[Node | None, int, bool]] = [(edge.node, edge.output_nr, False)]
+    seen = set()
     while waiting:
         visit = node, output, varying = waiting.pop()
         if node is None or visit in seen:
@@ -42,11 +43,7 @@ def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[
         inputs = node.next_functions
         if (collective := getattr(node, "collective", None)) is not None:
             if axis in collective.axes:
-                expect(
-                    not isinstance(collective, Psum),
-                    varying,
-                    f"The result of the collective at {collective.where}",
-                )
+                expect(not isinstance(collective, Psum), varying, f"The result of the collective at {collective.where}")
                 varying = not isinstance(collective, Pvary)
             inputs = inputs[output : output + 1]
         elif getattr(node, "weights", None) is weights:  # the gather of a `gathered` call

@@ -44,9 +44,7 @@ def without_local(tree: Tree) -> Tree:
     flat = trees.flatten(tree)
     if not any(isinstance(leaf, Local) for leaf in flat.leaves):
         return tree
-    return flat.rebuild(
-        without_local(leaf.value) if isinstance(leaf, Local) else leaf for leaf in flat.leaves
-    )
+    return flat.rebuild(without_local(leaf.value) if isinstance(leaf, Local) else leaf for leaf in flat.leaves)
 
 
 def is_strings(node: Any) -> bool:
@@ -166,6 +164,4 @@ def _count_rows(flat: Flat) -> int | None:
 def _hides_rows(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return leaf.layout != torch.strided
-    return any(
-        isinstance(value, Tensor) and value.ndim > 0 for value in getattr(leaf, "__dict__", {}).values()
-    )
+    return any(isinstance(value, Tensor) and value.ndim > 0 for value in getattr(leaf, "__dict__", {}).values())

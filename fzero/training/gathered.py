@@ -67,11 +67,7 @@ def _call_with_real(
     def with_real(argument: Any) -> Any:
         # An argument without weights stays the same object: `f` may be filling it, as with a cache.
         flat = trees.flatten(argument)
-        return (
-            flat.rebuild(real.get(id(x), x) for x in flat.leaves)
-            if real.keys() & map(id, flat.leaves)
-            else argument
-        )
+        return flat.rebuild(real.get(id(x), x) for x in flat.leaves) if real.keys() & map(id, flat.leaves) else argument
 
     result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
     if changed := [p for p, version in versions.items() if torch_private.version(wholes[p]) != version]:
@@ -88,8 +84,7 @@ class _Gather(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.weights = weights
         ctx.positions = [
-            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None
-            for x in lazy
+            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None for x in lazy
         ]
         with torch_private.plain_operations():
             real = tuple(x.within(wholes[x.position]).detach() for x in lazy)

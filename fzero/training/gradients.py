@@ -56,9 +56,7 @@ class Gradients:
     def start_reduce(self, positions: Collection[int]) -> Pending[dict[int, Tensor]]:
         """Send what this rank has of these leaves, or zeros. One reduction is in flight at a time."""
         self._land()
-        wholes = {
-            p: self._wholes.pop(p) if p in self._wholes else self._zeros(p, whole=True) for p in positions
-        }
+        wholes = {p: self._wholes.pop(p) if p in self._wholes else self._zeros(p, whole=True) for p in positions}
         self._in_flight = moves.reduce_scatter(self._rank, wholes, self._layouts)
         return self._in_flight
 
@@ -73,9 +71,7 @@ class Gradients:
         self._land()
         self._blocks.update(_unaliased(self._wholes))  # of leaves that are not split
         self._wholes = {}
-        blocks = {
-            p: self._blocks.pop(p) if p in self._blocks else self._zeros(p, whole=False) for p in self._dtypes
-        }
+        blocks = {p: self._blocks.pop(p) if p in self._blocks else self._zeros(p, whole=False) for p in self._dtypes}
 
         copies: dict[tuple[str, ...], dict[int, Tensor]] = {}
         for position, block in blocks.items():
@@ -89,9 +85,7 @@ class Gradients:
         if self._in_flight is not None:
             blocks, self._in_flight = self._in_flight.wait(), None
             for position, block in blocks.items():
-                self._blocks[position] = (
-                    self._blocks[position].add_(block) if position in self._blocks else block
-                )
+                self._blocks[position] = self._blocks[position].add_(block) if position in self._blocks else block
 
     def _zeros(self, position: int, whole: bool) -> Tensor:
         layout = self._layouts[position]

@@ -44,14 +44,10 @@ def forward_and_backward(
     rank: Rank, objective: Objective, params: Flat, step: int, share: Share, consts: tuple[Any, ...]
 ) -> Passed:
     loss_fn, stage, trainable, seed = objective
-    sweep = Sweep(
-        rank, f"a stage {stage} step", params, trees.flatten(consts), STAGES[stage], trainable, loss_fn
-    )
+    sweep = Sweep(rank, f"a stage {stage} step", params, trees.flatten(consts), STAGES[stage], trainable, loss_fn)
     rows = sweep.open(share, f"at step {step} with seed {seed}, training #{digest(trainable):x}")
     weights = sweep.weights
-    buffers = Buffers(
-        rank, weights, [position for position in weights.buffers if position < len(params.leaves)]
-    )
+    buffers = Buffers(rank, weights, [position for position in weights.buffers if position < len(params.leaves)])
     backward = Backward(rank, sweep, trainable)
 
     losses, outputs = [], []
@@ -71,9 +67,5 @@ def forward_and_backward(
     with rank.agreement.committed():
         grads, averaged = sweep.gradients.finish(), buffers.average()
     totals = read_totals(rank, params, grads, losses)
-    loss_value, scale = (
-        (totals.weighted_loss / totals.weight, rows / totals.weight) if totals.weight else (0.0, 1.0)
-    )
-    return Passed(
-        loss_value, totals.grad_norm * scale, as_numbers(join(outputs, "aux")), grads, scale, averaged
-    )
+    loss_value, scale = (totals.weighted_loss / totals.weight, rows / totals.weight) if totals.weight else (0.0, 1.0)
+    return Passed(loss_value, totals.grad_norm * scale, as_numbers(join(outputs, "aux")), grads, scale, averaged)

@@ -8,11 +8,11 @@ saves for backward is never the gathered weight.
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn, Protocol
 
-import optree
 import torch
 from torch import Tensor
 
 from fzero import torch_private
+from fzero import tree as trees
 from fzero.errors import UsageError
 
 
@@ -49,24 +49,19 @@ class Placeholder(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # In inference mode, operations such as `reshape` arrive before they are reduced to views and copies.
-        if (
-            torch.is_inference_mode_enabled()
-            and (result := func.decompose(*args, **kwargs)) is not NotImplemented
-        ):
+        if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         if func in _VIEWS and isinstance(args[0], cls):
             return args[0]._viewed(func, args[1:], kwargs)
-        for written in optree.tree_leaves(torch_private.written_arguments(func, args, kwargs)):
+        for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
             if isinstance(written, cls):
                 raise changed_in_place([written.source.name(written.position)])
-        leaves, structure = optree.tree_flatten((args, kwargs))
-        lazy = [leaf for leaf in leaves if isinstance(leaf, cls)]
+        flat = trees.flatten((args, kwargs))
+        lazy = [leaf for leaf in flat.leaves if isinstance(leaf, cls)]
         for placeholder in lazy:
             placeholder.source.require_open(placeholder.position)
         wholes = lazy[0].source.fetch({placeholder.position for placeholder in lazy})
-        args, kwargs = structure.unflatten(
-            x.within(wholes[x.position]) if isinstance(x, cls) else x for x in leaves
-        )
+        args, kwargs = flat.rebuild(x.within(wholes[x.position]) if isinstance(x, cls) else x for x in flat.leaves)
         return func(*args, **kwargs)
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -98,9 +93,7 @@ class Placeholder(Tensor):
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return (
-            f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
-        )
+        return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
 def changed_in_place(names: Sequence[str]) -> UsageError:

@@ -27,9 +27,7 @@ def frozen_rule(frozen: Frozen) -> Rule:
     globs: Any = () if frozen is None else (frozen,) if isinstance(frozen, str) else frozen
     globs = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, Mapping) else (globs,)
     if not all(isinstance(glob, str) for glob in globs):
-        raise UsageError(
-            f'frozen must be globs, such as ["embed.*"], or f(path, leaf) -> bool, not {frozen!r}.'
-        )
+        raise UsageError(f'frozen must be globs, such as ["embed.*"], or f(path, leaf) -> bool, not {frozen!r}.')
     return globs
 
 
@@ -76,9 +74,7 @@ def param_specs(params: Flat, specs: Tree, stage: Stage, grid: Grid) -> dict[int
         chosen = specs_for(params, specs, grid, "specs")
     else:
         chosen = {
-            position: leaf.spec
-            if isinstance(leaf, Sharded) and axes_of(leaf.spec)
-            else default_spec(leaf.ndim, stage)
+            position: leaf.spec if isinstance(leaf, Sharded) and axes_of(leaf.spec) else default_spec(leaf.ndim, stage)
             for position, leaf in enumerate(params.leaves)
             if is_array(leaf)
         }
@@ -117,9 +113,7 @@ def state_owners(optimizer: Transform, params: Flat, trainable: list[int]) -> di
     for position in trainable:
         ndim = params.leaves[position].ndim
         shapes[position] = (_PROBE_ROWS + position, *[2] * (ndim - 1)) if ndim else ()
-    probes = {
-        p: torch.empty(shape, dtype=params.leaves[p].dtype, device="meta") for p, shape in shapes.items()
-    }
+    probes = {p: torch.empty(shape, dtype=params.leaves[p].dtype, device="meta") for p, shape in shapes.items()}
     try:
         state = trees.flatten(optimizer.init(params.only(probes)))
     except Exception as error:
@@ -137,9 +131,7 @@ def state_owners(optimizer: Transform, params: Flat, trainable: list[int]) -> di
     return {path: owner.get(tuple(tensors[path].shape)) if path in tensors else None for path in state.paths}
 
 
-def state_specs(
-    opt_state: Flat, owners: Mapping[Path, int | None] | None, params: Flat, stage: Stage
-) -> dict[int, P]:
+def state_specs(opt_state: Flat, owners: Mapping[Path, int | None] | None, params: Flat, stage: Stage) -> dict[int, P]:
     """The spec of each array in an optimizer's state. `owners` is None unless it is elementwise."""
     arrays = {position: leaf for position, leaf in enumerate(opt_state.leaves) if is_array(leaf)}
     if owners is None:
@@ -148,14 +140,12 @@ def state_specs(
     specs = {}
     for position, leaf in arrays.items() if not problems else ():
         owner = owners[opt_state.paths[position]]
-        shape, specs[position] = (
-            ((), P()) if owner is None else (params.leaves[owner].shape, params.leaves[owner].spec)
-        )
+        shape, specs[position] = ((), P()) if owner is None else (params.leaves[owner].shape, params.leaves[owner].spec)
         if leaf.shape != shape:
             problems.append(f"{opt_state.names[position]}: has shape {tuple(leaf.shape)}, not {tuple(shape)}")
     refuse(
         "state.opt_state does not belong to this optimizer and these trainable leaves",
         problems,
-        "Keep the kind of optimizer, the shapes and the frozen leaves, or start afresh with trainer.init(state.params).",
+        "Keep the kind of optimizer, the shapes and the frozen leaves, or start anew with trainer.init(state.params).",
     )
     return specs

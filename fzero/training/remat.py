@@ -73,9 +73,7 @@ class _Flattened:
         with torch.no_grad(), _Watch(self.inputs, stop=False) as watch:
             self.call(*self.inputs)
         # Those that are gone by now were made inside `f`, by something that the watch cannot see.
-        return self._apply(
-            [tensor for reference in watch.outsiders.values() if (tensor := reference()) is not None]
-        )
+        return self._apply([tensor for reference in watch.outsiders.values() if (tensor := reference()) is not None])
 
     def _apply(self, lifted: list[Tensor] | None) -> Any:
         """With None, give up as soon as `f` turns out to close over a tensor."""
@@ -126,9 +124,7 @@ class _Remat(torch.autograd.Function):
         count, wrt = len(inputs), [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
 
         def pull_back(*tensors: Tensor) -> Tensors:
-            _, pull = torch.func.vjp(
-                _restricted(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt)
-            )[:2]
+            _, pull = torch.func.vjp(_restricted(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt))[:2]
             return pull(tensors[count:], retain_graph=torch.is_grad_enabled())
 
         arguments = (*inputs, *(cotangents[i] for i in floats))
@@ -144,9 +140,7 @@ class _Remat(torch.autograd.Function):
             primals = tuple(tensors[i] for i in wrt)
             return torch.func.jvp(_restricted(f, tensors[:count], wrt, floats), primals, tensors[count:])[1]
 
-        pushed = dict(
-            zip(floats, _Remat.apply(push_forward, *inputs, *(tangents[i] for i in wrt)), strict=True)
-        )
+        pushed = dict(zip(floats, _Remat.apply(push_forward, *inputs, *(tangents[i] for i in wrt)), strict=True))
         return tuple(pushed.get(i) for i in range(ctx.outputs))
 
     @staticmethod
@@ -206,9 +200,7 @@ class _Substitute(TorchFunctionMode):
         self._stand_ins = dict(zip(map(id, originals), stand_ins, strict=True))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = trees.map_leaves(
-            lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs or {})
-        )
+        args, kwargs = trees.map_leaves(lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs or {}))
         return func(*args, **kwargs)
 
 

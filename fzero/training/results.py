@@ -55,9 +55,7 @@ def join(outputs: Sequence[Output], name: str, pad_value: float | None = None) -
     columns = [dict(zip(flat.paths, flat.leaves, strict=True)) for flat in flats]
     weights = [output.weight for output in outputs]
     return flats[0].rebuild(
-        _join_leaf(
-            [column[path] for column in columns], weights, ".".join(map(str, (name, *path))), pad_value
-        )
+        _join_leaf([column[path] for column in columns], weights, ".".join(map(str, (name, *path))), pad_value)
         for path in flats[0].paths
     )
 

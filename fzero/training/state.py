@@ -18,9 +18,7 @@ class State(NamedTuple):
     def replace(self, **fields: Any) -> "State":
         """A state with other values in these fields. They may be plain tensors; the next step shards them."""
         if unknown := fields.keys() - set(self._fields):
-            raise UsageError(
-                f"A state has no field {min(unknown)!r}. Its fields are {', '.join(self._fields)}."
-            )
+            raise UsageError(f"A state has no field {min(unknown)!r}. Its fields are {', '.join(self._fields)}.")
         return self._replace(**fields)
 
 

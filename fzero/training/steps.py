@@ -9,16 +9,7 @@ import torch
 from fzero import tree as trees
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import (
-    Sharded,
-    block_of,
-    distinct,
-    give_up,
-    identity,
-    private_copy,
-    require_usable,
-    with_block,
-)
+from fzero.spmd.sharded import Sharded, block_of, distinct, give_up, identity, private_copy, require_usable, with_block
 from fzero.training.batch import Share
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.state import Metrics, State
@@ -38,9 +29,7 @@ def init(
     given = trees.flatten(placed)
     require_usable(rank, given, "params", abstract=True)
     rank.agreement.meet(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
-    params = given.replacing(
-        {p: with_block(rank, x, private_copy(block_of(x))) for p, x in distinct(given).items()}
-    )
+    params = given.replacing({p: with_block(rank, x, private_copy(block_of(x))) for p, x in distinct(given).items()})
     opt_state = updater.init(rank, trees.flatten(params), trainable, owners)
     rank.agreement.meet("the new state")
     for leaf in donated:
@@ -80,9 +69,7 @@ def apply_gradients(
     require_usable(rank, given, "grads")
     rank.agreement.meet(f"trainer.apply_gradients on {identity(whole)} with {identity(given)}")
     blocks = {
-        position: private_copy(block_of(grad)).to(
-            torch.promote_types(params.leaves[position].dtype, torch.float32)
-        )
+        position: private_copy(block_of(grad)).to(torch.promote_types(params.leaves[position].dtype, torch.float32))
         for position, grad in zip(trainable, given.leaves, strict=True)
     }
     norm = read_totals(rank, params, blocks, []).grad_norm

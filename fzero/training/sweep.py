@@ -27,14 +27,7 @@ class Sweep:
     """Connects the weights and gradients to the other ranks' requests."""
 
     def __init__(
-        self,
-        rank: Rank,
-        title: str,
-        params: Flat,
-        consts: Flat,
-        stage: Stage,
-        trainable: Collection[int],
-        fn: Any,
+        self, rank: Rank, title: str, params: Flat, consts: Flat, stage: Stage, trainable: Collection[int], fn: Any
     ) -> None:
         """`title` says what is being done with `fn`, and is the same from step to step."""
         require_usable(rank, params, "params")
@@ -54,9 +47,7 @@ class Sweep:
         placed = tuple((position, layout.axes) for position, layout in self.weights.layouts.items())
         self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed
         self._requests = Requests(rank.agreement, self._start, rank.recall(self._program))
-        written = {
-            path: place for place, path in enumerate(trees.written_order(params.rebuild(params.leaves)))
-        }
+        written = {path: place for place, path in enumerate(trees.written_order(params.rebuild(params.leaves)))}
         self._places = {position: written[path] for position, path in enumerate(params.paths)}
         self._microbatch, self._phase = 0, _FORWARD
 

@@ -23,9 +23,7 @@ class Totals(NamedTuple):
     grad_norm: float
 
 
-def read_totals(
-    rank: Rank, params: Flat, grads: Mapping[int, Tensor], losses: list[tuple[Tensor, float]]
-) -> Totals:
+def read_totals(rank: Rank, params: Flat, grads: Mapping[int, Tensor], losses: list[tuple[Tensor, float]]) -> Totals:
     """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy."""
     grid, theirs = rank.grid, user_axes(rank.grid)
     copied_along = {p: grid.others(layout_of_leaf(params.leaves[p]).axes) for p in grads}
@@ -60,6 +58,4 @@ def _require_alike(rank: Rank, sizes: Mapping[str, Tensor], axes: Axes, fix: str
     high, negated_low = rank.transport.all_reduce(torch.stack([mine, -mine]), axes, "max").wait()
     apart = high + negated_low > _COPY_TOLERANCE * (high + _COPY_TOLERANCE * high.max())
     for name, differs in zip(sizes, apart, strict=True):
-        rank.check_later(
-            differs, f"{name} differs along {', '.join(axes)}, where it must be one value. {fix}"
-        )
+        rank.check_later(differs, f"{name} differs along {', '.join(axes)}, where it must be one value. {fix}")

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
 from fzero.optim.transform import Transform, require_transform
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.spmd.placement import place
-from fzero.spmd.sharded import describe, distinct
-from fzero.spmd.specs import is_array
+from fzero.spmd.sharded import Sharded, describe, distinct
 from fzero.training import placing, steps
 from fzero.training.batch import cutter, without_local
 from fzero.training.passes import Objective
@@ -59,9 +60,7 @@ def zero(
     require_callable("loss_fn", loss_fn)
     require_transform("optimizer", optimizer)
     if STATE_AXIS not in grid_of(mesh).names:
-        raise UsageError(
-            f"fz.zero shards over an axis named 'data', which {mesh} lacks. Use fz.Mesh(data=...)."
-        )
+        raise UsageError(f"fz.zero shards over an axis named 'data', which {mesh} lacks. Use fz.Mesh(data=...).")
     if require_int("stage", stage) not in range(len(STAGES)):
         raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
     if not isinstance(donate, bool):
@@ -90,13 +89,7 @@ class Trainer:
     """Made by `zero`. It holds the hyperparameters and no state: every method is a pure function."""
 
     def __init__(
-        self,
-        mesh: Mesh,
-        objective: Objective,
-        updater: Updater,
-        specs: Tree,
-        microbatches: int,
-        frozen: placing.Rule,
+        self, mesh: Mesh, objective: Objective, updater: Updater, specs: Tree, microbatches: int, frozen: placing.Rule
     ) -> None:
         self._mesh, self._objective, self._updater = mesh, objective, updater
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
@@ -117,11 +110,7 @@ class Trainer:
         state, objective = self._prepare(state, "trainer.step")
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         return run(
-            self._mesh,
-            "trainer.step",
-            steps.step,
-            *arguments,
-            own=cutter(batch, self._mesh, self._microbatches),
+            self._mesh, "trainer.step", steps.step, *arguments, own=cutter(batch, self._mesh, self._microbatches)
         )
 
     def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
@@ -147,18 +136,12 @@ class Trainer:
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""
         if not isinstance(state, State):
-            raise UsageError(
-                f"{name} takes the state from trainer.init(params), not a {type(state).__name__}."
-            )
+            raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
-        specs = placing.state_specs(
-            opt_state, self._owners(given, trainable), trees.flatten(params), self._stage
-        )
-        state = State(
-            params, place(opt_state, specs, self._mesh, name), require_int("state.step", state.step, 0)
-        )
+        specs = placing.state_specs(opt_state, self._owners(given, trainable), trees.flatten(params), self._stage)
+        state = State(params, place(opt_state, specs, self._mesh, name), require_int("state.step", state.step, 0))
         return state, self._objective._replace(trainable=trainable)
 
     def _place_params(self, params: Flat, name: str) -> Tree:
@@ -190,15 +173,9 @@ def _gradients_of(params: Flat, trainable: list[int], grads: Flat) -> Flat:
     problems = [f"{trees.dotted(path)}: unexpected" for path in by_path if path not in known]
     for position in trainable:
         grad, shape = by_path.get(params.paths[position]), params.leaves[position].shape
-        if not is_array(grad):
+        if not isinstance(grad, Tensor | Sharded):
             problems.append(f"{params.names[position]}: missing")
         elif grad.shape != shape or not grad.dtype.is_floating_point:
-            problems.append(
-                f"{params.names[position]}: {describe(grad)}, for {describe(params.leaves[position])}"
-            )
-    refuse(
-        "grads do not match state.params",
-        problems,
-        "Give a gradient of the same shape for each trainable leaf.",
-    )
+            problems.append(f"{params.names[position]}: {describe(grad)}, for {describe(params.leaves[position])}")
+    refuse("grads do not match state.params", problems, "Give a gradient of the same shape for each trainable leaf.")
     return trees.listed([params.paths[p] for p in trainable], [by_path[params.paths[p]] for p in trainable])

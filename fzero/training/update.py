@@ -36,13 +36,9 @@ class Updater(NamedTuple):
     clip_norm: float | None
     donate: bool
 
-    def init(
-        self, rank: Rank, params: Flat, trainable: list[int], owners: Mapping[Path, int | None] | None
-    ) -> Tree:
+    def init(self, rank: Rank, params: Flat, trainable: list[int], owners: Mapping[Path, int | None] | None) -> Tree:
         seen = self._view(rank, {position: params.leaves[position] for position in trainable})
-        layouts = {
-            path: layout_of_leaf(params.leaves[p]) for path, p in (owners or {}).items() if p is not None
-        }
+        layouts = {path: layout_of_leaf(params.leaves[p]) for path, p in (owners or {}).items() if p is not None}
         with torch.no_grad():
             return self._store(rank, trees.flatten(self.optimizer.init(params.only(seen))), layouts)
 
@@ -62,14 +58,9 @@ class Updater(NamedTuple):
         with torch.no_grad():
             run = self._fused if isinstance(self.optimizer, Fused) else self._generic
             blocks, new_opt_state = run(rank, params, opt_state, grads, scale)
-        successors = {
-            p: with_block(rank, params.leaves[p], block) for p, block in {**blocks, **buffers}.items()
-        }
+        successors = {p: with_block(rank, params.leaves[p], block) for p, block in {**blocks, **buffers}.items()}
         if self.donate:
-            for leaf in [
-                *(params.leaves[position] for position in successors),
-                *distinct(opt_state).values(),
-            ]:
+            for leaf in [*(params.leaves[position] for position in successors), *distinct(opt_state).values()]:
                 give_up(leaf)
         return State(params.replacing(successors), new_opt_state, state.step + 1)
 
@@ -88,13 +79,9 @@ class Updater(NamedTuple):
         blocks = {position: writable(params.leaves[position]) for position in grads}
         moments = opt_state.rebuild(writable(x) if isinstance(x, Sharded) else x for x in opt_state.leaves)
         rank.agreement.meet("the update")  # so that if any rank has failed, none touches a donated state
-        new = trees.flatten(
-            self.optimizer.in_place(list(blocks.values()), list(grads.values()), moments, scale)
-        )
+        new = trees.flatten(self.optimizer.in_place(list(blocks.values()), list(grads.values()), moments, scale))
         pairs = zip(opt_state.leaves, new.leaves, strict=True)
-        return blocks, new.rebuild(
-            with_block(rank, old, x) if isinstance(old, Sharded) else x for old, x in pairs
-        )
+        return blocks, new.rebuild(with_block(rank, old, x) if isinstance(old, Sharded) else x for old, x in pairs)
 
     def _generic(
         self, rank: Rank, params: Flat, opt_state: Flat, grads: dict[int, Tensor], scale: float
@@ -122,12 +109,8 @@ class Updater(NamedTuple):
             )
         else:
             updates = {p: update[layouts[p].slices(rank.index)] for p, update in updates.items()}
-        blocks = {
-            p: (block_of(leaf) + updates.pop(p)).to(leaf.dtype).contiguous() for p, leaf in leaves.items()
-        }
-        stored = self._store(
-            rank, new, {opt_state.paths[p]: layout_of_leaf(leaf) for p, leaf in arrays.items()}
-        )
+        blocks = {p: (block_of(leaf) + updates.pop(p)).to(leaf.dtype).contiguous() for p, leaf in leaves.items()}
+        stored = self._store(rank, new, {opt_state.paths[p]: layout_of_leaf(leaf) for p, leaf in arrays.items()})
         rank.agreement.meet("the update")
         return blocks, stored
 
@@ -162,9 +145,7 @@ class Updater(NamedTuple):
 
 def _checked(returned: Any, params: Flat, shapes: Mapping[int, torch.Size]) -> tuple[dict[int, Tensor], Flat]:
     if not (type(returned) in (tuple, list) and len(returned) == 2):
-        raise UsageError(
-            f"The optimizer's update must return (updates, opt_state), not {type(returned).__name__}."
-        )
+        raise UsageError(f"The optimizer's update must return (updates, opt_state), not {type(returned).__name__}.")
     flat = trees.flatten(returned[0])
     by_path = dict(zip(flat.paths, flat.leaves, strict=True))
     problems = trees.differences([params.paths[position] for position in shapes], by_path) or [
@@ -172,7 +153,5 @@ def _checked(returned: Any, params: Flat, shapes: Mapping[int, torch.Size]) -> t
         for p, shape in shapes.items()
         if not isinstance(by_path[params.paths[p]], Tensor) or by_path[params.paths[p]].shape != shape
     ]
-    refuse(
-        "The optimizer's updates do not match its gradients", problems, "Return one update for each gradient."
-    )
+    refuse("The optimizer's updates do not match its gradients", problems, "Return one update for each gradient.")
     return {position: by_path[params.paths[position]] for position in shapes}, trees.flatten(returned[1])

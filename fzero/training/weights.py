@@ -27,9 +27,7 @@ class Weights:
     # Takes the gradients of one `gathered` call, during the step's own backward pass.
     collect: Callable[[Wholes], None] | None = None
 
-    def __init__(
-        self, rank: Rank, params: Flat, consts: Flat, ask: Callable[[tuple[int, ...]], Wholes]
-    ) -> None:
+    def __init__(self, rank: Rank, params: Flat, consts: Flat, ask: Callable[[tuple[int, ...]], Wholes]) -> None:
         """`ask` gathers leaves once the ranks agree to."""
         self._rank, self._params, self._consts = rank, params, consts
         self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
@@ -69,9 +67,7 @@ class Weights:
             if isinstance(leaf, Tensor):
                 consts[position] = leaf.detach().to(self._rank.device)
         result = fn(self._params.replacing(self.copies), batch, *self._consts.replacing(consts))
-        if changed := [
-            p for p, was in self._versions.items() if torch_private.version(self.copies[p]) != was
-        ]:
+        if changed := [p for p, was in self._versions.items() if torch_private.version(self.copies[p]) != was]:
             raise changed_in_place([self.name(position) for position in changed])
         return result
 
@@ -80,9 +76,7 @@ class Weights:
         self.require_open(next(iter(positions)))
         assert self._ask is not None
         if any(p not in self._pinned and p not in self._recent for p in positions):
-            wanted = {
-                other for p in positions for other in self._units.get(p, [p]) if other not in self._pinned
-            }
+            wanted = {other for p in positions for other in self._units.get(p, [p]) if other not in self._pinned}
             self._recent = {p: whole for p, whole in self._recent.items() if p in wanted}
             with torch_private.plain_operations():
                 gathered = self._ask(tuple(sorted(wanted - self._recent.keys())))

@@ -55,9 +55,7 @@ def evaluate(
     def evaluated(params: Tree, batch: Tree, *consts: Any) -> Tree:
         flat = trees.flatten(params)
         mesh = mesh_of(flat, "The params given to fz.evaluate")
-        specs = {
-            p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)
-        }
+        specs = {p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)}
         placing.require_gatherable(flat, specs, grid_of(mesh))
         arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), seed, pad_value
         return run(mesh, "fz.evaluate", _evaluate, *arguments, own=cutter(batch, mesh, microbatches))

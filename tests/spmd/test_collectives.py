@@ -28,10 +28,7 @@ def meaning(kind, options, xs):
     if kind == "reduce_scatter":
         return [block(sum(xs), options["dim"], n, i) for i in range(n)]
     if kind == "all_to_all":
-        return [
-            torch.cat([block(x, options["split_dim"], n, i) for x in xs], options["concat_dim"])
-            for i in range(n)
-        ]
+        return [torch.cat([block(x, options["split_dim"], n, i) for x in xs], options["concat_dim"]) for i in range(n)]
     if kind == "ppermute":
         sources = {to: source for source, to in options["pairs"]}
         return [xs[sources[i]] if i in sources else xs[i] * 0 for i in range(n)]
@@ -63,18 +60,14 @@ def calls(draw, kind):
         .tolist()
     )
     count = len(groups[0])
-    shape = draw(
-        strategies.shapes.filter(lambda s: s or kind not in ("all_gather", "reduce_scatter", "all_to_all"))
-    )
+    shape = draw(strategies.shapes.filter(lambda s: s or kind not in ("all_gather", "reduce_scatter", "all_to_all")))
     dims = st.integers(-len(shape), len(shape) - 1) if shape else st.nothing()
     names = {"all_gather": ["dim"], "reduce_scatter": ["dim"], "all_to_all": ["split_dim", "concat_dim"]}
     options = {name: draw(dims) for name in names.get(kind, [])}
     if kind == "broadcast":
         options["source"] = draw(st.integers(0, count - 1))
     if kind == "ppermute":
-        options["pairs"] = [
-            pair for pair in enumerate(draw(st.permutations(range(count)))) if draw(st.integers(0, 3))
-        ]
+        options["pairs"] = [pair for pair in enumerate(draw(st.permutations(range(count)))) if draw(st.integers(0, 3))]
     shapes = [list(shape) for _ in range(mesh.size)]
     if joined := {"all_gather": "dim", "all_to_all": "concat_dim"}.get(kind):
         for each in shapes:
@@ -98,13 +91,9 @@ def random_like(tensors):
 @given(data=st.data())
 def test_values_in_any_dtype_and_tree(kind, data):
     mesh, axis, groups, options, shapes = data.draw(calls(kind))
-    dtype = data.draw(
-        st.sampled_from([torch.int64, torch.int16, torch.uint8, torch.complex128, torch.bfloat16])
-    )
+    dtype = data.draw(st.sampled_from([torch.int64, torch.int16, torch.uint8, torch.complex128, torch.bfloat16]))
     whole_numbers = [strategies.random_tensor(s, torch.int64, i).to(dtype) for i, s in enumerate(shapes)]
-    trees = [
-        {"a": torch.randn(shape), "b": (x, None)} for shape, x in zip(shapes, whole_numbers, strict=True)
-    ]
+    trees = [{"a": torch.randn(shape), "b": (x, None)} for shape, x in zip(shapes, whole_numbers, strict=True)]
     results = each_rank(mesh, lambda rank: getattr(fz, kind)(trees[rank.index], axis, **options))
     for pick in (lambda tree: tree["a"], lambda tree: tree["b"][0]):
         expected = by_group(groups, lambda xs: meaning(kind, options, xs), list(map(pick, trees)))
@@ -226,10 +215,7 @@ def test_numbers_and_booleans_are_counted(mesh):
     [
         (lambda x: fz.psum(x, "model"), r"'model' is not an axis of Mesh\(data=3\)"),
         (lambda x: fz.axis_index(0), "0 is not an axis"),
-        (
-            lambda x: fz.all_gather({"a": x, "b": x.sum()}, "data", dim=1),
-            r"x.a: shape \(1,\) has no dim=1\n.*x.b",
-        ),
+        (lambda x: fz.all_gather({"a": x, "b": x.sum()}, "data", dim=1), r"x.a: shape \(1,\) has no dim=1\n.*x.b"),
         (lambda x: fz.psum(["text"], "data"), "x.0: a str"),
         (lambda x: fz.broadcast(x, "data", source=3), "source is 3.*Use 0 to 2"),
         (lambda x: fz.ppermute(x, "data", [(0, 1), (2, 1)]), "sends or receives twice"),

@@ -23,9 +23,7 @@ def test_unshard_inverts_shard_and_resharding(data):
     axes = data.draw(strategies.mesh_shapes)
     mesh = shared_mesh(**axes)
     shapes = data.draw(st.lists(strategies.shapes, min_size=1, max_size=4))
-    leaves = [
-        strategies.random_tensor(s, data.draw(st.sampled_from(DTYPES)), i) for i, s in enumerate(shapes)
-    ]
+    leaves = [strategies.random_tensor(s, data.draw(st.sampled_from(DTYPES)), i) for i, s in enumerate(shapes)]
     nest = data.draw(strategies.nests([*range(len(leaves)), 0]))
     tree = programs.build(nest, leaves)
     for _ in range(2):
@@ -59,9 +57,7 @@ def test_blocks_have_ceil_rows_and_no_padding(axes, spec, rows):
     mesh = shared_mesh(**axes)
     leaf = fz.shard(torch.arange(5), spec, mesh)
     assert each_rank(mesh, lambda rank: block_of(leaf).tolist()) == rows
-    assert each_rank(mesh, lambda rank: block_of(leaf).untyped_storage().nbytes()) == [
-        8 * len(r) for r in rows
-    ]
+    assert each_rank(mesh, lambda rank: block_of(leaf).untyped_storage().nbytes()) == [8 * len(r) for r in rows]
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -123,16 +119,10 @@ def test_one_error_names_every_leaf_that_does_not_fit(mesh):
         (lambda mesh: fz.shard(torch.ones(1), fz.P(), None), "must be a fz.Mesh"),
         (lambda mesh: fz.shard({"w": np.ones(1)}, fz.P(), mesh), "w: a NumPy array"),
         (lambda mesh: fz.shard({"w": torch.eye(2).to_sparse()}, fz.P(), mesh), "w: a sparse"),
-        (
-            lambda mesh: fz.unshard({"w": fz.shard(torch.ones(1, device="meta"), fz.P(), mesh)}),
-            "abstract.*\n  w",
-        ),
+        (lambda mesh: fz.unshard({"w": fz.shard(torch.ones(1, device="meta"), fz.P(), mesh)}), "abstract.*\n  w"),
         (lambda mesh: torch.sin(fz.shard(torch.ones(1), fz.P(), mesh)), "fz.unshard"),
         (lambda mesh: pickle.dumps(fz.shard(torch.ones(1), fz.P(), mesh)), "cannot be pickled"),
-        (
-            lambda mesh: fz.shard(fz.shard(torch.ones(1), fz.P(), shared_mesh(data=2)), fz.P(), mesh),
-            "another mesh",
-        ),
+        (lambda mesh: fz.shard(fz.shard(torch.ones(1), fz.P(), shared_mesh(data=2)), fz.P(), mesh), "another mesh"),
     ],
 )
 def test_bad_input(mesh, call, message):

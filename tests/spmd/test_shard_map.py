@@ -11,10 +11,7 @@ DATA = fz.P("data")
 def test_a_matrix_product_on_two_axes():
     mesh = shared_mesh(replica=2, data=2)
     product = fz.shard_map(
-        lambda a, b: fz.psum(a @ b, "data"),
-        mesh,
-        in_specs=(fz.P("replica", "data"), DATA),
-        out_specs=fz.P("replica"),
+        lambda a, b: fz.psum(a @ b, "data"), mesh, in_specs=(fz.P("replica", "data"), DATA), out_specs=fz.P("replica")
     )
     a, b = torch.randn(5, 3), torch.randn(3, 4)
     result = product(a, fz.shard(b, fz.P(None, "replica"), mesh))  # in another layout
@@ -24,9 +21,7 @@ def test_a_matrix_product_on_two_axes():
 
 def test_one_tensor_in_two_layouts_and_arguments_that_are_not_tensors(mesh):
     x = torch.arange(4.0)
-    f = fz.shard_map(
-        lambda part, whole, k: part * whole.sum() * k, mesh, in_specs=(DATA, fz.P(), None), out_specs=DATA
-    )
+    f = fz.shard_map(lambda part, whole, k: part * whole.sum() * k, mesh, in_specs=(DATA, fz.P(), None), out_specs=DATA)
     assert_equal(fz.unshard(f(x, x, 2)), x * 12)
 
 
@@ -34,9 +29,7 @@ def test_the_specs_of_a_single_argument_need_no_tuple(mesh):
     tree = {"a": torch.arange(4.0), "b": torch.tensor(2.0)}
     specs = fz.partition(tree, mesh)
     for in_specs in (specs, (specs,)):
-        assert_equal(
-            fz.unshard(fz.shard_map(lambda t: t, mesh, in_specs=in_specs, out_specs=specs)(tree)), tree
-        )
+        assert_equal(fz.unshard(fz.shard_map(lambda t: t, mesh, in_specs=in_specs, out_specs=specs)(tree)), tree)
 
 
 def test_blocks_of_any_length_are_concatenated(mesh):
@@ -51,8 +44,7 @@ def test_writing_to_a_block_leaves_the_input_alone(mesh):
 
 
 @pytest.mark.parametrize(
-    "differing",
-    [[1.0, 1.0, 1.0 + 2e-16], [0, 0, 2**40], [True, False, True], [[1.0, 2.0], [2.0, 1.0], [1.0, 2.0]]],
+    "differing", [[1.0, 1.0, 1.0 + 2e-16], [0, 0, 2**40], [True, False, True], [[1.0, 2.0], [2.0, 1.0], [1.0, 2.0]]]
 )
 def test_an_output_declared_equal_must_be(mesh, differing):
     f = fz.shard_map(lambda x: {"same": torch.ones(2), "x": x}, mesh, in_specs=DATA, out_specs=fz.P())

@@ -13,9 +13,7 @@ assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equ
 
 def assert_gradients_match(loss_fn, params, batch, mesh, *, plain=None, microbatches=1, **options):
     """`plain` is the same loss without fzero, if `loss_fn` uses any."""
-    loss, expected = reference.mean_loss_and_gradients(
-        plain or loss_fn, params, batch, mesh.size, microbatches
-    )
+    loss, expected = reference.mean_loss_and_gradients(plain or loss_fn, params, batch, mesh.size, microbatches)
     assert any(grad.any() for grad in expected.values())
     trainer = fz.zero(loss_fn, fz.optim.sgd(0.1), mesh, microbatches=microbatches, **options)
     state = trainer.init(params)

@@ -36,9 +36,7 @@ def places(nest, path=()):
         return [(path, nest)]
     kind, children = nest
     keys = {"dict": "zay", Pair: Pair._fields, Record: ("weight", "extra")}.get(kind, range(len(children)))
-    return [
-        place for key, child in zip(keys, children, strict=False) for place in places(child, (*path, key))
-    ]
+    return [place for key, child in zip(keys, children, strict=False) for place in places(child, (*path, key))]
 
 
 def at(tree, path):
@@ -55,9 +53,7 @@ def _pattern(rows, columns):
 def layer(kind, weights, h):
     """Mix leaves of any shape and dtype into the rows of `h`."""
     for w in weights:
-        if (
-            kind == "matmul" and w.ndim == 2 and w.dtype == h.dtype
-        ):  # backward needs the weight, through a view
+        if kind == "matmul" and w.ndim == 2 and w.dtype == h.dtype:  # backward needs the weight, through a view
             h = h + torch.tanh(h @ _pattern(WIDTH, w.shape[1]) @ w.T) @ _pattern(w.shape[0], WIDTH)
         elif kind == "slice" and w.ndim and len(w) > 1:  # part of the leaf gets no gradient
             h = h * torch.cos(w[1:].double().reshape(1, -1) @ _pattern(w[1:].numel(), WIDTH))
@@ -78,9 +74,7 @@ def loss_and_weight(layers, masked, wrap, params, batch):
     h = batch["x"].clone().requires_grad_()  # a reentrant checkpoint needs an input with a gradient
     for number, (kind, paths, wrapper, optional) in enumerate(layers):
         if not optional or batch["route"][0, number]:
-            h = wrap(wrapper, lambda weights, h, kind=kind: layer(kind, weights, h))(
-                [at(params, p) for p in paths], h
-            )
+            h = wrap(wrapper, lambda weights, h, kind=kind: layer(kind, weights, h))([at(params, p) for p in paths], h)
     errors = (h - batch["y"]).square().sum(1)
     if masked:  # NaN if all rows are masked
         return (errors * batch["mask"]).sum() / batch["mask"].sum(), batch["mask"].sum()

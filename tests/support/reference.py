@@ -30,7 +30,6 @@ def mean_loss_and_gradients(loss_fn, params, batch, ranks, microbatches=1):
     """For a dict of float parameters, and a loss that is a mean over rows."""
     leaves = {name: leaf.detach().clone().requires_grad_() for name, leaf in params.items()}
     loss = weighted_loss(
-        lambda piece: (loss_fn(leaves, piece), len(next(iter(piece.values())))),
-        pieces(batch, ranks, microbatches),
+        lambda piece: (loss_fn(leaves, piece), len(next(iter(piece.values())))), pieces(batch, ranks, microbatches)
     )
     return loss.item(), dict(zip(leaves, gradients(loss, list(leaves.values())), strict=True))

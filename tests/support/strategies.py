@@ -31,9 +31,7 @@ def nests(draw, indices):
     """A nest, for `programs.build`, with these leaves in this order."""
     if len(indices) == 1 and draw(st.integers(0, 3)) < 3:
         return indices[0]
-    cuts = (
-        sorted(draw(st.sets(st.integers(1, len(indices) - 1), min_size=1, max_size=2))) if indices[1:] else []
-    )
+    cuts = sorted(draw(st.sets(st.integers(1, len(indices) - 1), min_size=1, max_size=2))) if indices[1:] else []
     groups = [indices[start:stop] for start, stop in zip([0, *cuts], [*cuts, len(indices)], strict=True)]
     kind = draw(st.sampled_from(["dict", list, tuple, *([Pair, Record] if len(groups) == 2 else [])]))
     return kind, [draw(nests(group)) for group in groups]
@@ -43,9 +41,6 @@ def random_tensor(shape, dtype, seed):
     generator = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point or dtype.is_complex:
         return (
-            torch.randn(
-                shape, generator=generator, dtype=torch.complex128 if dtype.is_complex else torch.float64
-            )
-            / 2
+            torch.randn(shape, generator=generator, dtype=torch.complex128 if dtype.is_complex else torch.float64) / 2
         ).to(dtype)
     return torch.randint(0, 2 if dtype == torch.bool else 5, shape, generator=generator).to(dtype)

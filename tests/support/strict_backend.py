@@ -4,6 +4,8 @@ A collective's output is garbage until `wait()`, its input must stay untouched u
 is done is an error. Every launch is logged, and every handle must be waited on.
 """
 
+from collections import deque
+
 import torch
 import torch.distributed as dist
 
@@ -25,9 +27,7 @@ class Work:
             unwaited.remove(self)
             self.work.wait()
             for tensor, snapshot in self.snapshots:
-                assert torch.equal(tensor.view(torch.uint8), snapshot.view(torch.uint8)), (
-                    "written while in flight"
-                )
+                assert torch.equal(tensor.view(torch.uint8), snapshot.view(torch.uint8)), "written while in flight"
             self.output.copy_(self.result)
 
     def is_completed(self):
@@ -36,19 +36,17 @@ class Work:
 
 def install(rank):
     rank.transport.native = True
-    axes_of = {id(group): axes for axes, group in rank.transport._groups.items()}
+    members = {id(group): tuple(rank.peers(axes)) for axes, group in rank.transport._groups.items()}
 
     def patch(name, has_source):
         real = getattr(dist, name)
 
         def strict(output, *args, group=None, **options):
-            if id(group) not in axes_of:
+            if id(group) not in members:
                 return real(output, *args, group=group, **options)
             source, rest = (args[0], args[1:]) if has_source else (None, args)
-            assert (
-                options["async_op"] and output.is_contiguous() and (source is None or source.is_contiguous())
-            )
-            launches.append((name, axes_of[id(group)]))
+            assert options["async_op"] and output.is_contiguous() and (source is None or source.is_contiguous())
+            launches.append((name, members[id(group)]))
 
             def launch(result, copy):
                 return real(result, *([copy] if has_source else []), *rest, group=group, **options)
@@ -70,3 +68,14 @@ def report(rank):
     log = launches.copy()
     launches.clear()
     return log, len(unwaited)
+
+
+def assert_one_order(reports):
+    """Replay the ranks' logs as if each launch blocked until its whole group had made it."""
+    assert not any(never_waited for _, never_waited in reports)
+    logs = [deque(log) for log, _ in reports]
+    while heads := {log[0] for log in logs if log}:
+        ready = [head for head in heads if all(logs[peer] and logs[peer][0] == head for peer in head[1])]
+        assert ready, f"NCCL would deadlock: the ranks are at {heads}"
+        for peer in ready[0][1]:
+            logs[peer].popleft()
