@@ -41,6 +41,11 @@ def in_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def in_dual_level() -> bool:
+    """Whether forward-mode autograd is on, by `torch.autograd.forward_ad` or under `torch.func.jvp`."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def backward_accumulates() -> bool:
     """Whether the running backward pass fills `.grad`, as `.backward()` does and `autograd.grad` does not."""
     return torch.autograd._is_checkpoint_valid()

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 
 class Hole:
@@ -46,7 +47,7 @@ class Skeleton:
 
         self.parts = []
         for each in modules:
-            part = Part(type(each), {}, {})
+            part = Part(_class_of(each), {}, {})
             for name, value in vars(each).items():
                 cut = _substituted(value, to_hole)
                 (part.plain if cut is value else part.with_holes)[name] = _own(cut)
@@ -66,6 +67,16 @@ class Skeleton:
             vars(module).update({name: _own(value) for name, value in part.plain.items()})
             vars(module).update({name: _substituted(value, from_hole) for name, value in part.with_holes.items()})
         return modules
+
+
+def _class_of(module: Any) -> type[nn.Module]:
+    """The class that torch makes for a parametrized module holds that very module, and forbids pickling it."""
+    if not parametrize.is_parametrized(module):
+        return type(module)
+    weights = {
+        name: property(lambda self, name=name: self.parametrizations[name]()) for name in module.parametrizations
+    }  # type: ignore[misc]
+    return type(type(module).__name__, (parametrize.type_before_parametrizations(module),), weights)
 
 
 _TABLES = (dict, collections.OrderedDict)

@@ -1,9 +1,11 @@
 """Pickling functions and values for another process."""
 
+import importlib
 import io
 import linecache
 import marshal
 import pickle
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -66,7 +68,17 @@ class _Pickler(cloudpickle.Pickler):
             return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy().data), *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
+        if _is_special_module(value):
+            return importlib.import_module, (value.__name__,)
         return super().reducer_override(value)
+
+
+def _is_special_module(value: Any) -> bool:
+    """Such as `torch.ops` and `torch.backends.cudnn`, which cloudpickle does not take for modules."""
+    kind = type(value)
+    return (
+        kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(value.__name__) is value
+    )
 
 
 def _cell_source(filename: str) -> Any:

@@ -1,7 +1,7 @@
 """Buffers, such as BatchNorm's statistics: a step hands out copies, reads them back, and averages them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
@@ -17,7 +17,7 @@ class Buffers:
         self._initial = self._kept = {position: weights.copies[position] for position in positions}
 
     def hand_out(self) -> None:
-        self._weights.copies.update({position: private_copy(kept) for position, kept in self._kept.items()})
+        self._weights.copies.update({p: nn.Buffer(private_copy(kept)) for p, kept in self._kept.items()})
 
     def read_back(self) -> None:
         """Called after forward, so that what a recomputation does to them in backward is dropped."""

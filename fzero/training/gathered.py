@@ -42,7 +42,7 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
         positions = {placeholder.position for placeholder in found}
         with weights.pinned(positions) as wholes:
             # A transform's graph cannot be reached from here, so let it save placeholders.
-            if torch_private.in_transform() or any(map(_is_dual, found)):
+            if torch_private.in_transform() or torch_private.in_dual_level():
                 weights.keep_together(positions)
                 return f(*args, **kwargs)
             lazy = list({id(placeholder): placeholder for placeholder in found}.values())
@@ -99,10 +99,6 @@ class _Gather(torch.autograd.Function):
         pairs = list(zip(ctx.positions, grads, strict=True))
         ctx.weights.collect({p: grad for p, grad in pairs if p is not None and grad is not None})
         return None, None, *(grad if position is None else None for position, grad in pairs)
-
-
-def _is_dual(tensor: Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _nodes_since(first_node: int, result: Any) -> Iterator[Node]:

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
+from fzero.spmd.sharded import private_copy
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -29,6 +30,8 @@ FlatFunction = Callable[..., Tensors]
 def remat(f: Callable[Args, T]) -> Callable[Args, T]:
     """`f`, keeping only its inputs for backward, which runs it again with the same random numbers.
 
+    Arguments that are `nn.Buffer`s, such as BatchNorm's statistics, are changed by the first run only.
+
     >>> torch.func.grad(fz.remat(lambda x: x.sin().sum()))(torch.zeros(2))
     tensor([1., 1.])
     """
@@ -36,7 +39,8 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> T:
-        if not torch_private.in_transform() and not torch.is_grad_enabled():
+        # Dual numbers are gone by the time of backward, so `f` could not be run again on them.
+        if not torch_private.in_transform() and (not torch.is_grad_enabled() or torch_private.in_dual_level()):
             return f(*args, **kwargs)
         flat = _Flattened(f, args, kwargs)
         if not torch_private.in_transform():
@@ -51,25 +55,40 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
 
 
 class _Flattened:
-    """A call of `f`, as a function from tensors to tensors that always draws the same random numbers."""
+    """A call of `f`, as a function from tensors to tensors that always sees the same random numbers and buffers."""
 
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._f, self._given = f, trees.flatten((args, kwargs))
-        self._slots = [i for i, leaf in enumerate(self._given.leaves) if isinstance(leaf, Tensor)]
-        self.inputs = [self._given.leaves[i] for i in self._slots]
-        self._ambient = _Ambient()
+        tensors = {i: leaf for i, leaf in enumerate(self._given.leaves) if isinstance(leaf, Tensor)}
+        buffers = [i for i, x in tensors.items() if isinstance(x, nn.Buffer) and not _is_tracked(x)]
+        with torch_private.plain_operations():
+            self._buffers = {i: private_copy(tensors[i]) for i in buffers}
+        self._slots = [i for i in tensors if i not in self._buffers]
+        self.inputs = [tensors[i] for i in self._slots]
+        self._ambient, self._has_run = _Ambient(), False
 
     def call(self, *inputs: Tensor) -> Any:
         given = dict(zip(self._slots, inputs, strict=True))
+        if self._has_run:
+            given |= {i: _scratch(before) for i, before in self._buffers.items()}
+        self._has_run = True
         args, kwargs = self._given.rebuild(given.get(i, leaf) for i, leaf in enumerate(self._given.leaves))
         return self._f(*args, **kwargs)
+
+    def _start_over(self) -> None:
+        """Undo a run that was abandoned."""
+        self._ambient.rewind()
+        with torch_private.plain_operations():
+            for i, before in self._buffers.items() if self._has_run else ():
+                self._given.leaves[i].data.copy_(before)
+        self._has_run = False
 
     def through_function(self) -> Any:
         try:
             return self._apply(None)
         except _ClosesOverTensor:
             pass
-        self._ambient.rewind()
+        self._start_over()
         with torch.no_grad(), _Watch(self.inputs, stop=False) as watch:
             self.call(*self.inputs)
         # Those that are gone by now were made inside `f`, by something that the watch cannot see.
@@ -92,12 +111,17 @@ class _Flattened:
             results[:] = [trees.Flat(result.paths, outline, result.structure)]
             return tuple(leaf for leaf in result.leaves if isinstance(leaf, Tensor))
 
-        self._ambient.rewind()
+        self._start_over()
         outputs = iter(_Remat.apply(flat_f, *self.inputs, *(lifted or ())))
         return results[0].rebuild(next(outputs) if leaf is _TENSOR else leaf for leaf in results[0].leaves)
 
 
 _TENSOR = object()
+
+
+def _scratch(buffer: Tensor) -> Tensor:
+    # A transform lets a function write only to tensors that were made under it.
+    return buffer.clone() if torch_private.in_transform() else nn.Buffer(private_copy(buffer))
 
 
 class _Remat(torch.autograd.Function):

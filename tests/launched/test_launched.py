@@ -1,0 +1,68 @@
+"""What only launched processes can do: hold different values, and make different calls."""
+
+import pytest
+import torch
+
+import fzero as fz
+from tests.support import models, reference
+from tests.support.checks import assert_close, assert_equal
+from tests.support.meshes import LAUNCHED, shared_mesh
+
+
+@pytest.fixture
+def mesh():
+    return shared_mesh(data=LAUNCHED)
+
+
+def test_a_mesh_takes_all_processes():
+    with fz.Mesh(device="cpu") as mesh:
+        assert (mesh.shape, mesh.process_count) == ({"data": LAUNCHED}, LAUNCHED)
+        assert mesh.process_index == torch.distributed.get_rank()
+    with pytest.raises(fz.MeshError, match=f"9 ranks, but WORLD_SIZE is {LAUNCHED}"):
+        fz.Mesh(data=9, device="cpu")
+
+
+@pytest.mark.parametrize("first_rows", [0, 1, 5])
+def test_local_batches_of_any_sizes(mesh, stage, first_rows):
+    sizes = [first_rows, *range(2, LAUNCHED + 1)]
+    params, batch = models.mlp(), models.regression(sum(sizes))
+    own = {name: column.split(sizes)[mesh.process_index] for name, column in batch.items()}
+    trainer = fz.zero(
+        lambda p, b: fz.Loss(models.mse(p, b), aux=b["x"]), fz.optim.sgd(), mesh, stage=stage, microbatches=2
+    )
+    _, metrics, grads = trainer.gradients(trainer.init(params), fz.local(own))
+    assert_close((metrics.loss, fz.unshard(grads)), reference.mean_loss_and_gradients(models.mse, params, batch, 1))
+    assert_equal(metrics.aux, batch["x"])
+
+
+def test_b7_weights_are_rank_0s_and_global_batches_must_match(mesh):
+    trainer = fz.zero(lambda w, x: (w * x).mean(), fz.optim.sgd(), mesh)
+    state = trainer.init(torch.full((5,), mesh.process_index + 1.0))
+    assert_equal(fz.unshard(state.params), torch.ones(5))
+    with pytest.raises(fz.MismatchError, match=r"fz\.local"):
+        trainer.step(state, torch.full((4, 5), float(mesh.process_index)))
+    assert trainer.step(state, torch.ones(4, 5))[1].loss == 1
+
+
+def test_b6_unshard_on_rank_0_only(mesh):
+    trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
+    state, batch = trainer.init(models.mlp()), models.regression()
+    with pytest.raises(fz.MismatchError, match=r"(?s)rank 0: fz.unshard.*test_launched.py.*All ranks must call"):
+        trainer.step(state, batch) if mesh.process_index else fz.unshard(state.params)
+    assert trainer.step(state, batch)[0].step == 1
+
+
+def test_a_bad_local_batch_on_one_rank_raises_on_all(mesh):
+    trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
+    batch = {"x": torch.ones(2, 4), "y": torch.ones(3 if mesh.process_index == 1 else 2, 4)}
+    with pytest.raises(fz.UsageError, match=r"On rank 1: .*unequal numbers of rows"):
+        trainer.step(trainer.init(models.mlp()), fz.local(batch))
+
+
+def test_a_step_leaves_the_programs_tensors_alone(mesh):
+    outside, rng = torch.ones((), requires_grad=True), torch.get_rng_state()
+    trainer = fz.zero(
+        lambda w, x: (w * outside * x.mul_(2) * torch.rand(())).sum(), fz.optim.adamw(), mesh, donate=True
+    )
+    trainer.step(trainer.init(w := torch.ones(4)), x := torch.ones(4, 4))
+    assert_equal((outside.grad, w, x, torch.get_rng_state()), (None, torch.ones(4), torch.ones(4, 4), rng))

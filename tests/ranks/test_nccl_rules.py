@@ -1,0 +1,108 @@
+"""What NCCL needs and Gloo would hide: see Note [NCCL] in fzero/ranks/transport.py.
+
+The equivalence property also runs half its cases on the strict backend.
+"""
+
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import fzero as fz
+from fzero.ranks import transport
+from fzero.ranks.mesh import run
+from tests.support import models, strict_backend
+from tests.support.checks import assert_gradients_match
+from tests.support.meshes import each_rank, shared_mesh
+
+
+def layered(params, batch):
+    return models.forward(params, batch["x"], fz.gathered(models.layer)).mean()
+
+
+def launches_of(call, mesh):
+    each_rank(mesh, strict_backend.report)
+    call()
+    reports = each_rank(mesh, strict_backend.report)
+    strict_backend.assert_one_order(reports)
+    return [name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into") for name, _ in reports[0][0]]
+
+
+def test_the_strict_backend_shows_a_result_that_is_read_too_early():
+    def read_early(rank):
+        rank.agreement.meet("a test")
+        pending = rank.transport.all_reduce(tensor := torch.ones(1), ("data",))
+        return tensor.isnan().item(), pending.wait().item()
+
+    assert each_rank(shared_mesh(True, data=2), read_early) == [(True, 2.0)] * 2
+
+
+def test_the_replay_shows_ranks_that_launch_in_different_orders():
+    first, second = ("all_reduce", (0, 1)), ("broadcast", (0, 1))
+    with pytest.raises(AssertionError, match="deadlock"):
+        strict_backend.assert_one_order([([first, second], 0), ([second, first], 0)])
+
+
+def test_native_collectives_and_the_next_gather_before_each_reduction():
+    mesh, batch = shared_mesh(True, data=2), models.regression()
+    trainer = fz.zero(layered, fz.optim.sgd(), mesh)
+    state, _ = trainer.step(trainer.init(models.mlp(4)), batch)
+    # The last layer is still at hand when backward starts, and the first is not needed again.
+    backward = ["all_gather", "reduce_scatter", "all_gather", *["reduce_scatter"] * 3]
+    assert launches_of(lambda: trainer.step(state, batch), mesh) == [*["all_gather"] * 4, *backward, "all_reduce"]
+
+
+@pytest.mark.parametrize("axes", [{"data": 3}, {"replica": 2, "data": 2}], ids=str)
+def test_one_order_and_no_lost_handle_when_a_rank_leaves_a_window(axes, stage):
+    def loss_fn(params, batch, what):
+        last = fz.axis_index("data") == fz.axis_size("data") - 1
+        h = fz.gathered(models.layer)(params["w0"], params["b0"], batch["x"])
+        if last and what == "raise":
+            raise ValueError(what)
+        return h.mean() if last and what == "stop" else layered(params, {"x": h})
+
+    def steps():
+        for what in ("go", "stop", "go", "go"):
+            trainer.step(state, models.regression(), what)
+        with pytest.raises(fz.RankError, match="ValueError"):
+            trainer.step(state, models.regression(), "raise")
+
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh := shared_mesh(True, **axes), stage=stage)
+    state = trainer.init(models.mlp(4))
+    assert launches_of(steps, mesh)
+
+
+def test_a_step_makes_no_communicator_and_reads_the_device_once(stage):
+    def watch(rank):
+        rank.reads, rank.groups, read = [], dist.get_pg_count(), rank.transport.read
+        rank.transport.read = lambda tensor: rank.reads.append(len(tensor)) or read(tensor)
+
+    def stop(rank):
+        del rank.transport.read
+        return len(rank.reads), dist.get_pg_count() - rank.groups
+
+    mesh = shared_mesh(True, replica=2, data=2)
+    trainer = fz.zero(layered, fz.optim.adamw(), mesh, stage=stage, clip_norm=1.0, microbatches=2)
+    state = trainer.init(models.mlp())
+    run(mesh, "a test", watch)
+    trainer.step(state, models.regression())
+    assert each_rank(mesh, stop) == [(1, 0)] * 4
+
+
+def test_backward_runs_on_the_thread_of_forward(mesh):
+    def loss_fn(params, batch):
+        thread = threading.current_thread()
+        assert not torch.autograd.is_multithreading_enabled()  # which is what moves it on CUDA
+        (loss := layered(params, batch)).register_hook(lambda grad: grad * (threading.current_thread() is thread))
+        return loss
+
+    assert_gradients_match(loss_fn, models.mlp(), models.regression(), mesh, plain=layered)
+
+
+def test_the_mesh_times_out_before_nccls_watchdog():
+    backend, patience = transport.backend_for(torch.device("cuda"), 10.0)
+    assert backend == "nccl" and patience > 10.0
+    transport.poll(iter([False, False, True]).__next__, 10.0)
+    with pytest.raises(fz.MeshError, match=r"within 0\.01 s"):
+        transport.poll(lambda: False, 0.01)

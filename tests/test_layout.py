@@ -1,0 +1,44 @@
+"""The rules that keep the code readable by one person."""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# From the bottom up: a layer imports only those before it.
+LAYERS = ["torch_private", "errors", "tree", "kernels", "ranks", "spmd", "optim", "training", "transforms", "interop"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def modules():
+    for path in (ROOT / "fzero").rglob("*.py"):
+        layer = path.relative_to(ROOT / "fzero").parts[0].removesuffix(".py")
+        if layer not in ("__init__", "demo"):
+            yield from ((layer, path.name, name) for name in imports(path))
+
+
+def test_imports_point_down():
+    ours = [(layer, file, name.split(".")[1]) for layer, file, name in modules() if name.startswith("fzero.")]
+    assert ours and [each for each in ours if LAYERS.index(each[2]) > LAYERS.index(each[0])] == []
+
+
+def test_only_ranks_import_torch_distributed():
+    assert {layer for layer, _, name in modules() if name.startswith("torch.distributed")} == {"ranks"}
+
+
+def test_kernels_and_references_import_nothing_of_fzero():
+    independent = [
+        *(ROOT / "kernels").glob("*.py"),
+        *(ROOT / "tests/support" / f for f in ("reference.py", "programs.py")),
+    ]
+    assert [name for path in independent for name in imports(path) if name.startswith(("fzero", "tests"))] == []
+
+
+def test_kernels_does_not_shadow_hugging_faces_package():
+    assert not (ROOT / "kernels/__init__.py").exists()

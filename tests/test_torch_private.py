@@ -1,0 +1,123 @@
+"""One test for each private torch API, so that an upgrade which changes one fails here first."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import fzero
+from fzero import torch_private
+
+
+def test_each_function_has_a_test():
+    functions = re.findall(r"^(?:def )?([a-z]\w+)[(:]", Path(torch_private.__file__).read_text(), re.MULTILINE)
+    assert len(functions) > 10
+    assert [name for name in functions if f"torch_private.{name}" not in Path(__file__).read_text()] == []
+
+
+def test_no_other_file_reaches_into_torch():
+    sources = [path for path in Path(fzero.__file__).parent.rglob("*.py") if path.name != "torch_private.py"]
+    uses = {use for path in sources for use in re.findall(r"\btorch(?:\.[a-z]\w*)*\._[A-Za-z]\w*", path.read_text())}
+    assert uses == {"torch._dynamo"}  # only imported, to save each worker the time
+
+
+def test_a_tensor_without_storage_sees_each_operator():
+    class Spy(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            written = torch_private.written_arguments(func, args, kwargs or {})
+            seen.append((func.__name__, [type(argument) for argument in written]))
+            return written[0] if written else torch.zeros(())
+
+    seen, like = [], torch.empty(4, 6, device="meta")[1:, ::2]
+    spy = torch_private.tensor_without_storage(Spy, like, torch.device("cpu"))
+    assert (spy.shape, spy.stride(), spy.storage_offset(), spy.device.type) == ((3, 3), (6, 2), 6, "cpu")
+    spy.sum(), spy.neg_(), torch.neg(torch.ones(3, 3), out=spy)
+    assert seen == [("sum.default", []), ("neg_.default", [Spy]), ("neg.out", [Spy])]
+
+
+def test_copy_on_write():
+    original = torch.zeros(3)
+    first, second = torch_private.copy_on_write(original), torch_private.copy_on_write(original)
+    assert torch._C._data_address(first) == torch._C._data_address(original)
+    first.add_(1), original.add_(2)
+    assert [x[0].item() for x in (second, first, original)] == [0, 1, 2]
+
+
+def test_version_and_hooks():
+    x = torch.zeros(2, requires_grad=True)
+    assert (torch_private.version(x), torch_private.has_hooks(x)) == (0, False)
+    x.detach()[0].add_(1), x.register_hook(print)
+    assert (torch_private.version(x), torch_private.has_hooks(x)) == (1, True)
+
+
+def test_what_is_running():
+    def look(x):
+        seen.append((torch_private.in_transform(), torch_private.in_dual_level()))
+        return x
+
+    seen = []
+    look(None), torch.func.vmap(look)(torch.ones(1))
+    with torch.autograd.forward_ad.dual_level():
+        look(None)
+    assert seen == [(False, False), (True, False), (False, True)]
+
+
+def test_backward_accumulates():
+    seen, x = [], torch.ones((), requires_grad=True)
+    (y := x + 1).register_hook(lambda grad: seen.append(torch_private.backward_accumulates()))
+    torch.autograd.grad(y * 2, x)
+    (y * 2).backward()
+    assert seen == [False, True]
+
+
+def test_plain_operations():
+    def f(x):
+        with torch.autocast("cpu"), torch_private.plain_operations():
+            made.append(torch.ones(2, 2, dtype=torch.float32) @ leaf)
+        return x
+
+    made, leaf = [], torch.ones(2, 2, dtype=torch.float32, requires_grad=True)
+    torch.func.grad(f)(torch.ones(()))
+    torch.inference_mode()(f)(None)
+    assert [(x.dtype, x.requires_grad, x.is_inference()) for x in made] == [(torch.float32, False, False)] * 2
+    assert torch.func.debug_unwrap(made[0]) is made[0]
+
+
+def test_node_numbers():
+    before = torch.ones(1, requires_grad=True).sin()
+    number = torch_private.next_node_number()
+    assert torch_private.node_number(before.grad_fn) < number == torch_private.node_number(before.sin().grad_fn)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x / 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return ctx.saved_tensors[0] * grad
+
+
+@pytest.mark.parametrize("f", [Square.apply, lambda x: torch.tensor(1.0) * (x**2 / 2)])
+def test_a_saved_tensor_can_be_swapped_once(f):
+    x = torch.tensor(3.0, requires_grad=True)
+    node = (y := f(x)).grad_fn
+    while not (
+        slots := [slot for slot in torch_private.saved_tensors(node) if slot.data is not None and slot.data == 3]
+    ):
+        node = next(following for following, _ in node.next_functions if following is not None)
+    slots[0].register_hooks(lambda saved: None, lambda packed: torch.tensor(7.0))
+    assert list(torch_private.saved_tensors(node)) == []
+    assert torch.autograd.grad(y, x)[0] == 7
+
+
+def test_parameter_table():
+    torch_private.parameter_table(module := nn.Linear(1, 1))["weight"] = weight = torch.ones(1, 1)
+    assert module.weight is weight

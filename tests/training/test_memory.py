@@ -1,0 +1,144 @@
+"""What a rank holds during a step, counted by weak references to storages.
+
+The strict backend is used because Gloo's own threads let go of a buffer at no fixed moment.
+"""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import fzero as fz
+from fzero.demo.gpt import GPT, next_token_loss
+from fzero.ranks.mesh import run
+from fzero.spmd import moves
+from fzero.spmd.sharded import block_of
+from tests.support import models
+from tests.support.meshes import each_rank, shared_mesh
+
+WIDTH = 256  # so that each matrix's gradient travels alone
+MATRIX = WIDTH * WIDTH * 8
+
+
+def watch(rank):
+    """From now on, track the storages that gathers fill, and those that `note` is shown."""
+    live, peaks = weakref.WeakKeyDictionary(), {}
+
+    def note(kind, tensor):
+        live[tensor.untyped_storage()] = kind
+        peaks[kind] = max(peaks.get(kind, 0), sum(s.nbytes() for s, k in live.items() if k == kind))
+
+    def gather(rank, blocks, layouts, real=moves.gather):
+        def finish(pending):
+            wholes = pending.wait()
+            for whole in wholes.values():
+                note("gathered", whole)
+            return wholes
+
+        pending = real(rank, blocks, layouts)
+        return type(pending)(lambda: finish(pending))
+
+    def all_gather(rows, axes, real=rank.transport.all_gather):
+        note("gathered", rows)  # a prefetched buffer counts from its launch
+        return real(rows, axes)
+
+    def stop():
+        moves.gather = gather.__defaults__[0]
+        del rank.transport.all_gather
+        return peaks, len(live)
+
+    moves.gather, rank.transport.all_gather, rank.note, rank.stop_watching = gather, all_gather, note, stop
+    gc.disable()  # memory that waits for the collector is memory held
+
+
+def peaks_of(call, mesh):
+    """The most bytes of each kind on any rank, in a first call and in one that prefetches."""
+    run(mesh, "a test", watch)
+    try:
+        call(), call()
+    finally:
+        reports = each_rank(mesh, lambda rank: (rank.stop_watching(), gc.enable())[0])
+    assert [alive for _, alive in reports] == [0] * mesh.size
+    return {kind: max(peaks[kind] for peaks, _ in reports) for kind in reports[0][0]}
+
+
+def step_peaks(loss_fn, params, batch, **options):
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh := shared_mesh(True, data=2), **options)
+    state = trainer.init(params)
+    return peaks_of(lambda: trainer.step(state, batch), mesh)
+
+
+def with_input_penalty(params, batch):
+    gradient = torch.func.grad(lambda x: models.forward(params, x, fz.gathered(models.layer)).sum())(batch["x"])
+    return gradient.square().mean()
+
+
+LOSSES = {
+    "bare": models.mse,
+    "gathered": lambda p, b: models.forward(p, b["x"], fz.gathered(models.layer)).mean(),
+    "remat": lambda p, b: models.forward(p, b["x"], fz.remat(fz.gathered(models.layer))).mean(),
+    "two forwards": lambda p, b: sum(models.forward(p, b[k], fz.gathered(models.layer)).mean() for k in "xy"),
+    "inner grad": with_input_penalty,
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_d1_gathered_bytes_do_not_grow_with_depth(loss):
+    batch = models.regression(width=WIDTH)
+    shallow, deep = (step_peaks(LOSSES[loss], models.mlp(depth, WIDTH), batch)["gathered"] for depth in (4, 16))
+    assert MATRIX <= shallow == deep < 3.1 * MATRIX
+
+
+def test_the_count_sees_the_whole_model_at_stage_2():
+    peaks = step_peaks(models.mse, models.mlp(16, WIDTH), models.regression(width=WIDTH), stage=2)
+    assert peaks["gathered"] > 16 * MATRIX
+
+
+def test_d1_for_a_module_in_training_and_under_evaluate():
+    def peaks(layers):
+        params, apply = fz.functional(GPT(8, 4, 32, layers, heads=2), mesh := shared_mesh(True, data=2))
+        tokens = torch.randint(8, (2, 4))
+
+        def loss_fn(params, tokens):
+            return next_token_loss(apply(params, tokens), tokens)
+
+        return step_peaks(loss_fn, params, tokens), peaks_of(lambda: fz.evaluate(loss_fn)(params, tokens), mesh)
+
+    assert peaks(4) == peaks(16)
+
+
+@pytest.mark.parametrize(("stage", "frees"), [(1, False), (2, True), (3, True)])
+@pytest.mark.parametrize("gather", [fz.gathered, lambda f: f], ids=["gathered", "bare"])
+def test_from_stage_2_each_whole_gradient_is_freed_as_backward_makes_it(stage, frees, gather):
+    class NoteGradients(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            if func is torch.ops.aten.mm.default and result.shape == (WIDTH, WIDTH):
+                fz.ranks.rank.running_rank("a test").note("gradients", result)
+            return result
+
+    def loss_fn(params, batch):
+        fz.ranks.rank.running_rank("a test").cleanup.enter_context(NoteGradients())
+        return models.forward(params, batch["x"], gather(models.layer)).mean()
+
+    held = step_peaks(loss_fn, models.mlp(12, WIDTH), models.regression(width=WIDTH), stage=stage)["gradients"]
+    assert held <= 3 * MATRIX if frees else held == 12 * MATRIX
+
+
+def test_a_state_holds_its_share_and_donation_reuses_it(stage):
+    mesh = shared_mesh(data=2)
+    trainer = fz.zero(models.mse, fz.optim.adamw(), mesh, stage=stage, donate=True)
+
+    def memory(state):
+        def storages(rank, leaves):
+            return [(s.data_ptr(), s.nbytes()) for s in (block_of(leaf).untyped_storage() for leaf in leaves)]
+
+        return each_rank(mesh, storages, [x for x in fz.tree.flatten(state).leaves if isinstance(x, fz.Sharded)])
+
+    state = trainer.init(params := models.mlp())
+    before = memory(state)
+    assert memory(trainer.step(state, models.regression())[0]) == before
+    whole = 3 * sum(leaf.nbytes for leaf in params.values())
+    assert [sum(size for _, size in held) for held in before] == [whole // 2 if stage else whole] * 2

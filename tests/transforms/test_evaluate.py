@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+import fzero as fz
+from tests.support import models
+from tests.support.checks import assert_close, assert_equal
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_scalars_are_averaged_and_rows_concatenated(mesh, stage, rows, microbatches):
+    def fn(params, batch, scale):
+        assert not torch.is_grad_enabled()
+        return {"loss": models.mse(params, batch), "outputs": models.forward(params, batch["x"]) * scale}
+
+    params, batch = models.mlp(), models.regression(rows)
+    state = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage).init(params)
+    with torch.no_grad():
+        expected = fn(params, batch, 2)
+    assert_close(fz.evaluate(fn, microbatches=microbatches)(state.params, batch, 2), expected)
+
+
+def test_a_loss_keeps_its_summed_weight(mesh):
+    def fn(w, x):
+        return fz.Loss(w * x.sum() / x.count_nonzero(), x.count_nonzero(), aux={"rows": x})
+
+    x = torch.tensor([[1.0, 0], [0, 0], [3, 5]])
+    result = fz.evaluate(fn)(fz.shard(torch.tensor(2.0), fz.P(), mesh), x)
+    assert_close(tuple(result), (torch.tensor(6.0), torch.tensor(3.0), {"rows": x}))
+
+
+def test_b4_decoding_stops_at_another_length_on_each_rank(mesh):
+    def decode(params, lengths):
+        h, tokens = torch.ones(1, 4), []
+        for _ in range(lengths.item()):
+            h = models.forward(params, h.roll(1))
+            tokens.append(h.argmax(1))
+        return torch.stack(tokens, 1)
+
+    params, lengths = models.mlp(), torch.tensor([2, 5, 3])
+    sharded = fz.shard(params, fz.P("data"), mesh)
+    expected = nn.utils.rnn.pad_sequence([decode(params, n)[0] for n in lengths], batch_first=True, padding_value=-1)
+    for _ in range(2):
+        assert_equal(fz.evaluate(decode, pad_value=-1)(sharded, lengths), expected)
+    with pytest.raises(fz.UsageError, match=r"ragged.*pad_value="):
+        fz.evaluate(decode)(sharded, lengths)
+
+
+def test_changes_to_buffers_are_dropped(mesh):
+    params = fz.shard({"count": nn.Buffer(torch.zeros(3))}, fz.P("data"), mesh)
+    assert fz.evaluate(lambda p, x: p["count"].add_(1).mean(), microbatches=2)(params, torch.ones(6)) == 1
+    assert fz.unshard(params)["count"].tolist() == [0, 0, 0]
+
+
+def test_bad_input(mesh):
+    with pytest.raises(fz.UsageError, match="no sharded leaf"):
+        fz.evaluate(models.mse)(models.mlp(), models.regression())
+    with pytest.raises(fz.UsageError, match="no rows"):
+        fz.evaluate(models.mse)(fz.shard(models.mlp(), fz.P(), mesh), models.regression(0))
+    with pytest.raises(fz.UsageError, match="pad_value must be a number"):
+        fz.evaluate(models.mse, pad_value="<pad>")
