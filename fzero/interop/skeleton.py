@@ -73,10 +73,12 @@ def _class_of(module: Any) -> type[nn.Module]:
     """The class that torch makes for a parametrized module holds that very module, and forbids pickling it."""
     if not parametrize.is_parametrized(module):
         return type(module)
-    weights = {
-        name: property(lambda self, name=name: self.parametrizations[name]()) for name in module.parametrizations
-    }  # type: ignore[misc]
+    weights = {name: property(functools.partial(_parametrized, name)) for name in module.parametrizations}
     return type(type(module).__name__, (parametrize.type_before_parametrizations(module),), weights)
+
+
+def _parametrized(name: str, module: Any) -> Tensor:
+    return module.parametrizations[name]()
 
 
 _TABLES = (dict, collections.OrderedDict)
