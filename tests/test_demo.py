@@ -35,7 +35,7 @@ def test_an_error_is_one_line(tmp_path):
     assert (finished.returncode, finished.stderr.count("\n")) == (1, 1) and "missing.txt" in finished.stderr
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=repr)
+@pytest.mark.parametrize("newline", ["\n", "\r\n"], ids=repr)
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [

@@ -98,8 +98,7 @@ def test_values_in_any_dtype_and_tree(kind, data):
     for pick in (lambda tree: tree["a"], lambda tree: tree["b"][0]):
         expected = by_group(groups, lambda xs: meaning(kind, options, xs), list(map(pick, trees)))
         assert_close(list(map(pick, results)), expected)
-    reports = each_rank(mesh, strict_backend.report)
-    assert reports == [(reports[0][0], 0)] * mesh.size
+    strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
 
 @pytest.mark.parametrize("kind", KINDS)
