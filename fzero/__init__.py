@@ -27,8 +27,7 @@ from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
 from fzero.transforms.evaluate import evaluate
-
-__version__ = "0.1.0"
+from fzero.version import __version__ as __version__
 
 __all__ = [
     "Error",

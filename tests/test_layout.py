@@ -5,7 +5,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # From the bottom up: a layer imports only those before it.
-LAYERS = ["torch_private", "errors", "tree", "kernels", "ranks", "spmd", "optim", "training", "transforms", "interop"]
+LAYERS = [
+    "version",
+    "torch_private",
+    "errors",
+    "tree",
+    "kernels",
+    "ranks",
+    "spmd",
+    "optim",
+    "training",
+    "transforms",
+    "interop",
+]
 
 
 def imports(path):
@@ -19,7 +31,7 @@ def imports(path):
 def modules():
     for path in (ROOT / "fzero").rglob("*.py"):
         layer = path.relative_to(ROOT / "fzero").parts[0].removesuffix(".py")
-        if layer not in ("__init__", "demo"):
+        if layer not in ("__init__", "demo", "doctor"):
             yield from ((layer, path.name, name) for name in imports(path))
 
 

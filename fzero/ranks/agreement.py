@@ -11,20 +11,18 @@ three situations, and all ranks draw the same conclusion from the same posts:
 
 import contextlib
 import hashlib
-import os
 import pickle
-import sys
 import traceback
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
-from fzero.errors import Error, MeshError, MismatchError, RankError
+from fzero.errors import Error, MeshError, MismatchError, RankError, UsageError
 from fzero.ranks import shipping
-from fzero.ranks.grid import name_ranks
+from fzero.ranks.grid import by_value, name_ranks
+from fzero.ranks.sites import call_site, users_traceback
 from fzero.ranks.transport import Transport
+
+_OTHER_FAILURES_SHOWN = 8
 
 
 class Request(NamedTuple):
@@ -38,8 +36,9 @@ class Request(NamedTuple):
 
 
 class Failure(NamedTuple):
-    kind: type[Error]
+    kind: type[Any]
     message: str
+    summary: str
 
 
 class Post(NamedTuple):
@@ -91,15 +90,16 @@ class Agreement:
                 raise self.conclude(MeshError("Ranks have fallen out of step, which is a bug in fzero."))
             self.server.serve(request)
 
-    def fail(self, error: Exception) -> Error:
+    def fail(self, error: BaseException) -> Error:
         """Tell the other ranks of `error`, and return the error that all of them raise."""
         if self.verdict is None:
             if self.server:
                 self.server.pause()
-            if isinstance(error, Error):
-                failure = Failure(type(error), str(error))
+            summary = "".join(traceback.format_exception_only(error)).strip()
+            if type(error) in (UsageError, MismatchError):  # a subclass may have another constructor
+                failure = Failure(type(error), str(error), summary)
             else:
-                failure = Failure(RankError, "".join(traceback.format_exception(error)).rstrip())
+                failure = Failure(RankError, users_traceback(error), summary)
             self.verdict = _failure_of(self._exchange(Post(failure)))
         return self.verdict
 
@@ -146,38 +146,21 @@ def digest(value: Any) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
 
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, os.path.dirname(torch.__file__) + os.sep)
-
-
-def call_site() -> str:
-    """The innermost line of the user's own code."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        filename = frame.f_code.co_filename
-        if not filename.startswith((*_LIBRARIES, "<")) and frame.f_globals.get("__name__") != "contextlib":
-            return f"{filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return ""
-
-
 def _failure_of(posts: list[Post]) -> Error:
-    failures = {rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)}
-    first = failures[min(failures)]
-    alike = [rank for rank, failure in failures.items() if failure == first]
-    if first.kind is not RankError and len(alike) == len(posts):
+    failures = by_value({rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)})
+    (first, ranks), *others = failures.items()
+    if first.kind is not RankError and len(ranks) == len(posts):
         return first.kind(first.message)
-    others = [rank for rank in failures if rank not in alike]
-    also = f"\nAnother error was raised on {name_ranks(others)}." if others else ""
-    return first.kind(f"On {name_ranks(alike)}: {first.message}{also}")
+    lines = [f"On {name_ranks(ranks)}: {first.message}"]
+    lines += [f"Also, on {name_ranks(r)}: {other.summary}" for other, r in others[:_OTHER_FAILURES_SHOWN]]
+    if rest := [rank for _, ranks in others[_OTHER_FAILURES_SHOWN:] for rank in ranks]:
+        lines.append(f"Further errors were raised on {name_ranks(rest)}.")
+    return first.kind("\n".join(lines))
 
 
 def _mismatch_of(posts: list[Post]) -> Error:
-    sides: dict[Any, list[int]] = {}
-    for rank, post in enumerate(posts):
-        sides.setdefault(post.want, []).append(rank)
     lines = ["Ranks disagree on what to do next, so no data was moved:"]
-    for want, ranks in sides.items():
-        where = posts[ranks[0]].where
+    for (want, where), ranks in by_value({rank: (post.want, post.where) for rank, post in enumerate(posts)}).items():
         lines.append(f"  {name_ranks(ranks)}: {want}" + (f", at {where}" if where else ""))
     lines.append("All ranks must make the same calls, in the same order, with matching arguments.")
     return MismatchError("\n".join([*lines, *dict.fromkeys(post.hint for post in posts if post.hint)]))

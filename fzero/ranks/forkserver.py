@@ -21,6 +21,7 @@ from fzero.errors import MeshError
 
 _PRELOADED = ["fzero", "fzero.ranks.worker", "torch._dynamo"]  # torch.func imports the last on first use
 _POLL_SECONDS = 0.2
+_LINGER_SECONDS = 1.5
 
 
 class ForkServer:
@@ -29,6 +30,8 @@ class ForkServer:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self._lock = threading.RLock()  # a dropped mesh may be collected at any moment
+        self.meshes = 0
+        self._retirement: threading.Timer | None = None
         self._tickets = itertools.count()
         self._answers: dict[bytes, int] = {}
         self._socket, theirs = socket.socketpair()
@@ -53,6 +56,24 @@ class ForkServer:
         """End a worker, and return its exit code. Only its parent can be sure that the id is still its own."""
         return self._order(pid, [])
 
+    def release(self) -> None:
+        """A mesh has closed. The server ends too, unless another mesh starts at once, as when a cell is run again."""
+        with _lock:
+            self.meshes -= 1
+            if self._retirement is not None:
+                self._retirement.cancel()
+            self._retirement = threading.Timer(_LINGER_SECONDS, self._retire)
+            self._retirement.daemon = True
+            with contextlib.suppress(RuntimeError):  # Python is exiting, and the server will notice
+                self._retirement.start()
+
+    def _retire(self) -> None:
+        with _lock:
+            if not self.meshes:
+                self._socket.close()
+                self.process.kill()
+                self.process.wait()
+
     def _order(self, number: int, descriptors: list[int]) -> int:
         with self._lock, contextlib.suppress(OSError):
             ticket = _encode(next(self._tickets))
@@ -66,19 +87,24 @@ class ForkServer:
 
 
 _server: ForkServer | None = None
+_lock = threading.RLock()
 
 
-def shared_server() -> ForkServer:
+def acquire_server() -> ForkServer:
+    """The server for a new mesh, which must `release` it."""
     global _server
-    if _server is None or _server.owner != os.getpid() or _server.process.poll() is not None:
-        _server = ForkServer()
-    return _server
+    with _lock:
+        if _server is None or _server.owner != os.getpid() or _server.process.poll() is not None:
+            _server = ForkServer()
+        _server.meshes += 1
+        return _server
 
 
 def serve(descriptor: int, parent: int) -> NoReturn:
     """Obey the parent until it is gone, and then end every worker."""
     for module in _PRELOADED:
         importlib.import_module(module)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     orders = socket.socket(fileno=descriptor)
     workers: set[int] = set()
     try:

@@ -2,9 +2,11 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
+T = TypeVar("T")
 Axes = tuple[str, ...]
 
 
@@ -14,6 +16,10 @@ class Grid:
 
     names: Axes
     sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, int]) -> "Grid":
+        return cls(tuple(sizes), tuple(sizes.values()))
 
     def size(self, axes: Iterable[str] | None = None) -> int:
         return math.prod(self.sizes if axes is None else (self.sizes[self.names.index(a)] for a in axes))
@@ -57,3 +63,11 @@ def name_ranks(ranks: Iterable[int]) -> str:
     runs = [[r for _, r in run] for _, run in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
     listed = ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
     return f"rank {listed}" if len(ordered) == 1 else f"ranks {listed}"
+
+
+def by_value(values: Mapping[int, T]) -> dict[T, list[int]]:
+    """From each rank's value, each value's ranks."""
+    groups: dict[T, list[int]] = {}
+    for rank, value in values.items():
+        groups.setdefault(value, []).append(rank)
+    return groups

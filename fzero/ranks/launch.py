@@ -1,15 +1,13 @@
 """What a launcher such as torchrun has set up, and which device a rank takes."""
 
-import atexit
-import os
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from fzero.errors import MeshError, UsageError
+from fzero.ranks.grid import Grid
 
 
 class Launch(NamedTuple):
@@ -24,11 +22,27 @@ def read_launch(environ: Mapping[str, str]) -> Launch | None:
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in environ and "WORLD_SIZE" in environ:
         rank, world_size = _integer(environ, "RANK"), _integer(environ, "WORLD_SIZE")
+    elif environ.get("WORLD_SIZE", "1") != "1" or environ.get("RANK", "0") != "0":
+        # Each process of the job would otherwise train alone, on workers of its own.
+        given, missing = ("RANK", "WORLD_SIZE") if "RANK" in environ else ("WORLD_SIZE", "RANK")
+        raise MeshError(f"{given} is {environ[given]}, but {missing} is not set. Set both, or unset both.")
     else:
         return None
     if not 0 <= rank < world_size:
         raise MeshError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set RANK from 0 to WORLD_SIZE - 1.")
     return Launch(rank, world_size, _integer(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank)
+
+
+def read_master(environ: Mapping[str, str]) -> tuple[str, int]:
+    """Where the processes of a launched job find one another."""
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]:
+        raise MeshError(
+            f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. "
+            "Start the job with torchrun, or unset RANK and WORLD_SIZE to use local workers."
+        )
+    if not 0 < (port := _integer(environ, "MASTER_PORT")) < 2**16:
+        raise MeshError(f"MASTER_PORT is {port}. Set it to a free port, from 1 to 65535.")
+    return environ["MASTER_ADDR"], port
 
 
 def _integer(environ: Mapping[str, str], name: str) -> int:
@@ -50,29 +64,18 @@ def choose_device(requested: Any, local_rank: int, visible_gpus: int) -> torch.d
         return torch.device("cpu")
     # A scheduler may show each rank only its own GPU.
     index = device.index if device.index is not None else 0 if visible_gpus == 1 else local_rank
-    if index >= visible_gpus:
+    if not 0 <= index < visible_gpus:
         raise MeshError(
-            f"Local rank {local_rank} needs GPU {index}, but {visible_gpus} are visible. "
+            f"LOCAL_RANK {local_rank} needs GPU {index}, but {visible_gpus} are visible. "
             'Use fewer ranks a host, check CUDA_VISIBLE_DEVICES, or pass device="cpu".'
         )
     return torch.device("cuda", index)
 
 
-def join_launch(device: torch.device, timeout: float) -> None:
-    """Bring up torch's default process group, unless the program has. It then serves every mesh."""
-    if dist.is_initialized():
-        return
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    try:
-        dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
-    except (RuntimeError, ValueError) as error:
-        raise MeshError(
-            f"RANK and WORLD_SIZE are set, but this process could not join the job: {error}\n"
-            "Check MASTER_ADDR and MASTER_PORT, or unset RANK and WORLD_SIZE to use local workers."
-        ) from error
-    atexit.register(_leave, os.getpid())
-
-
-def _leave(owner: int) -> None:
-    if os.getpid() == owner and dist.is_initialized():
-        dist.destroy_process_group()
+def plan_workers(sizes: Mapping[str, int], requested: Any, gpus: int, cores: int) -> tuple[Grid, list[torch.device]]:
+    """The grid of local workers, and each one's device."""
+    on_gpus = choose_device(requested, 0, gpus).type == "cuda"
+    grid = Grid.of(sizes or {"data": gpus if on_gpus else cores})
+    if on_gpus and grid.size() > gpus:
+        raise MeshError(f'{grid} needs a GPU for each rank, and sees {gpus}. Use fewer ranks, or pass device="cpu".')
+    return grid, [choose_device(requested, rank, gpus) for rank in range(grid.size())]

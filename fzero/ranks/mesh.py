@@ -7,9 +7,12 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from fzero.errors import MeshError, UsageError, require_int, require_number
+from fzero.ranks import interrupts
 from fzero.ranks.grid import Grid
-from fzero.ranks.launch import choose_device, join_launch, read_launch
+from fzero.ranks.job import join_launch
+from fzero.ranks.launch import plan_workers, read_launch
 from fzero.ranks.rank import Rank, on_a_rank
+from fzero.ranks.sites import users_traceback
 from fzero.ranks.workers import Workers, usable_cores
 
 T = TypeVar("T")
@@ -39,24 +42,14 @@ class Mesh:
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
         timeout = require_number("timeout", timeout, positive=True)
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
-        launch, gpus = read_launch(os.environ), torch.cuda.device_count()
-        own_device = choose_device(device, launch.local_rank if launch else 0, gpus)
-        available = launch.world_size if launch else gpus if own_device.type == "cuda" else usable_cores()
-        sizes = sizes or {"data": available}
-        self._grid = Grid(tuple(sizes), tuple(sizes.values()))
         self._ranks: Rank | Workers
-        if launch is None:
-            devices = [choose_device(device, rank, gpus) for rank in range(self.size)]
+        if (launch := read_launch(os.environ)) is None:
+            self._grid, devices = plan_workers(sizes, device, torch.cuda.device_count(), usable_cores())
             self._ranks = Workers(self, self._grid, devices, timeout)
             return
-        if self.size != launch.world_size:
-            raise MeshError(
-                f"{self._grid} has {self.size} ranks, but WORLD_SIZE is {launch.world_size}. "
-                "Launch that many processes, or use Mesh() to take them all."
-            )
-        join_launch(own_device, timeout)
+        self._grid = Grid.of(sizes or {"data": launch.world_size})
         self.process_index, self.process_count = launch.rank, launch.world_size
-        self._ranks = Rank(self._grid, launch.rank, own_device, timeout)
+        self._ranks = join_launch(launch, self._grid, device, timeout)
         self._ranks.mesh = self
 
     @property
@@ -76,8 +69,11 @@ class Mesh:
     def __enter__(self) -> "Mesh":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self._ranks.close(f"its `with` block raised:\n{users_traceback(error)}")
 
     def __repr__(self) -> str:
         return f"{self._grid}{'' if self._ranks.closed_by is None else ' (closed)'}"
@@ -112,11 +108,12 @@ def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[
             "Call it in the main program, or use a collective such as fz.all_gather."
         )
     if ranks.closed_by is not None:
-        raise MeshError(f"{name} needs {mesh._grid}, which is closed: {ranks.closed_by} Make a new mesh.")
+        raise MeshError(f"{name} needs {mesh._grid}, which is closed. Make a new mesh. The cause: {ranks.closed_by}")
 
     def own_arguments(index: int) -> tuple[Any, ...]:
         return () if own is None else (own(index),)
 
-    if isinstance(ranks, Workers):
-        return ranks.call(name, fn, args, own_arguments)
-    return ranks.call(name, lambda: fn(ranks, *own_arguments(ranks.index), *args))
+    with interrupts.held():
+        if isinstance(ranks, Workers):
+            return ranks.call(name, fn, args, own_arguments)
+        return ranks.call(name, lambda: fn(ranks, *own_arguments(ranks.index), *args))

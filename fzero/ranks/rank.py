@@ -1,7 +1,9 @@
 """One rank of a mesh. A local worker and a launched process run the same code from here on."""
 
+import atexit
 import contextlib
-import socket
+import os
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,9 +13,12 @@ from torch import Tensor
 
 from fzero.errors import Error, MeshError, MismatchError, UsageError
 from fzero.ranks.agreement import Agreement
-from fzero.ranks.grid import Axes, Grid, name_ranks
+from fzero.ranks.cards import Card
+from fzero.ranks.grid import Axes
+from fzero.ranks.interrupts import Interrupted
 from fzero.ranks.requests import History
 from fzero.ranks.shipping import Key
+from fzero.ranks.sites import users_traceback
 from fzero.ranks.transport import Transport
 
 T = TypeVar("T")
@@ -25,20 +30,19 @@ _running: "Rank | None" = None
 class Rank:
     mesh: Any
 
-    def __init__(self, grid: Grid, index: int, device: torch.device, timeout: float) -> None:
-        self.grid, self.index, self.device = grid, index, device
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        self.transport = Transport(grid, index, device, timeout)
-        self.agreement = Agreement(self.transport)
+    def __init__(self, transport: Transport, cards: list[Card], resources: contextlib.ExitStack) -> None:
+        """Made by `job.join`. Closing `resources` undoes that."""
+        self.grid, self.index, self.device = transport.grid, transport.rank, transport.device
+        self.transport, self.cards, self._resources = transport, cards, resources
+        self.agreement = Agreement(transport)
         self.closed_by: str | None = None
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self._histories: OrderedDict[Any, History] = OrderedDict()
         self._reset()
-        self._check_devices()
-        self.transport.connect()
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
 
     def _reset(self) -> None:
         self.agreement.server = self.agreement.verdict = None
@@ -54,16 +58,18 @@ class Rank:
         global _running
         self.calls += 1
         _running = self
+        self.transport.watch.begin(name)
         try:
             # On CUDA, backward would otherwise run on another thread, which Ctrl-C does not reach.
             with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
                 return self._run(name, job)
         except BaseException as error:
             if isinstance(error, MeshError) or not isinstance(error, Error):
-                self.close(str(error) or f"{type(error).__name__} interrupted {name}.")
+                self.close(str(error) if isinstance(error, MeshError) else f"{error!r} ended {name}.", broken=True)
             raise
         finally:
             _running = None
+            self.transport.watch.begin("")
             self.cleanup.close()
             self._reset()
 
@@ -74,13 +80,13 @@ class Rank:
             self.agreement.meet(f"the end of {name}")
         except MeshError:
             raise
-        except Exception as error:
+        except (Exception, Interrupted) as error:
             verdict = self.agreement.fail(error)
             if not isinstance(verdict, MeshError):
                 self.transport.settle()
             if verdict is error:
                 raise
-            raise verdict from (error.__cause__ if isinstance(error, Error) else error)
+            raise verdict from (error.__cause__ if type(error) is type(verdict) else error)
         self.transport.settle()
         return result
 
@@ -118,29 +124,19 @@ class Rank:
         if len(self._histories) > _HISTORIES_KEPT:
             self._histories.popitem(last=False)
 
-    def close(self, reason: str) -> None:
-        if self.closed_by is None:
+    def close(self, reason: str, broken: bool = False) -> None:
+        """If `broken`, collectives may still be in flight."""
+        if self.closed_by is None and os.getpid() == self._pid:
             self.closed_by = reason
-            self.transport.close()
+            atexit.unregister(self._close_at_exit)
+            self.transport.watch.leave(reason)
+            if broken:
+                self.transport.abort()
+            self._resources.close()
 
-    def _check_devices(self) -> None:
-        gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else None
-        places = self.agreement.meet(f"{self.grid} on {self.device.type}", gpu and (socket.gethostname(), gpu))
-        refuse_shared_gpus(places)
-
-
-def refuse_shared_gpus(places: list[tuple[str, str] | None]) -> None:
-    """`places` has each rank's host and GPU. NCCL may hang if two ranks share one."""
-    users: dict[tuple[str, str], list[int]] = {}
-    for rank, place in enumerate(places):
-        if place is not None:
-            users.setdefault(place, []).append(rank)
-    shared = [f"{name_ranks(r)} share GPU {gpu} on {host}" for (host, gpu), r in users.items() if len(r) > 1]
-    if shared:
-        raise MeshError(
-            f"Each rank needs its own GPU, but {'; '.join(shared)}. "
-            'Check LOCAL_RANK and CUDA_VISIBLE_DEVICES, use fewer ranks, or pass device="cpu".'
-        )
+    def _close_at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self.close("its program ended." if error is None else f"its program raised:\n{users_traceback(error)}")
 
 
 def running_rank(caller: str) -> Rank:

@@ -16,13 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fzero.errors import MeshError
 from fzero.ranks.grid import Axes, Grid
+from fzero.ranks.watch import Watch
 
 T = TypeVar("T")
 
-_WAIT_SLICE = timedelta(milliseconds=100)  # Ctrl-C is noticed between slices
-_WATCHDOG_MARGIN = 60.0
+_WAIT_SLICE = timedelta(milliseconds=100)  # Ctrl-C and lost ranks are noticed between slices
+_INSTANT = timedelta(milliseconds=1)
+_BACKEND_MARGIN_SECONDS = 60.0
+FAN_IN = 8
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
@@ -39,20 +41,27 @@ class Pending(Generic[T]):
 
 
 class Transport:
-    """One rank's communicators: one for each set of axes, and a CPU one for headers that spans the mesh."""
+    """One rank's communicators: one for each set of axes, and CPU ones for headers that span the mesh."""
 
-    def __init__(self, grid: Grid, rank: int, device: torch.device, timeout: float) -> None:
-        self.grid, self.rank, self.device, self.timeout = grid, rank, device, timeout
+    def __init__(self, grid: Grid, rank: int, device: torch.device, watch: Watch) -> None:
+        self.grid, self.rank, self.device, self.watch = grid, rank, device, watch
         # Gloo's own gather and reduce-scatter are several times slower than pairwise exchanges.
         self.native = device.type == "cuda"
         self._in_flight: dict[Any, None] = {}
-        self._control = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
-        self._groups: dict[Axes, Any] = {}
-        backend, patience = backend_for(device, timeout)
-        for axes in grid.subsets():
-            self._groups[axes], _ = dist.new_subgroups_by_enumeration(
-                grid.groups(axes), timeout=timedelta(seconds=patience), backend=backend
-            )
+        # The watch must time out first: it can name the rank, and NCCL's watchdog would kill the process.
+        patience = timedelta(seconds=watch.timeout + _BACKEND_MARGIN_SECONDS)
+
+        def own_group(groups: list[list[int]], backend: str) -> Any:
+            return dist.new_subgroups_by_enumeration(groups, timeout=patience, backend=backend)[0]
+
+        tiers = [own_group(groups, "gloo") for groups in header_tree(grid.size())]
+        self._tiers = [group for group in tiers if isinstance(group, dist.ProcessGroup)]
+        self._at_top = bool(tiers) and isinstance(tiers[-1], dist.ProcessGroup)
+        self._control = own_group([list(range(grid.size()))], "gloo") if len(tiers) > 1 else next(iter(tiers), None)
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        self._groups: dict[Axes, Any] = {axes: own_group(grid.groups(axes), backend) for axes in grid.subsets()}
+        if device.type == "cuda":  # the program may be blocked on a kernel that waits for the dead rank
+            watch.on_death = self._abort_nccl
 
     def connect(self) -> None:
         """NCCL makes a communicator on first use: use each now, in one order."""
@@ -119,8 +128,10 @@ class Transport:
 
     def maximum_of_headers(self, header: list[int]) -> list[int]:
         tensor = torch.tensor(header, dtype=torch.int64, device="cpu")
-        if self.grid.size() > 1:
-            self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._control, async_op=True))
+        for group in self._tiers:
+            self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group, async_op=True))
+        for group in reversed(self._tiers[:-1] if self._at_top else self._tiers):
+            self._wait(dist.broadcast(tensor, group=group, group_src=0, async_op=True))
         return tensor.tolist()
 
     def gather_messages(self, message: bytes, longest: int) -> list[bytes]:
@@ -135,19 +146,45 @@ class Transport:
         if tensor.is_cuda:
             event = torch.cuda.Event()
             event.record()
-            poll(event.query, self.timeout)
+            self.poll(event.query)
         return tensor.tolist()
+
+    def poll(self, done: Callable[[], bool]) -> None:
+        with self.watch.waiting():
+            while not done():
+                self.watch.check()
+                time.sleep(0)
 
     def settle(self) -> None:
         """Wait for whatever was launched and then abandoned."""
         self._finish(list(self._in_flight))
 
+    def abort(self) -> None:
+        """End collectives that will never finish. `close` would wait for them."""
+        if not dist.is_initialized():
+            return
+        self._abort_nccl()
+        for group in self._all_groups():
+            # Gloo's `abort` does nothing, but a receive that times out closes all of a group's connections.
+            for peer in range(group.size()) if dist.get_backend(group) == "gloo" else ():
+                if peer != group.rank():
+                    with contextlib.suppress(RuntimeError):
+                        dist.irecv(torch.empty(1, device="cpu"), group=group, group_src=peer).wait(_INSTANT)  # type: ignore[union-attr]
+
     def close(self) -> None:
         self._in_flight.clear()
-        for group in [*self._groups.values(), self._control]:
+        for group in self._all_groups():
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already gone with the default
                 dist.destroy_process_group(group)
-        self._groups, self._control = {}, None
+        self._groups, self._tiers, self._control = {}, [], None
+
+    def _all_groups(self) -> list[Any]:
+        groups = [*self._groups.values(), *self._tiers, self._control]
+        return list({id(group): group for group in groups if group is not None}.values())
+
+    def _abort_nccl(self) -> None:
+        for group in list(self._groups.values()) if self.device.type == "cuda" else ():
+            group.abort()
 
     def _place(self, axes: Axes) -> tuple[Any, int, int]:
         axes = self.grid.active(axes)
@@ -175,26 +212,28 @@ class Transport:
             self._wait(work, sliced=not self.native)
 
     def _wait(self, work: Any, sliced: bool = True) -> None:
-        try:
-            while sliced and not work.is_completed():
-                with contextlib.suppress(RuntimeError):  # a real failure is raised again below
-                    work.wait(_WAIT_SLICE)
+        with self.watch.waiting():
+            while sliced and not _ends_soon(work):
+                self.watch.check()
             work.wait()
-        except RuntimeError as error:
-            raise _lost(self.timeout, f" The backend said: {error}") from error
 
 
-def backend_for(device: torch.device, timeout: float) -> tuple[str, float]:
-    """The backend that moves a device's data, and the timeout to give it."""
-    return ("nccl", timeout + _WATCHDOG_MARGIN) if device.type == "cuda" else ("gloo", timeout)
+def _ends_soon(work: Any) -> bool:
+    with contextlib.suppress(RuntimeError):  # a real failure is raised again by the last wait
+        work.wait(_WAIT_SLICE)
+    return bool(work.is_completed())
 
 
-def poll(done: Callable[[], bool], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while not done():
-        if time.monotonic() > deadline:
-            raise _lost(timeout)
-        time.sleep(0)
+def header_tree(size: int) -> list[list[list[int]]]:
+    """Tiers of small groups, in which the first of each group belongs to the next tier too.
+
+    Gloo reduces around a ring, so one group of all ranks would take a time in proportion to their number.
+    """
+    tiers, members = [], list(range(size))
+    while len(members) > 1:
+        tiers.append([members[start : start + FAN_IN] for start in range(0, len(members), FAN_IN)])
+        members = members[::FAN_IN]
+    return tiers
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -202,10 +241,3 @@ def as_bytes(tensor: Tensor) -> Tensor:
     if tensor.numel() == 0:
         return tensor.new_empty(0, dtype=torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _lost(timeout: float, detail: str = "") -> MeshError:
-    return MeshError(
-        f"Another rank has exited, or did not answer within {timeout:g} s, so the mesh is closed. "
-        f"Look for that rank's error; if it was only slow, raise Mesh(timeout=).{detail}"
-    )

@@ -15,7 +15,9 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import shipping
+from fzero.ranks import interrupts, shipping
+from fzero.ranks.cards import own_card
+from fzero.ranks.job import join
 from fzero.ranks.mesh import mesh_of_worker
 from fzero.ranks.orders import MESH, Call, Start
 from fzero.ranks.rank import Rank
@@ -25,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main(server: int, channel: int, stdout: int, stderr: int, listener: int | None = None) -> None:
     _die_with(server)
+    signal.signal(signal.SIGINT, interrupts.note)  # the parent passes Ctrl-C on
     for given, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(given, standard)
         os.close(given)
@@ -64,18 +67,14 @@ def _join(start: Start, listener: int | None) -> Rank:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
     torch.set_num_threads(start.threads)
     torch.manual_seed(start.seed)
-    timeout = timedelta(seconds=start.timeout)
-    # Given only an address, a TCPStore would listen on every interface.
-    store = dist.TCPStore(
-        "127.0.0.1",
-        start.store_port,
-        is_master=listener is not None,
-        master_listen_fd=listener,
-        wait_for_workers=False,
-        timeout=timeout,
-    )
-    dist.init_process_group("gloo", store=store, rank=start.rank, world_size=start.grid.size(), timeout=timeout)
-    rank = Rank(start.grid, start.rank, start.device, start.timeout)
+
+    def open_store(patience: float) -> tuple[dist.Store, bool]:
+        leads, timeout = listener is not None, timedelta(seconds=patience)
+        port = start.store_port
+        return dist.TCPStore("127.0.0.1", port, None, leads, timeout, False, master_listen_fd=listener), leads
+
+    card = own_card(start.rank, start.grid.size(), start.rank, start.grid, start.device, "127.0.0.1")
+    rank = join(card, start.grid, start.timeout, open_store)
     rank.reports = start.rank == 0
     rank.mesh = mesh_of_worker(rank)
     return rank
@@ -88,6 +87,7 @@ class Worker:
 
     def answer(self, call: Call, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
+        interrupts.forget()
         for key in call.dropped:
             self._residents.pop(key, None)
         made: dict[shipping.Key, shipping.Resident] = {}

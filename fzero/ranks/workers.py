@@ -1,27 +1,32 @@
 """Controlling local workers, for a notebook or a plain script."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
 import socket
+import struct
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import shipping
-from fzero.ranks.forkserver import ForkServer, shared_server
+from fzero.ranks import interrupts, shipping
+from fzero.ranks.forkserver import ForkServer, acquire_server
 from fzero.ranks.grid import Grid, name_ranks
 from fzero.ranks.orders import MESH, Call, Settings, Start
 
-_GRACE_SECONDS = 1.0  # how long after one rank reports a broken mesh the others may add their view
+_POLL_SECONDS = 0.1
+_REPORT_SECONDS = 2.0  # how long after a death the other ranks have to say where they were
+_SHORTEST_SILENCE_SECONDS = 5.0  # longer than the ranks' own roll call, whose report says more
+_SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
 class Workers:
@@ -30,16 +35,16 @@ class Workers:
         self.closed_by: str | None = None
         self.pids: list[int] = []
         self._channels: list[Connection] = []
-        self._server = shared_server()
+        self._server = acquire_server()
         self._end = weakref.finalize(self, _end_all, self._server, self.pids, self._channels)
         self._handles: weakref.WeakValueDictionary[shipping.Key, Any] = weakref.WeakValueDictionary()
         self._dropped: deque[shipping.Key] = deque()
-        self._awaited: set[int] = set()  # ranks that owe a reply
-        self._replies: dict[int, Any] = {}
+        self._timeout = max(timeout, _SHORTEST_SILENCE_SECONDS)
         self._lock = threading.Lock()
-        with self._closing_if_interrupted():
+        with self._closing_on_failure():
             self._start(grid, devices, timeout)
-            self._collect()
+            if (failure := self._collect()) is not None:
+                raise failure
 
     def _start(self, grid: Grid, devices: list[torch.device], timeout: float) -> None:
         threads = max(1, min(torch.get_num_threads(), usable_cores() // len(devices)))
@@ -47,6 +52,8 @@ class Workers:
             port = listener.getsockname()[1]
             for rank, device in enumerate(devices):
                 ours, theirs = socket.socketpair()
+                for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # a worker may be stopped mid-message
+                    ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(min(self._timeout, 2**31)), 0))
                 self._channels.append(Connection(ours.detach()))
                 with theirs:
                     store = [listener.fileno()] if rank == 0 else []
@@ -61,71 +68,90 @@ class Workers:
         common = self._pickle(name, (fn, args))
         owns = [self._pickle(name, own(rank)) for rank in range(len(self._channels))]
         with self._lock:
-            if self._awaited:  # Ctrl-C left a call running. Let it end, unless Ctrl-C comes again.
-                with self._closing_if_interrupted(), contextlib.suppress(Error):
-                    self._collect()
             if self.closed_by is not None:
                 raise MeshError(self.closed_by)
-            with self._closing_if_interrupted():
+            with self._closing_on_failure():
                 dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
                 order = pickle.dumps(Call(name, Settings.current(), dropped))
                 for rank in range(len(self._channels)):
                     self._send(rank, [order, common, owns.pop(0)])
-            return self._collect()
+                reply = self._collect()
+        if isinstance(reply, Error):
+            try:
+                raise reply
+            finally:  # or a cycle would keep the caller's frames, and its sharded values, alive
+                del reply
+        return reply
 
     def close(self, reason: str) -> None:
         if self.closed_by is None:
             self.closed_by = reason
-            self._awaited.clear()
             self._end()
 
     def _send(self, rank: int, messages: list[bytes]) -> None:
-        self._awaited.add(rank)
-        with contextlib.suppress(ConnectionError):  # `_collect` will find out why
+        try:
             for message in messages:
                 self._channels[rank].send_bytes(message)
+        except ConnectionError:  # `_collect` will find out why
+            pass
+        except BlockingIOError:
+            raise self._silent([rank]) from None
 
     def _collect(self) -> Any:
-        """Wait for all ranks, and return the first one's result or raise their error."""
-        deadline = None
-        while self._awaited:
-            patience = None if deadline is None else max(0.0, deadline - time.monotonic())
-            ready = wait([self._channels[rank] for rank in self._awaited], patience)
-            if not ready:
-                break
-            for rank in [rank for rank in self._awaited if self._channels[rank] in ready]:
-                with self._closing_if_interrupted():
-                    self._replies[rank] = self._receive(rank)
-                    self._awaited.remove(rank)
-                if deadline is None and isinstance(self._replies[rank], MeshError):
-                    deadline = time.monotonic() + _GRACE_SECONDS
-        replies, self._replies = self._replies, {}
-        broken = [reply for reply in replies.values() if isinstance(reply, MeshError)]
-        if broken:
-            silent = f"No answer from {name_ranks(self._awaited)}. " if self._awaited else ""
-            self.close(f"{silent}{broken[0]}")
-            raise MeshError(self.closed_by)
-        if isinstance(replies[0], Error):
-            raise replies.pop(0)
+        """Wait for all ranks, and return the first one's reply."""
+        replies: dict[int, Any] = {}
+        deaths: list[str] = []
+        awaited, deadline = set(range(len(self._channels))), math.inf
+        while awaited and time.monotonic() < deadline:
+            interrupts.require_prompt()
+            if interrupts.pending():  # again and again: one may arrive where it cannot be raised
+                for rank in awaited:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(self.pids[rank], signal.SIGINT)
+            ready = wait([self._channels[rank] for rank in awaited], _POLL_SECONDS)
+            for rank in [rank for rank in awaited if self._channels[rank] in ready]:
+                awaited.remove(rank)
+                try:
+                    data = self._channels[rank].recv_bytes()
+                except BlockingIOError:
+                    raise self._silent([rank]) from None
+                except (EOFError, OSError):
+                    deaths.append(self._death_of(rank))
+                else:
+                    replies[rank] = shipping.loads(data, self._resolve)
+                # The ranks end a call together. On a broken mesh, one report is enough.
+                reported = isinstance(replies.get(rank), MeshError)
+                patience = 0 if reported else _REPORT_SECONDS if deaths else self._timeout
+                deadline = min(deadline, time.monotonic() + patience)
+        reports = [str(reply) for reply in replies.values() if isinstance(reply, MeshError)]
+        if deaths or reports:
+            raise MeshError("\n".join([*deaths, *(reports[:1] or ["The mesh is closed."])]))
+        if awaited:
+            raise self._silent(awaited)
         return replies[0]
 
-    def _receive(self, rank: int) -> Any:
+    def _death_of(self, rank: int) -> str:
         try:
-            data = self._channels[rank].recv_bytes()
-        except (EOFError, OSError):
             code = self._server.kill(self.pids[rank])
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-            cause = " That often means that memory ran out." if code == -signal.SIGKILL else ""
-            raise MeshError(f"Rank {rank} {how}, so the mesh is closed.{cause}") from None
-        return shipping.loads(data, self._resolve)
+        except MeshError as error:
+            return f"Rank {rank} died. {error}"
+        if code >= 0:
+            return f"Rank {rank} exited with code {code}."
+        return f"Rank {rank} was killed by {_SIGNALS.get(-code, f'signal {-code}')}."
+
+    def _silent(self, ranks: Iterable[int]) -> MeshError:
+        return MeshError(
+            f"The mesh is closed: {name_ranks(ranks)} did not answer its program within {self._timeout:g} s. "
+            "If it was only slow, raise Mesh(timeout=)."
+        )
 
     @contextlib.contextmanager
-    def _closing_if_interrupted(self) -> Iterator[None]:
-        """A message that was cut short leaves a channel unusable."""
+    def _closing_on_failure(self) -> Iterator[None]:
+        """A call that was cut short leaves the channels unusable."""
         try:
             yield
         except BaseException as error:
-            self.close(str(error) or f"{type(error).__name__} interrupted a call.")
+            self.close(str(error) if isinstance(error, MeshError) else f"{error!r} ended a call.")
             raise
 
     def _pickle(self, name: str, value: Any) -> bytes:
@@ -168,3 +194,4 @@ def _end_all(server: ForkServer, pids: list[int], channels: list[Connection]) ->
         with contextlib.suppress(MeshError):  # workers die with the server
             for pid in pids:
                 server.kill(pid)
+        server.release()

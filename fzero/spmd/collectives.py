@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_int
-from fzero.ranks.agreement import call_site
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import running_rank
+from fzero.ranks.sites import call_site
 from fzero.spmd import primitives
 from fzero.spmd.linear import Collective, Leaf
 from fzero.tree import Tree
@@ -55,7 +55,7 @@ def pmean(x: Tree, axis: Axis) -> Tree:
     tensor([1.5000, 1.5000])
     """
     count = running_rank("pmean").grid.size(_axes("pmean", axis))
-    return trees.map_leaves(lambda total: total / count, _apply("pmean", primitives.Psum, x, axis))
+    return trees.map_leaves(lambda total: total / count, _apply("pmean", primitives.Psum, x, axis, title="pmean"))
 
 
 def pvary(x: Tree, axis: Axis) -> Tree:

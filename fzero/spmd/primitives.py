@@ -67,9 +67,12 @@ class ReduceScatter(Collective):
         return [self.turned(AllGather, leaves)]
 
 
+@dataclasses.dataclass
 class Psum(Collective):
+    title: str = "psum"
+
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
-        self.agree(rank, "psum", tensors)
+        self.agree(rank, self.title, tensors)
         return _sums(rank, tensors, self.axes)
 
     def transpose(self, rank: Rank, leaves: Sequence[Leaf]) -> list[Collective]:

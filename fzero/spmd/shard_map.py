@@ -10,6 +10,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import refuse, require_callable
 from fzero.ranks.grid import Axes
+from fzero.ranks.interrupts import interruptible
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import Rank
 from fzero.spmd.checks import require_equal
@@ -54,7 +55,7 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
     def as_tensor(leaf: Any) -> Any:
         return torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf
 
-    flat = trees.flatten(trees.map_leaves(as_tensor, f(*blocks)))
+    flat = trees.flatten(trees.map_leaves(as_tensor, interruptible(f, *blocks)))
     refuse(
         "shard_map's function returned leaves that are not dense tensors",
         [

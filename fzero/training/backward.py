@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
+from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.training.axis_types import require_typed
 from fzero.training.loss import Loss
@@ -51,7 +52,7 @@ class Backward:
         try:
             for stranger in strangers:
                 stranger.grad = None
-            loss.value.backward(torch.full_like(loss.value, cotangent))
+            interruptible(loss.value.backward, torch.full_like(loss.value, cotangent))
         finally:
             sweep.weights.collect, rank.varying = None, ()
             for stranger, grad in zip(strangers, saved, strict=True):

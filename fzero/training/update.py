@@ -9,6 +9,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
 from fzero.optim.transform import Fused, Transform
+from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
 from fzero.spmd.layout import Layout, layout_of
@@ -94,7 +95,8 @@ class Updater(NamedTuple):
         shapes = {position: grad.shape for position, grad in scaled.items()}
         arrays = {p: leaf for p, leaf in enumerate(opt_state.leaves) if isinstance(leaf, Sharded)}
         seen = self._view(rank, arrays)
-        returned = self.optimizer.update(
+        returned = interruptible(
+            self.optimizer.update,
             params.only(scaled),
             opt_state.rebuild(seen.get(position, leaf) for position, leaf in enumerate(opt_state.leaves)),
             params.only(self._view(rank, leaves)),

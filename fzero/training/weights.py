@@ -10,6 +10,7 @@ from torch import Tensor
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
+from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
@@ -66,7 +67,7 @@ class Weights:
         for position, leaf in enumerate(self._consts.leaves):
             if isinstance(leaf, Tensor):
                 consts[position] = leaf.detach().to(self._rank.device)
-        result = fn(self._params.replacing(self.copies), batch, *self._consts.replacing(consts))
+        result = interruptible(fn, self._params.replacing(self.copies), batch, *self._consts.replacing(consts))
         if changed := [p for p, was in self._versions.items() if torch_private.version(self.copies[p]) != was]:
             raise changed_in_place([self.name(position) for position in changed])
         return result

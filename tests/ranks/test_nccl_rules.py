@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 import fzero as fz
-from fzero.ranks import transport
 from fzero.ranks.mesh import run
 from tests.support import models, strict_backend
 from tests.support.checks import assert_gradients_match
@@ -101,8 +100,11 @@ def test_backward_runs_on_the_thread_of_forward(mesh):
 
 
 def test_the_mesh_times_out_before_nccls_watchdog():
-    backend, patience = transport.backend_for(torch.device("cuda"), 10.0)
-    assert backend == "nccl" and patience > 10.0
-    transport.poll(iter([False, False, True]).__next__, 10.0)
-    with pytest.raises(fz.MeshError, match=r"within 0\.01 s"):
-        transport.poll(lambda: False, 0.01)
+    def backend_timeout(rank):
+        rank.transport.poll(iter([False, False, True]).__next__)
+        return rank.transport._groups["data",]._get_backend(rank.device).options._timeout.total_seconds()
+
+    mesh = fz.Mesh(data=2, device="cpu", timeout=1.5)
+    assert min(each_rank(mesh, backend_timeout)) > 30
+    with pytest.raises(fz.MeshError, match=r"no data arrived within 1\.5 s"):
+        run(mesh, "a test", lambda rank: rank.transport.poll(lambda: False))  # as on an event that never fires

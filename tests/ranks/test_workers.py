@@ -82,7 +82,7 @@ def test_a_killed_rank_is_named_and_the_mesh_closes():
 
 def test_a_stalled_rank_is_named_at_the_timeout():
     mesh = fz.Mesh(data=2, device="cpu", timeout=3)
-    with pytest.raises(fz.MeshError, match=r"(?s)rank 1.*3 s.*timeout="):
+    with pytest.raises(fz.MeshError, match=r"(?s)rank 1 did not arrive within 3 s.*timeout="):
         on_ranks(mesh, lambda: time.sleep(600 * fz.axis_index("data")) or 0)
 
 
