@@ -1,7 +1,7 @@
 """ZeRO as pure functions over sharded pytrees: the unsharded result, or an error that says why."""
 
 from fzero import optim
-from fzero.errors import Error, MeshError, MismatchError, RankError, UsageError
+from fzero.errors import Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
 from fzero.interop.module import functional
 from fzero.ranks.mesh import Mesh
 from fzero.spmd.collectives import (
@@ -40,6 +40,7 @@ __all__ = [
     "RankError",
     "Sharded",
     "State",
+    "TrainingWarning",
     "UsageError",
     "all_gather",
     "all_to_all",

@@ -25,6 +25,10 @@ class MeshError(Error):
     """The mesh could not start, has lost a rank, or is closed."""
 
 
+class TrainingWarning(UserWarning):
+    """Training goes on, but some or all of the model is learning nothing."""
+
+
 def refuse(headline: str, problems: Sequence[str], fix: str) -> None:
     """Raise one error that lists all `problems`, if there are any."""
     if problems:

@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # As a subclass's `__torch_function__`, this leaves its operations to `__torch_dispatch__`.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -22,9 +24,24 @@ def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> 
     )
 
 
+def detached_as(cls: type[T], tensor: Tensor) -> T:
+    """`tensor.detach()` as a subclass. Unlike `as_subclass`, autograd does not take it for a view."""
+    return Tensor._make_subclass(cls, tensor)
+
+
+def uncompiled(fn: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler until `fn` is called."""
+    return cast(F, torch._disable_dynamo(fn))
+
+
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that shares memory until either side is written. Torch must own the memory."""
     return torch._lazy_clone(tensor)
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    """The 2-norm of each tensor, in a few kernels for all."""
+    return list(torch._foreach_norm(tensors))
 
 
 def version(tensor: Tensor) -> int:
@@ -96,6 +113,17 @@ def _slot_names(node_type: type) -> list[str]:
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     """The dict that holds a module's own parameters. Unlike `setattr`, it accepts any tensor."""
     return module._parameters
+
+
+def forward_attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's attributes without its hooks for `load_state_dict`, which refer to that very module."""
+    return vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
+
+
+def set_buffer_table(module: nn.Module, table: dict[str, Any]) -> None:
+    """Make `table` the dict that holds a module's own buffers, and that assigning to one writes to."""
+    dict.update(table, module._buffers)
+    vars(module)["_buffers"] = table
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

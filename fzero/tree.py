@@ -1,5 +1,6 @@
 """Pytrees: optree's, with every Mapping and dataclass as a node too."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -126,21 +127,42 @@ def _learn(cls: type) -> None:
         )
 
 
+class _Attributes(dict[str, Any]):
+    """What a Mapping holds beside its items. It travels with the structure, and is no part of it."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attributes)
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return 0
+
+
 def _flatten_mapping(mapping: Any) -> tuple[list[Any], tuple[Any, ...], tuple[Any, ...]]:
     keys = tuple(mapping)
-    return [mapping[key] for key in keys], keys, keys
+    # Private attributes, and those in which UserDict and ChainMap keep the items, are the constructor's business.
+    attributes = _Attributes(
+        (name, value)
+        for name, value in getattr(mapping, "__dict__", {}).items()
+        if not name.startswith("_") and name not in (*keys, "data", "maps") and value is not None
+    )
+    return [mapping[key] for key in keys], (keys, attributes), keys
 
 
-def _rebuild_mapping(cls: type, keys: Any, values: Iterable[Any]) -> Any:
+def _rebuild_mapping(cls: type, structure: Any, values: Iterable[Any]) -> Any:
+    keys, attributes = structure
     items = dict(zip(keys, values, strict=True))
-    try:
-        return cls(**items) if dataclasses.is_dataclass(cls) else cls(items)
-    except TypeError:  # its constructor does not take items
-        return items
+    by_keyword, by_position = (lambda: cls(**items)), (lambda: cls(items))
+    for construct in (by_keyword,) if dataclasses.is_dataclass(cls) else (by_position, by_keyword):
+        with contextlib.suppress(TypeError):
+            if len(mapping := construct()) == len(items) or dataclasses.is_dataclass(cls):
+                getattr(mapping, "__dict__", {}).update(attributes)
+                return mapping
+    return items  # its constructor does not take items
 
 
 def _flatten_dataclass(value: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-    names = tuple(field.name for field in dataclasses.fields(value) if hasattr(value, field.name))
+    fields = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    names = tuple(dict.fromkeys([*fields, *getattr(value, "__dict__", ())]))  # __post_init__ may add to them
     return [getattr(value, name) for name in names], names, names
 
 

@@ -121,3 +121,26 @@ def test_a_saved_tensor_can_be_swapped_once(f):
 def test_parameter_table():
     torch_private.parameter_table(module := nn.Linear(1, 1))["weight"] = weight = torch.ones(1, 1)
     assert module.weight is weight
+
+
+def test_a_buffer_table_sees_assignments():
+    torch_private.set_buffer_table(module := nn.BatchNorm1d(1), table := {})
+    module.running_mean = mean = torch.ones(1)
+    assert table["running_mean"] is mean and module.running_var is table["running_var"]
+
+
+def test_forward_attributes():
+    (module := nn.Identity()).register_load_state_dict_pre_hook(print)
+    assert [name for name, value in torch_private.forward_attributes(module).items() if value != vars(module)[name]]
+
+
+def test_detached_as_and_norms():
+    kind, x = type("Kind", (torch.Tensor,), {}), torch.tensor([3.0, 4.0], requires_grad=True)
+    twin = torch_private.detached_as(kind, x)
+    assert (type(twin), twin.requires_grad, twin._is_view(), twin.data_ptr()) == (kind, False, False, x.data_ptr())
+    assert torch_private.norms([x, torch.ones(0), torch.tensor(-2.0)]) == [5, 0, 2]
+
+
+def test_uncompiled():
+    inner = torch_private.uncompiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x + 2 * torch.compiler.is_compiling()), backend="eager")(torch.zeros(())) == 2

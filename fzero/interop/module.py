@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.errors import UsageError, refuse, require_int
+from fzero.interop import quirks
+from fzero.interop.buffers import WriteThrough
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh
 from fzero.ranks.rank import on_a_rank, running_rank
 from fzero.spmd.placement import shard
-from fzero.spmd.sharded import Sharded
+from fzero.spmd.sharded import Sharded, private_copy
 from fzero.spmd.specs import partition
+from fzero.training.placing import refuse_hooks
 from fzero.tree import Tree
 
 
@@ -32,15 +35,21 @@ def functional(
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
     tensor([7.])
     """
-    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+    if not isinstance(module, nn.Module):
         raise UsageError(f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping.")
     require_int("seed", seed)
+    refuse(
+        "The module has TorchScript parts, whose weights cannot be replaced",
+        [name or "(root)" for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)],
+        "Use the modules that they were scripted from.",
+    )
     params: dict[str, Any] = dict(module.named_parameters())
     refuse(
         "The module has lazy parameters, whose shapes are not known yet",
         [name for name, value in params.items() if nn.parameter.is_lazy(value)],
         "Run it once on an example input first.",
     )
+    refuse_hooks(params)
     saved = {id(value) for value in module.state_dict(keep_vars=True).values()}
     buffers = {name: buffer for name, buffer in module.named_buffers() if id(buffer) in saved}
     constants = {name: buffer for name, buffer in module.named_buffers() if name not in buffers}
@@ -71,24 +80,15 @@ class Apply:
         self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
         self._mode: bool | None = None
         names = {id(buffer): name for name, buffer in buffers.items()}
-        self._buffers = [
-            (index, attribute, names[id(buffer)])
-            for index, each in enumerate(module.modules())
-            for attribute, buffer in each.named_buffers(recurse=False)
-            if id(buffer) in names
-        ]
+        self._buffers: dict[int, dict[str, str]] = {}  # by module and attribute, the name in params
+        for index, each in enumerate(module.modules()):
+            for attribute, buffer in each.named_buffers(recurse=False, remove_duplicate=False):
+                if id(buffer) in names:
+                    self._buffers.setdefault(index, {})[attribute] = names[id(buffer)]
 
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         """`module(*args, **kwargs)` with these parameters. Like the module, it updates buffers in place."""
-        modules = self._fill(params)
-        result = modules[0](*args, **kwargs)
-        for index, attribute, name in self._buffers:
-            assigned = getattr(modules[index], attribute)
-            if assigned is not params[name]:
-                if not isinstance(assigned, Tensor) or assigned.shape != params[name].shape:
-                    raise UsageError(f"The module changed the shape of buffer {name}. Make it persistent=False.")
-                params[name].copy_(assigned.detach())
-        return result
+        return self._fill(params)[0](*args, **kwargs)
 
     def bind(self, params: Mapping[str, Tensor]) -> nn.Module:
         """A copy of the module that holds these parameters, for other methods such as `generate`."""
@@ -107,11 +107,16 @@ class Apply:
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
         self._require_fit(params)
         device = running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
-        for name, constant in self._constants.items():
-            if device is not None and constant.device != device and not constant.is_meta:
-                with torch_private.plain_operations():
+        with torch_private.plain_operations():
+            for name, constant in self._constants.items():
+                if device is not None and constant.device != device and not constant.is_meta:
                     self._constants[name] = constant.to(device)
-        modules = self._skeleton.fill({**self._constants, **params})
+            constants = {name: _scratch(constant) for name, constant in self._constants.items()}
+        modules = self._skeleton.fill({**constants, **params})
+        for index, names in self._buffers.items():
+            WriteThrough({attribute: params[name] for attribute, name in names.items()}).install(modules[index])
+        for module in modules:
+            quirks.settle(module)
         if self._mode is not None:
             modules[0].train(self._mode)
         if on_a_rank():
@@ -128,3 +133,8 @@ class Apply:
         problems = [f"{name}: missing" for name in self._names if name not in params]
         problems += [f"{name}: unexpected" for name in params if name not in known]
         refuse("params do not match the module", problems, "Use the names that fz.functional gave.")
+
+
+def _scratch(constant: Tensor) -> Tensor:
+    """What one call does to a non-persistent buffer must not reach the next."""
+    return private_copy(constant) if constant.layout == torch.strided else constant

@@ -5,14 +5,23 @@ in backward then runs on the wrong ones, silently. A copy for each call keeps it
 """
 
 import collections
+import copy
+import dataclasses
 import functools
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from torch.utils.hooks import RemovableHandle
+
+from fzero import torch_private
+from fzero.errors import UsageError
+
+_TABLES = (dict, collections.OrderedDict)
+_MUTABLE = (*_TABLES, list, set)
 
 
 class Hole:
@@ -25,47 +34,72 @@ class Hole:
         """Never called. A partial accepts only something callable in a module's place."""
 
 
-class Part(NamedTuple):
-    """One module."""
+class Stale:
+    """Stands for an attribute that was computed from the module's own weights, and must be again before use."""
 
-    cls: type[nn.Module]
-    plain: dict[str, Any]
-    with_holes: dict[str, Any]
+    def __init__(self, name: str, like: Tensor) -> None:
+        self.name, self.shape, self.dtype, self.device = name, like.shape, like.dtype, like.device
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise UsageError(
+            f"The module's attribute {self.name} was computed from its weights before fz.functional, so it would "
+            "not follow params. Compute it in forward, or register it as a buffer."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self.refuse()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = [*args, *(kwargs or {}).values()]
+        nested = [item for each in given if isinstance(each, list | tuple) for item in each]
+        next(each for each in given + nested if isinstance(each, cls)).refuse()
+
+    __matmul__ = __mul__ = __add__ = __sub__ = __truediv__ = __getitem__ = refuse
+    __rmatmul__ = __rmul__ = __radd__ = __rsub__ = __rtruediv__ = refuse
 
 
 class Skeleton:
     def __init__(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         """Cut `tensors` out of `module`, wherever it refers to them."""
-        modules = list(module.modules())
-        holes = {id(m): Hole(index) for index, m in enumerate(modules)}
+        modules = dict(module.named_modules())
+        holes: dict[int, Any] = {id(m): Hole(index) for index, m in enumerate(modules.values())}
         holes |= {id(tensor): Hole(name) for name, tensor in tensors.items()}
+        # A module's own containers, its hooks among them, are not shared with its copies.
+        owned, attributes = set(), list(map(torch_private.forward_attributes, modules.values()))
+        for prefix, each in zip(modules, attributes, strict=True):
+            for name, value in [("", each), *each.items()]:
+                if type(value) in _MUTABLE:
+                    owned.add(id(value))
+                elif isinstance(value, Tensor) and value.grad_fn is not None:
+                    holes.setdefault(id(value), Stale(f"{prefix}.{name}".lstrip("."), value))
 
         def to_hole(value: Any) -> Any:
             if isinstance(value, weakref.ref) and id(value()) in holes:  # an RNN watches its weights so
-                return Hole(holes[id(value())].key, weak=True)
+                return Hole(hole.key, weak=True) if isinstance(hole := holes[id(value())], Hole) else value
             return holes.get(id(value), value)
 
-        self.parts = []
-        for each in modules:
-            part = Part(_class_of(each), {}, {})
-            for name, value in vars(each).items():
-                cut = _substituted(value, to_hole)
-                (part.plain if cut is value else part.with_holes)[name] = _own(cut)
-            self.parts.append(part)
+        cut = _Substitution(to_hole, enters=lambda value: True, copies=owned)
+        self.classes = [_class_of(each) for each in modules.values()]
+        self._attributes = list(map(cut, attributes))
+        self._rebuilt = cut.rebuilt
 
     def fill(self, tensors: Mapping[str, Tensor]) -> list[nn.Module]:
         """New modules, the root first, that hold `tensors`."""
-        modules = [object.__new__(part.cls) for part in self.parts]
+        modules = [object.__new__(cls) for cls in self.classes]
 
         def from_hole(value: Any) -> Any:
-            if not isinstance(value, Hole):
+            if type(value) is not Hole:
                 return value
             filling = modules[value.key] if isinstance(value.key, int) else tensors[value.key]
             return weakref.ref(filling) if value.weak else filling
 
-        for module, part in zip(modules, self.parts, strict=True):
-            vars(module).update({name: _own(value) for name, value in part.plain.items()})
-            vars(module).update({name: _substituted(value, from_hole) for name, value in part.with_holes.items()})
+        rebuilt = set(map(id, self._rebuilt))
+        fill = _Substitution(from_hole, enters=lambda value: id(value) in rebuilt, copies=rebuilt)
+        for module, attributes in zip(modules, self._attributes, strict=True):
+            vars(module).update(fill(attributes))
         return modules
 
 
@@ -81,41 +115,72 @@ def _parametrized(name: str, module: Any) -> Tensor:
     return module.parametrizations[name]()
 
 
-_TABLES = (dict, collections.OrderedDict)
-
-
-def _own(value: Any) -> Any:
-    """A module's containers, its hooks among them, are not shared with its copies."""
-    return value.copy() if type(value) in (*_TABLES, list, set) else value
-
-
-def _substituted(value: Any, swap: Callable[[Any], Any], path: tuple[int, ...] = ()) -> Any:
-    """`value` with `swap` applied to what it holds, or `value` itself if that changes nothing.
+class _Substitution:
+    """Gives a value with `swap` applied to what it holds, or the value itself if that changes nothing.
 
     A module may keep a submodule in a list, a bound method, a partial or a closure. Left alone, these would
-    compute with the original weights, and no gradient would reach the parameters.
+    compute with the original weights, and no gradient would reach the parameters. What was shared stays shared.
     """
-    if (swapped := swap(value)) is not value or id(value) in path:
-        return swapped
+
+    def __init__(self, swap: Callable[[Any], Any], enters: Callable[[Any], bool], copies: set[int]) -> None:
+        self._swap, self._enters, self._copies = swap, enters, copies
+        self._done: dict[int, tuple[Any, Any]] = {}  # with the original, so that its id stays taken
+        self.rebuilt: list[Any] = []
+
+    def __call__(self, value: Any) -> Any:
+        if (swapped := self._swap(value)) is not value or not self._enters(value):
+            return swapped
+        if id(value) not in self._done:
+            self._done[id(value)] = value, value  # for a cycle
+            held, rebuild = _opened(value)
+            new = list(map(self, held))
+            if id(value) in self._copies or any(a is not b for a, b in zip(new, held, strict=True)):
+                self._done[id(value)] = value, rebuild(new)
+                self.rebuilt.append(self._done[id(value)][1])
+        return self._done[id(value)][1]
+
+
+def _opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """What a value holds, and how to make one like it that holds something else.
+
+    Other objects stay closed. The program may be watching one, such as a hook that collects features.
+    """
     kind = type(value)
-    rebuild: Callable[[list[Any]], Any]
     if kind in _TABLES:
-        held, rebuild = list(value.values()), lambda new: kind(zip(value, new, strict=True))
-    elif kind in (list, tuple):
-        held, rebuild = value, kind
-    elif kind is types.MethodType:
-        held, rebuild = [value.__func__, value.__self__], lambda new: types.MethodType(*new)
-    elif kind is functools.partial:
-        held, rebuild = [value.func, value.args, value.keywords], lambda new: kind(new[0], *new[1], **new[2])
-    elif kind is types.FunctionType:
-        held, rebuild = (
-            [value.__defaults__, *map(_contents, value.__closure__ or ())],
-            functools.partial(_function, value),
-        )
-    else:
-        return value
-    new = [_substituted(item, swap, (*path, id(value))) for item in held]
-    return value if all(a is b for a, b in zip(new, held, strict=True)) else rebuild(new)
+        return list(value.values()), lambda new: kind(zip(value, new, strict=True))
+    if kind in (list, tuple, set):
+        return list(value), kind
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return list(value), kind._make
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__], lambda new: types.MethodType(*new)
+    if kind is functools.partial:
+        return [value.func, *value.args, *value.keywords.values()], functools.partial(_partial, value)
+    if kind is types.FunctionType:
+        return [value.__defaults__, *map(_contents, value.__closure__ or ())], functools.partial(_function, value)
+    if kind is RemovableHandle and value.hooks_dict_ref() is not None:
+        tables = [reference() for reference in (value.hooks_dict_ref, *value.extra_dict_ref)]
+        return tables, functools.partial(_handle, value.id)
+    if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")):
+        return list(vars(value).values()), functools.partial(_record, value)
+    return [], lambda new: value
+
+
+def _partial(old: functools.partial[Any], held: list[Any]) -> functools.partial[Any]:
+    positional = 1 + len(old.args)
+    return functools.partial(*held[:positional], **dict(zip(old.keywords, held[positional:], strict=True)))
+
+
+def _handle(number: int, tables: list[Any]) -> RemovableHandle:
+    handle = RemovableHandle(tables[0], extra_dict=tables[1:])
+    handle.id = number
+    return handle
+
+
+def _record(old: Any, values: list[Any]) -> Any:
+    record = copy.copy(old)
+    vars(record).update(zip(vars(old), values, strict=True))
+    return record
 
 
 def _contents(cell: types.CellType) -> Any:

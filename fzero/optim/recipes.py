@@ -1,13 +1,13 @@
 """Whole optimizers. Each gives the results of its namesake in torch.optim."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 import fzero.kernels.adamw as kernel
 from fzero.errors import UsageError, require_number
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.transform import Fused, Transform, chain
+from fzero.optim.transform import Fused, Transform, chain, note
 from fzero.optim.updates import (
     AdamState,
     ScheduleState,
@@ -65,10 +65,15 @@ def _adam(lr: Rate, betas: Sequence[float], eps: float, weight_decay: float, dec
         updates = decay.update(updates, (), params)[0] if decoupled else updates
         return descend.update(updates, ScheduleState(state.count), params)[0], new_state
 
-    def in_place(params: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float) -> AdamState:
+    def in_place(params: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float) -> Callable[[], Tree]:
         count = state.count + 1
         step = kernel.Step(count, rate_at(lr, state.count), beta1, beta2, eps, weight_decay, decoupled, grad_scale)
-        kernel.update(params, grads, flatten(state.mu).leaves, flatten(state.nu).leaves, step)
-        return state._replace(count=count)
+        note(lr=step.lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, decoupled=decoupled)
+
+        def overwrite() -> AdamState:
+            kernel.update(params, grads, flatten(state.mu).leaves, flatten(state.nu).leaves, step)
+            return state._replace(count=count)
+
+        return overwrite
 
     return Fused(moments.init, update, in_place, elementwise=True)

@@ -1,7 +1,9 @@
 """What an optimizer is: two pure functions."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
@@ -44,10 +46,28 @@ class Transform:
 class Fused(Transform):
     """A transform that can also do its work in one pass: `in_place(params, grads, opt_state, grad_scale)`.
 
-    That overwrites the tensors it is given, and returns the new state. If it raises, it does so beforehand.
+    That does whatever may fail, and returns a function which overwrites the tensors and gives the new state.
     """
 
-    in_place: Callable[[list[Tensor], list[Tensor], Tree, float], Tree]
+    in_place: Callable[[list[Tensor], list[Tensor], Tree, float], Callable[[], Tree]]
+
+
+_noted: ContextVar[dict[str, None] | None] = ContextVar("noted", default=None)
+
+
+def note(**hyperparameters: float) -> None:
+    """Called by an update with the numbers that it uses. Launched ranks each make their own, and must agree."""
+    if (noted := _noted.get()) is not None:
+        noted.update({f"{name}={float(value):.10g}": None for name, value in hyperparameters.items()})
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[Collection[str]]:
+    token = _noted.set(noted := dict[str, None]())
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
 
 
 def require_transform(name: str, value: Any) -> None:

@@ -6,7 +6,7 @@ import torch
 
 from fzero.errors import require_number
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.transform import Transform
+from fzero.optim.transform import Transform, note
 from fzero.tree import Tree, map_leaves, zip_leaves
 
 
@@ -28,6 +28,7 @@ def scale(step_size: float) -> Transform:
     """Multiply by a constant."""
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        note(step_size=step_size)
         return map_leaves(lambda u: u * step_size, updates), state
 
     return Transform(lambda params: (), update, elementwise=True)
@@ -39,6 +40,7 @@ def scale_by_learning_rate(learning_rate: Rate) -> Transform:
 
     def update(updates: Tree, state: ScheduleState, params: Tree = None) -> tuple[Tree, Tree]:
         rate = rate_at(learning_rate, state.count)
+        note(lr=rate)
         return map_leaves(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
 
     return Transform(lambda params: ScheduleState(0), update, elementwise=True)
@@ -50,6 +52,7 @@ def add_decayed_weights(weight_decay: float = 0.0) -> Transform:
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         if weight_decay:
+            note(weight_decay=weight_decay)
             updates = zip_leaves(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
         return updates, state
 
@@ -61,6 +64,7 @@ def trace(decay: float, nesterov: bool = False) -> Transform:
     require_number("decay", decay)
 
     def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, Tree]:
+        note(momentum=decay, nesterov=nesterov)
         traced = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, state.trace)
         ahead = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
         return ahead, TraceState(traced)
@@ -78,6 +82,7 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         return AdamState(0, map_leaves(torch.zeros_like, params), map_leaves(torch.zeros_like, params))
 
     def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
+        note(beta1=b1, beta2=b2, eps=eps)
         count = state.count + 1
         mu = zip_leaves(lambda u, m: b1 * m + (1 - b1) * u, updates, state.mu)
         nu = zip_leaves(lambda u, v: b2 * v + (1 - b2) * u * u, updates, state.nu)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     matmul_precision: str
     deterministic: tuple[bool, bool]
     grad_enabled: bool
+    autocast: list[tuple[str, bool, torch.dtype]]
 
     @classmethod
     def current(cls) -> "Settings":
@@ -44,6 +45,7 @@ class Settings(NamedTuple):
             torch.backends.cuda.matmul.fp32_precision,
             (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
             torch.is_grad_enabled(),
+            [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
         )
 
     def adopt(self) -> None:
@@ -57,6 +59,9 @@ class Settings(NamedTuple):
         if self.deterministic != self.current().deterministic:
             torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
         torch.set_grad_enabled(self.grad_enabled)
+        for kind, enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
 
 
 class Call(NamedTuple):

@@ -48,6 +48,7 @@ class Rank:
         self.agreement.server = self.agreement.verdict = None
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
+        self.hidden: set[str] = set()  # those over which one ran unseen by autograd
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
         self._checks: list[tuple[Tensor, str]] = []
@@ -71,6 +72,7 @@ class Rank:
             _running = None
             self.transport.watch.begin("")
             self.cleanup.close()
+            torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
             self._reset()
 
     def _run(self, name: str, job: Callable[[], T]) -> T:

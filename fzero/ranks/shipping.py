@@ -1,5 +1,6 @@
 """Pickling functions and values for another process."""
 
+import contextlib
 import importlib
 import io
 import linecache
@@ -70,7 +71,38 @@ class _Pickler(cloudpickle.Pickler):
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
         if _is_special_module(value):
             return importlib.import_module, (value.__name__,)
-        return super().reducer_override(value)
+        reduction = super().reducer_override(value)
+        if reduction is not NotImplemented and isinstance(value, types.FunctionType) and _is_installed(value):
+            # cloudpickle would give it copies of its library's globals, such as context variables and registries.
+            state = {name: getattr(value, name) for name in _FUNCTION_STATE}, value.__closure__ or ()
+            return _closure, (value.__code__, value.__globals__["__name__"]), state, None, None, _fill_closure
+        return reduction
+
+
+_FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+def _is_installed(function: types.FunctionType) -> bool:
+    name = function.__globals__.get("__name__", "__main__")
+    if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__:
+        return False
+    by_value = name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
+    return not by_value and any(
+        folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages")
+    )
+
+
+def _closure(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_closure(function: types.FunctionType, state: tuple[dict[str, Any], tuple[types.CellType, ...]]) -> None:
+    for name, value in state[0].items():
+        setattr(function, name, value)
+    for cell, given in zip(function.__closure__ or (), state[1], strict=True):
+        with contextlib.suppress(ValueError):  # it was empty
+            cell.cell_contents = given.cell_contents
 
 
 def _is_special_module(value: Any) -> bool:

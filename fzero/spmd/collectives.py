@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_int
 from fzero.ranks.grid import Axes
@@ -141,6 +142,7 @@ def _index(name: str, role: str, index: Any, axis: Axis) -> int:
     return int(index)
 
 
+@torch_private.uncompiled
 def _apply(
     name: str, kind: type[Collective], x: Tree, axis: Axis, dims: dict[str, int] | None = None, **fields: Any
 ) -> Tree:
@@ -157,4 +159,6 @@ def _apply(
             problems += [f"{leaf_name}: shape {tuple(tensor.shape)} has no {dim}" for dim in beyond]
     refuse(f"{name} cannot take these leaves", problems, "Pass tensors; x[None] gives a scalar a dimension.")
     leaves = [Leaf(n, tuple(dim % t.ndim for dim in dims.values())) for n, t in zip(names, tensors, strict=True)]
+    if not torch.is_grad_enabled():
+        running_rank(name).hidden.update(axes)
     return flat.rebuild(kind(axes, leaves, call_site(), **fields)(*tensors))

@@ -17,7 +17,7 @@ from fzero.spmd.sharded import layout_of_leaf
 from fzero.training.weights import Weights
 
 
-def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[int, int]) -> None:
+def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[int, int], some_hidden: bool) -> None:
     """Walk from the loss, which is shared, to the parameters; `positions` has theirs by id."""
 
     def expect(varies: bool, used_as_varying: bool, subject: str) -> None:
@@ -48,7 +48,7 @@ def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[
             inputs = inputs[output : output + 1]
         elif getattr(node, "weights", None) is weights:  # the gather of a `gathered` call
             inputs = inputs[output : output + 1]
-        elif isinstance(node, FunctionCtx):  # the user's own function may hide collectives
+        elif some_hidden and isinstance(node, FunctionCtx):  # a collective may be inside it
             continue
         elif (position := positions.get(id(getattr(node, "variable", None)))) is not None:
             expect(axis in layout_of_leaf(weights.leaves[position]).axes, varying, weights.name(position))

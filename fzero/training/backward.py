@@ -10,6 +10,7 @@ from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
+from fzero.spmd.sharded import describe
 from fzero.training.axis_types import require_typed
 from fzero.training.loss import Loss
 from fzero.training.stages import batch_axes, user_axes
@@ -20,6 +21,7 @@ class Backward:
     def __init__(self, rank: Rank, sweep: Sweep, trainable: Collection[int]) -> None:
         self._rank, self._sweep = rank, sweep
         self._positions = {}
+        self.outsiders: set[str] = set()  # parameters that the loss reached, and that are not the step's
         for position in trainable:
             leaf = sweep.weights.copies[position]
             self._positions[id(leaf)] = position
@@ -41,8 +43,9 @@ class Backward:
                 "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
             )
         for axis in user_axes(rank.grid):
-            require_typed(loss.value, axis, sweep.weights, self._positions)
+            require_typed(loss.value, axis, sweep.weights, self._positions, axis in rank.hidden)
         graph, strangers = self._survey(loss.value)
+        self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
         counts = bool(loss.weight) or feeds_others
         sweep.turn(digest((graph, counts)))
 

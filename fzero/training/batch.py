@@ -158,7 +158,27 @@ def _count_rows(flat: Flat) -> int | None:
             [f"{name}: {rows} rows" for name, rows in lengths],
             "Dimension 0 must be the batch. Pass what is not cut by row as consts, after the batch.",
         )
-    return lengths[0][1] if lengths else None
+    rows = lengths[0][1] if lengths else None
+    if any(
+        isinstance(path[-1], int) and not has_rows(x) for path, x in zip(flat.paths, flat.leaves, strict=True) if path
+    ):
+        _refuse_plain_columns(flat.rebuild(flat.leaves), rows)
+    return rows
+
+
+def _refuse_plain_columns(batch: Tree, rows: int | None) -> None:
+    """Numbers pass whole, so a list with one for each row would silently fall out of line with the tensors."""
+
+    def is_plain_list(node: Any) -> bool:
+        return type(node) is list and not any(map(has_rows, trees.flatten(node, is_strings).leaves))
+
+    flat = trees.flatten(batch, is_plain_list)
+    lists = {name: x for name, x in zip(flat.names, flat.leaves, strict=True) if type(x) is list and len(x) > 1}
+    refuse(
+        "The batch has lists that seem to hold a value for each row, but would not be cut",
+        [name for name, values in lists.items() if rows in (None, len(values))],
+        "Make each a tensor, an array or a list of strings alone. If every piece needs all of it, make it a tuple.",
+    )
 
 
 def _hides_rows(leaf: Any) -> bool:

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from fzero.errors import refuse
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
 from fzero.spmd.placement import block_from
-from fzero.spmd.sharded import private_copy
 from fzero.training.stages import batch_axes
 from fzero.training.weights import Weights
 
@@ -17,11 +17,17 @@ class Buffers:
         self._initial = self._kept = {position: weights.copies[position] for position in positions}
 
     def hand_out(self) -> None:
-        self._weights.copies.update({p: nn.Buffer(private_copy(kept)) for p, kept in self._kept.items()})
+        self._weights.copies.update({p: nn.Buffer(kept.detach().clone()) for p, kept in self._kept.items()})
 
     def read_back(self) -> None:
         """Called after forward, so that what a recomputation does to them in backward is dropped."""
-        self._kept = {position: private_copy(self._weights.copies[position]) for position in self._kept}
+        new = {position: self._weights.copies[position] for position in self._kept}
+        refuse(
+            "The loss_fn changed the shape of these buffers",
+            [self._weights.name(p) for p, old in self._kept.items() if getattr(new[p], "shape", None) != old.shape],
+            "Give each its final shape first, for example by running the module once before fz.functional.",
+        )
+        self._kept = {position: new[position].detach().to(old, copy=True) for position, old in self._kept.items()}
 
     def average(self) -> dict[int, Tensor]:
         """This rank's block of each buffer's mean over the ranks that had a piece which counted."""
@@ -48,7 +54,7 @@ def _mean(total: Tensor, old: Tensor, ranks: Tensor) -> Tensor:
     if old.is_complex():
         return torch.view_as_complex(_mean(total, torch.view_as_real(old), ranks))
     if not old.is_floating_point():
-        return (old.long() + total // ranks.clamp(min=1)).to(old.dtype)
+        return (old.long() + (total + ranks // 2) // ranks.clamp(min=1)).to(old.dtype)
     # A buffer that no rank changed must not drift by the rounding of its mean.
     mean, before = total / ranks, old.double()
     unchanged = (ranks == 0) | ((mean - before).abs() <= before.abs().nan_to_num(posinf=0) * ranks * 2.0**-52)

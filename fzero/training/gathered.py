@@ -11,7 +11,8 @@ from torch.autograd.graph import Node
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
-from fzero.training.placeholder import Placeholder, changed_in_place
+from fzero.training.guarded import Guarded, changed_in_place, guarded
+from fzero.training.placeholder import Placeholder
 from fzero.training.weights import Weights, Wholes
 
 Args = ParamSpec("Args")
@@ -32,6 +33,7 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
     require_callable("gathered's argument", f)
 
     @functools.wraps(f, updated=())
+    @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> T:
         found = list(_placeholders((args, kwargs)))
         if not found:
@@ -62,7 +64,7 @@ def _call_with_real(
 ) -> T:
     first_node = torch_private.next_node_number()
     real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, *lazy), strict=True))
-    versions = {position: torch_private.version(whole) for position, whole in wholes.items()}
+    versions = [torch_private.version(weight) for weight in real.values()]
 
     def with_real(argument: Any) -> Any:
         # An argument without weights stays the same object: `f` may be filling it, as with a cache.
@@ -70,8 +72,8 @@ def _call_with_real(
         return flat.rebuild(real.get(id(x), x) for x in flat.leaves) if real.keys() & map(id, flat.leaves) else argument
 
     result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
-    if changed := [p for p, version in versions.items() if torch_private.version(wholes[p]) != version]:
-        raise changed_in_place([weights.name(position) for position in changed])
+    if changed := [x for x, was in zip(lazy, versions, strict=True) if torch_private.version(real[id(x)]) != was]:
+        raise changed_in_place(", ".join(weights.name(x.position) for x in changed))
     _unsave(_nodes_since(first_node, result), weights, wholes)
     return result
 
@@ -87,7 +89,7 @@ class _Gather(torch.autograd.Function):
             x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None for x in lazy
         ]
         with torch_private.plain_operations():
-            real = tuple(x.within(wholes[x.position]).detach() for x in lazy)
+            real = tuple(guarded(x.within(wholes[x.position])) for x in lazy)
         ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
         return real
 
@@ -134,7 +136,7 @@ def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
     for node in nodes:
         for slot in torch_private.saved_tensors(node):
             saved = slot.data
-            if type(saved) is Tensor and saved.layout == torch.strided:
+            if type(saved) in (Tensor, Guarded) and saved.layout == torch.strided:
                 position = owners.get(id(saved.untyped_storage()))
                 if position is not None and saved.dtype == wholes[position].dtype:
                     unit.add(position)

@@ -18,9 +18,10 @@ from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.loss import checked_loss
 from fzero.training.results import as_numbers, join, output_of
+from fzero.training.silence import Signs, signs_of
 from fzero.training.stages import STAGES
 from fzero.training.sweep import Sweep, keeping_rng
-from fzero.training.totals import read_totals
+from fzero.training.totals import PieceLoss, read_totals
 from fzero.tree import Flat, Tree
 
 
@@ -38,6 +39,7 @@ class Passed(NamedTuple):
     grads: dict[int, Tensor]  # this rank's blocks, still to be multiplied by `scale`
     scale: float
     buffers: dict[int, Tensor]
+    signs: Signs
 
 
 def forward_and_backward(
@@ -57,15 +59,16 @@ def forward_and_backward(
             loss = checked_loss(weights.call(loss_fn, piece.on(rank.device)), piece.rows)
             outputs.append(output_of(loss.aux, 0.0 if loss.aux is None else loss.weight))
             if loss.weight:
-                losses.append((loss.value.detach().clone(), loss.weight))
+                losses.append(PieceLoss(loss.value.detach().clone(), loss.weight, loss.value.requires_grad))
                 buffers.read_back()
             # The total weight is not known yet. Rows stand in for it, and `scale` makes up the difference.
             backward.run(loss, loss.weight / rows)
             del loss  # with what is left of its graph
-    outputs = sweep.close(outputs)
+    outputs, outsiders = sweep.close(outputs, backward.outsiders)
 
     with rank.agreement.committed():
         grads, averaged = sweep.gradients.finish(), buffers.average()
-    totals = read_totals(rank, params, grads, losses)
+    totals = read_totals(rank, params, grads, losses, averaged)
     loss_value, scale = (totals.weighted_loss / totals.weight, rows / totals.weight) if totals.weight else (0.0, 1.0)
-    return Passed(loss_value, totals.grad_norm * scale, as_numbers(join(outputs, "aux")), grads, scale, averaged)
+    aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, outsiders)
+    return Passed(loss_value, totals.grad_norm * scale, aux, grads, scale, averaged, signs)

@@ -14,6 +14,7 @@ from torch import Tensor
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
+from fzero.training.guarded import Guarded, changed_in_place
 
 
 class Source(Protocol):
@@ -25,11 +26,9 @@ class Source(Protocol):
     def require_open(self, position: int) -> None: ...
 
 
-class Placeholder(Tensor):
+class Placeholder(Guarded):
     source: Source
     position: int
-
-    __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
     def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Placeholder":
@@ -46,6 +45,7 @@ class Placeholder(Tensor):
         return whole.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
+    @torch_private.uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         # In inference mode, operations such as `reshape` arrive before they are reduced to views and copies.
@@ -55,7 +55,7 @@ class Placeholder(Tensor):
             return args[0]._viewed(func, args[1:], kwargs)
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
             if isinstance(written, cls):
-                raise changed_in_place([written.source.name(written.position)])
+                raise changed_in_place(written.source.name(written.position))
         flat = trees.flatten((args, kwargs))
         lazy = [leaf for leaf in flat.leaves if isinstance(leaf, cls)]
         for placeholder in lazy:
@@ -80,11 +80,11 @@ class Placeholder(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.clone().numpy(force=force)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__deepcopy__(None).__reduce_ex__(protocol)
+    def __format__(self, spec: str) -> str:
+        return format(self.detach().clone(), spec)
 
     def data_ptr(self) -> NoReturn:
         raise UsageError(
@@ -94,13 +94,6 @@ class Placeholder(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
-
-
-def changed_in_place(names: Sequence[str]) -> UsageError:
-    return UsageError(
-        f"The function changed {', '.join(names)} in place, but a step is pure, so that would be lost. "
-        "Compute a new tensor, or make the leaf an nn.Buffer to have it read back."
-    )
 
 
 _aten = torch.ops.aten

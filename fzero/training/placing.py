@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
 from fzero.optim.transform import Transform
@@ -35,7 +36,7 @@ def trainable_positions(params: Flat, rule: Rule) -> list[int]:
     """The first place of each leaf that trains. A tied leaf is frozen if any of its paths is."""
     arrays = [position for position, leaf in enumerate(params.leaves) if is_array(leaf)]
     if callable(rule):
-        matched = [position for position in arrays if rule(params.names[position], params.leaves[position])]
+        matched = [position for position in arrays if rule(params.names[position], _outline(params.leaves[position]))]
     else:
         hits = {glob: [p for p, name in enumerate(params.names) if _matches(name, glob)] for glob in rule}
         refuse(
@@ -58,6 +59,35 @@ def trainable_positions(params: Flat, rule: Rule) -> list[int]:
         "Store each as torch.view_as_real(p), or freeze it.",
     )
     return [position for position, leaf in free.items() if leaf.dtype.is_floating_point]
+
+
+def _outline(leaf: Tensor | Sharded) -> Tensor:
+    """What a rule is shown. It runs on plain leaves at first and on sharded ones later, and must not see that."""
+    trains = leaf.dtype.is_floating_point and mark_of(leaf) is Mark.NONE
+    return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta", requires_grad=trains)
+
+
+def refuse_hooks(leaves: Mapping[str, Any]) -> None:
+    refuse(
+        "These parameters have gradient hooks, which their sharded copies would not",
+        [name for name, leaf in leaves.items() if isinstance(leaf, Tensor) and torch_private.has_hooks(leaf)],
+        "Register each hook inside the loss_fn, or edit the result of trainer.gradients.",
+    )
+
+
+def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
+    """Tensors that share memory train as one in torch, and would silently part here."""
+    owners: dict[Any, str] = {}
+    problems = []
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel() and not leaf.is_meta:
+            first = owners.setdefault((leaf.untyped_storage(), leaf.storage_offset()), name)
+            problems += [f"{name} and {first}"] if first != name else []
+    refuse(
+        "These parameters are different tensors that share memory, as in a tied model's state_dict()",
+        problems,
+        "To tie them, put the same tensor in both places, as fz.functional does. To train them apart, .clone() one.",
+    )
 
 
 def _matches(name: str, glob: str) -> bool:

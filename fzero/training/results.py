@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.errors import UsageError, refuse
-from fzero.ranks.rank import Rank
+from fzero.errors import MismatchError, UsageError, refuse
+from fzero.ranks.grid import Grid
 from fzero.training.batch import has_rows, is_strings
 from fzero.training.loss import Loss, checked_loss
-from fzero.training.stages import batch_axes
+from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Tree
 
 
@@ -35,11 +35,29 @@ def output_of(tree: Tree, weight: float) -> Output:
     return Output(trees.map_leaves(kept, tree, _is_leaf), weight)
 
 
-def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
-    """Ranks along the user's axes repeat one another, so only the first speaks."""
-    if rank.index not in rank.grid.groups(batch_axes(rank.grid))[0]:
-        return []
+def for_sending(outputs: list[Output]) -> list[Output]:
     return trees.map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, outputs)
+
+
+def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
+    """From each rank's outputs. Ranks along the user's axes must repeat one another, and count once."""
+    groups = grid.groups(user_axes(grid))
+    for first, *others in groups:
+        for other in others:
+            ours, theirs = trees.flatten(everyone[first]), trees.flatten(everyone[other])
+            if ours.paths != theirs.paths or not all(map(_alike, ours.leaves, theirs.leaves)):
+                raise MismatchError(
+                    f"The result or aux on rank {other} differs from rank {first}'s, which has the same piece of the "
+                    f"batch. Join it along {', '.join(user_axes(grid))} first, with fz.psum or fz.all_gather."
+                )
+    return [output for group in groups for output in everyone[group[0]]]
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if not all(isinstance(x, Tensor | Number) for x in (a, b)):
+        return True
+    a, b = (torch.as_tensor(x).to(torch.complex128) for x in (a, b))
+    return a.shape == b.shape and bool((a - b).nan_to_num().norm() <= COPY_TOLERANCE * a.nan_to_num().norm())
 
 
 def join(outputs: Sequence[Output], name: str, pad_value: float | None = None) -> Tree:
@@ -65,7 +83,12 @@ def as_numbers(tree: Tree) -> Tree:
 
 
 def _is_leaf(node: Any) -> bool:
-    return isinstance(node, Loss) or is_strings(node)
+    return isinstance(node, Loss) or _is_column(node)
+
+
+def _is_column(node: Any) -> bool:
+    """Strings, or the integers of a `.tolist()`, such as predictions: nobody wants their mean by position."""
+    return is_strings(node) or (type(node) is list and len(node) > 0 and all(isinstance(item, int) for item in node))
 
 
 def _is_scalar(leaf: Any) -> bool:
@@ -80,7 +103,7 @@ def _join_leaf(leaves: list[Any], weights: list[float], name: str, pad_value: fl
         return Loss(_mean([leaf.value for leaf in leaves], weights), total, aux)
     if all(map(_is_scalar, leaves)):
         return _mean(leaves, weights)
-    if all(map(is_strings, leaves)):
+    if all(map(_is_column, leaves)):
         return type(leaves[0])(item for leaf in leaves for item in leaf)
     if all(has_rows(leaf) and isinstance(leaf, type(leaves[0])) for leaf in leaves):
         return _concatenate(leaves, name, pad_value)

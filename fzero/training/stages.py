@@ -6,6 +6,8 @@ from fzero.ranks.grid import Axes, Grid
 
 STATE_AXIS = "data"
 BATCH_AXES = ("replica", "data")  # any other axis is the user's
+# Copies along a user's axis are computed separately, and GPU kernels may round them differently.
+COPY_TOLERANCE = 1e-3
 
 
 class Stage(NamedTuple):

@@ -12,6 +12,7 @@ from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import Sharded, block_of, distinct, give_up, identity, private_copy, require_usable, with_block
 from fzero.training.batch import Share
 from fzero.training.passes import Objective, Passed, forward_and_backward
+from fzero.training.silence import Signs, signs_of
 from fzero.training.state import Metrics, State
 from fzero.training.totals import read_totals
 from fzero.training.update import Updater
@@ -39,16 +40,16 @@ def init(
 
 def step(
     rank: Rank, share: Share, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics]:
+) -> tuple[State, Metrics, Signs]:
     passed, metrics = _passes(rank, share, objective, state, consts)
-    if metrics.skipped:
-        return state, metrics
-    return updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers), metrics
+    if not metrics.skipped:
+        state = updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers)
+    return state, metrics, passed.signs
 
 
 def gradients(
     rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics, Tree]:
+) -> tuple[State, Metrics, Tree, Signs]:
     passed, metrics = _passes(rank, share, objective, state, consts)
     params = trees.flatten(state.params)
     grads = {}
@@ -58,12 +59,12 @@ def gradients(
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    return state, metrics, params.rebuild(grads.get(first) for first in params.first_places)
+    return state, metrics, params.rebuild(grads.get(first) for first in params.first_places), passed.signs
 
 
 def apply_gradients(
     rank: Rank, updater: Updater, state: State, grads: Tree, trainable: list[int]
-) -> tuple[State, Metrics]:
+) -> tuple[State, Metrics, Signs]:
     params, given = trees.flatten(state.params), trees.flatten(grads)
     require_usable(rank, whole := trees.flatten(state), "The state")
     require_usable(rank, given, "grads")
@@ -72,9 +73,12 @@ def apply_gradients(
         position: private_copy(block_of(grad)).to(torch.promote_types(params.leaves[position].dtype, torch.float32))
         for position, grad in zip(trainable, given.leaves, strict=True)
     }
-    norm = read_totals(rank, params, blocks, []).grad_norm
+    totals = read_totals(rank, params, blocks)
+    norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
-    return state if metrics.skipped else updater.apply(rank, state, blocks, 1.0, norm, {}), metrics
+    if not metrics.skipped:
+        state = updater.apply(rank, state, blocks, 1.0, norm, {})
+    return state, metrics, signs_of(params, totals, has_loss=False)
 
 
 def _passes(

@@ -15,7 +15,7 @@ from fzero.ranks.transport import Pending
 from fzero.spmd.sharded import identity, require_usable
 from fzero.training.batch import Piece, Share, global_rows
 from fzero.training.gradients import Gradients
-from fzero.training.results import Output, for_sending
+from fzero.training.results import Output, for_sending, in_batch_order
 from fzero.training.stages import Stage, batch_axes
 from fzero.training.weights import Weights
 from fzero.tree import Flat
@@ -66,7 +66,7 @@ class Sweep:
         for self._microbatch, piece in enumerate(share.pieces):
             if piece.rows:
                 self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
-                rank.collectives, rank.coupled = 0, set()
+                rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
                 _seed(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
                 yield piece
 
@@ -75,14 +75,14 @@ class Sweep:
         self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN))
         self._phase = _BACKWARD
 
-    def close(self, outputs: list[Output]) -> list[Output]:
-        """Serve the other ranks until all are done, and return every piece's output, in batch order."""
+    def close(self, outputs: list[Output], remarks: Collection[str] = ()) -> tuple[list[Output], list[str]]:
+        """Serve the other ranks until all are done, and return all outputs, in batch order, and all remarks."""
         rank = self._rank
         self.weights.release()
-        everyone = rank.agreement.meet("the end of its last piece", for_sending(rank, outputs))
+        everyone = rank.agreement.meet("the end of its last piece", (for_sending(outputs), sorted(remarks)))
         rank.agreement.server, rank.phase = None, ""
         rank.remember(self._program, self._requests.recorded)
-        return [output for sent in everyone for output in sent]
+        return in_batch_order(rank.grid, [sent for sent, _ in everyone]), [r for _, said in everyone for r in said]
 
     def _forget(self) -> None:
         """Break the cycles through this object, so that memory is freed now and not by the collector."""

@@ -14,6 +14,7 @@ from fzero.spmd.sharded import Sharded, describe, distinct
 from fzero.training import placing, steps
 from fzero.training.batch import cutter, without_local
 from fzero.training.passes import Objective
+from fzero.training.silence import Silence
 from fzero.training.stages import STAGES, STATE_AXIS
 from fzero.training.state import Metrics, State
 from fzero.training.update import Updater
@@ -47,7 +48,8 @@ def zero(
         specs: where each leaf lives, as a prefix of the parameters. The default is `partition`'s.
         microbatches: how many pieces each rank takes in turn, accumulating their gradients.
         clip_norm: the largest global norm of the gradient, as in `torch.nn.utils.clip_grad_norm_`.
-        frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`.
+        frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
+            is shown a meta tensor.
         precision, offload, compile: reserved; only their defaults are accepted.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
         seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
@@ -94,12 +96,16 @@ class Trainer:
         self._mesh, self._objective, self._updater = mesh, objective, updater
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
         self._stage = STAGES[objective.stage]
+        self._silence = Silence()
         self._probed: tuple[Any, Mapping[Path, int | None]] = (None, {})
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
         given = trees.flatten(params)
         trainable = placing.trainable_positions(given, self._frozen)
+        named = {given.names[position]: given.leaves[position] for position in trainable}
+        placing.refuse_hooks(named)
+        placing.refuse_half_ties(named)
         owners = self._owners(given, trainable)
         placed = self._place_params(given, "trainer.init")
         donated = list(distinct(given).values()) if donate else []
@@ -109,9 +115,11 @@ class Trainer:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
         state, objective = self._prepare(state, "trainer.step")
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
-        return run(
-            self._mesh, "trainer.step", steps.step, *arguments, own=cutter(batch, self._mesh, self._microbatches)
-        )
+        share = cutter(batch, self._mesh, self._microbatches)
+        state, metrics, signs = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
+        self._silence.note_gradient(signs)
+        self._silence.note_update(signs, metrics.skipped)
+        return state, metrics
 
     def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
         """The first half of a step: the state with its buffers updated, and the sharded, unclipped gradients.
@@ -121,7 +129,9 @@ class Trainer:
         state, objective = self._prepare(state, "trainer.gradients")
         arguments = objective, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
-        return run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+        state, metrics, grads, signs = run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+        self._silence.note_gradient(signs)
+        return state, metrics, grads
 
     def apply_gradients(self, state: State, grads: Tree) -> tuple[State, Metrics]:
         """The second half of a step: clip `grads`, which may be plain or sharded, and update."""
@@ -131,7 +141,10 @@ class Trainer:
         wanted = _gradients_of(params, objective.trainable, trees.flatten(grads))
         specs = dict(enumerate(params.leaves[position].spec for position in objective.trainable))
         placed = place(wanted, specs, self._mesh, name, must_match=True)
-        return run(self._mesh, name, steps.apply_gradients, self._updater, state, placed, objective.trainable)
+        arguments = self._updater, state, placed, objective.trainable
+        state, metrics, signs = run(self._mesh, name, steps.apply_gradients, *arguments)
+        self._silence.note_update(signs, metrics.skipped)
+        return state, metrics
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""

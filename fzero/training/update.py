@@ -1,6 +1,6 @@
 """The optimizer's half of a step: each rank updates the blocks that it owns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
-from fzero.optim.transform import Fused, Transform
+from fzero.optim.transform import Fused, Transform, noting
 from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
@@ -79,8 +79,10 @@ class Updater(NamedTuple):
 
         blocks = {position: writable(params.leaves[position]) for position in grads}
         moments = opt_state.rebuild(writable(x) if isinstance(x, Sharded) else x for x in opt_state.leaves)
-        rank.agreement.meet("the update")  # so that if any rank has failed, none touches a donated state
-        new = trees.flatten(self.optimizer.in_place(list(blocks.values()), list(grads.values()), moments, scale))
+        with noting() as used:
+            overwrite = self.optimizer.in_place(list(blocks.values()), list(grads.values()), moments, scale)
+        self._agree(rank, used)
+        new = trees.flatten(overwrite())
         pairs = zip(opt_state.leaves, new.leaves, strict=True)
         return blocks, new.rebuild(with_block(rank, old, x) if isinstance(old, Sharded) else x for old, x in pairs)
 
@@ -95,12 +97,13 @@ class Updater(NamedTuple):
         shapes = {position: grad.shape for position, grad in scaled.items()}
         arrays = {p: leaf for p, leaf in enumerate(opt_state.leaves) if isinstance(leaf, Sharded)}
         seen = self._view(rank, arrays)
-        returned = interruptible(
-            self.optimizer.update,
-            params.only(scaled),
-            opt_state.rebuild(seen.get(position, leaf) for position, leaf in enumerate(opt_state.leaves)),
-            params.only(self._view(rank, leaves)),
-        )
+        with noting() as used:
+            returned = interruptible(
+                self.optimizer.update,
+                params.only(scaled),
+                opt_state.rebuild(seen.get(position, leaf) for position, leaf in enumerate(opt_state.leaves)),
+                params.only(self._view(rank, leaves)),
+            )
         del scaled, seen
         updates, new = _checked(returned, params, shapes)
         if self.optimizer.elementwise:
@@ -113,8 +116,15 @@ class Updater(NamedTuple):
             updates = {p: update[layouts[p].slices(rank.index)] for p, update in updates.items()}
         blocks = {p: (block_of(leaf) + updates.pop(p)).to(leaf.dtype).contiguous() for p, leaf in leaves.items()}
         stored = self._store(rank, new, {opt_state.paths[p]: layout_of_leaf(leaf) for p, leaf in arrays.items()})
-        rank.agreement.meet("the update")
+        self._agree(rank, used)
         return blocks, stored
+
+    def _agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
+        """If any rank has failed, or would update in another way, none touches a donated state."""
+        rank.agreement.meet(
+            f"an update with {', '.join([*hyperparameters, f'clip_norm={self.clip_norm}', f'donate={self.donate}'])}",
+            hint="Give every process the same optimizer. A schedule must not depend on a process's own data.",
+        )
 
     def _view(self, rank: Rank, leaves: Mapping[int, Sharded]) -> dict[int, Tensor]:
         """Leaves as the optimizer sees them: copies, in case it writes to them."""

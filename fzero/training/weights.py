@@ -15,7 +15,8 @@ from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
 from fzero.spmd.sharded import Mark, block_of, distinct, layout_of_leaf, mark_of, private_copy
-from fzero.training.placeholder import Placeholder, changed_in_place
+from fzero.training.guarded import changed_in_place, guarded
+from fzero.training.placeholder import Placeholder
 from fzero.training.stages import batch_axes
 from fzero.tree import Flat, Tree
 
@@ -50,13 +51,13 @@ class Weights:
         now, buffers = {}, set(self.buffers)
         for position, leaf in self.leaves.items():
             if self.layouts[position].ranks == 1:
-                self.copies[position] = private_copy(block_of(leaf))
+                self.copies[position] = guarded(private_copy(block_of(leaf)))
             elif position in buffers or not (on_use or position >= self._offset):
                 now[position] = block_of(leaf)
             else:
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
         for position, whole in moves.gather_in_buckets(self._rank, now, self.layouts):
-            self.copies[position] = whole.detach()
+            self.copies[position] = guarded(whole)
         for position in trainable:
             self.copies[position].requires_grad_()
         self._versions = {p: torch_private.version(x) for p, x in self.copies.items() if p not in buffers}
@@ -66,10 +67,17 @@ class Weights:
         consts = {p - self._offset: copy for p, copy in self.copies.items() if p >= self._offset}
         for position, leaf in enumerate(self._consts.leaves):
             if isinstance(leaf, Tensor):
-                consts[position] = leaf.detach().to(self._rank.device)
-        result = interruptible(fn, self._params.replacing(self.copies), batch, *self._consts.replacing(consts))
+                moved = leaf.detach().to(self._rank.device)
+                consts[position] = private_copy(moved) if moved.layout == torch.strided else moved.clone()
+        params = self._params.replacing(self.copies)
+        result = interruptible(fn, params, batch, *self._consts.replacing(consts))
+        if self.buffers:  # one may have been replaced in the tree, and not changed in place
+            after = trees.flatten(params)
+            assigned = dict(zip(after.paths, after.leaves, strict=True))
+            for position in (p for p in self.buffers if p < self._offset):
+                self.copies[position] = assigned.get(self._params.paths[position], self.copies[position])
         if changed := [p for p, was in self._versions.items() if torch_private.version(self.copies[p]) != was]:
-            raise changed_in_place([self.name(position) for position in changed])
+            raise changed_in_place(", ".join(map(self.name, changed)))
         return result
 
     def fetch(self, positions: Collection[int]) -> Wholes:

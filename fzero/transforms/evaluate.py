@@ -80,4 +80,4 @@ def _evaluate(
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
             outputs.append(output_of(sweep.weights.call(fn, piece.on(rank.device)), piece.rows))
-    return join(sweep.close(outputs), "the result", pad_value)
+    return join(sweep.close(outputs)[0], "the result", pad_value)

@@ -1,5 +1,8 @@
+import collections
 import copy
 import functools
+import gc
+import types
 
 import pytest
 import torch
@@ -80,7 +83,34 @@ class Indirect(nn.Module):
         return Indirect()  # a deep copy would share the closures
 
 
+Parts = collections.namedtuple("Parts", "inner")
+
+
+class Entangled(nn.Module):
+    """Keeps a layer in records, shares a list with a hook, and assigns to buffers that forward has used."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.seen = nn.Linear(4, 4), nn.Linear(4, 4), []
+        self.parts = types.SimpleNamespace(more=Parts(self.b))
+        self.handle = self.a.register_forward_hook(lambda module, args, output, seen=self.seen: seen.append(output))
+        self.a.register_load_state_dict_pre_hook(print)
+        self.scale = nn.Buffer(torch.ones(4))
+
+    def forward(self, x):
+        self.seen.clear()
+        self.scale = torch.full((4,), 2.0)
+        y = self.parts.more.inner(self.a(x).tanh()) * self.scale + sum(self.seen)
+        self.scale = self.scale * 3
+        return y
+
+    def rebuilt(self):
+        return Entangled()
+
+
 MODULES = {
+    "entangled": Entangled,
+    "compiled": lambda: torch.compile(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)), backend="eager"),
     "tied": Tied,
     "recurrent": lambda: Recurrent(4, 3, num_layers=2, batch_first=True),
     "transformer": lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True), 2),
@@ -113,6 +143,49 @@ def test_a_tied_llama_with_its_own_checkpointing(mesh, reentrant):
         return forward(input_ids=batch["x"], use_cache=False).logits.sin().mean()
 
     check_module(model, loss, {"x": torch.randint(11, (3, 5))}, mesh, stage=3)
+
+
+@pytest.mark.parametrize("called_before", [False, True])
+def test_a_mixture_of_experts_keeps_its_router_loss_on_fresh_workers(called_before):
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.set_default_dtype(torch.float32)
+    sizes = {"vocab_size": 11, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralForCausalLM(MixtralConfig(**sizes, **heads, output_router_logits=True, router_aux_loss_coef=1.0))
+    tokens = torch.randint(11, (1, 5))
+    expected = (model if called_before else copy.deepcopy(model))(tokens, labels=tokens).loss.detach()
+    with fz.Mesh(data=1, device="cpu") as mesh:
+        params, apply = fz.functional(model, mesh)
+        torch.testing.assert_close(fz.evaluate(lambda p, x: apply(p, x, labels=x).loss)(params, tokens), expected)
+
+
+def test_apply_outlives_its_module(mesh):
+    model = nn.Linear(4, 4)
+    model.handle = model.register_forward_hook(lambda module, args, output: output * 0)
+    params, apply = fz.functional(model, mesh)
+    del model
+    gc.collect()
+    assert fz.evaluate(apply)(params, torch.ones(3, 4)).count_nonzero() == 0
+
+
+class Delayed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.now, self.before = nn.Buffer(torch.ones(1)), nn.Buffer(torch.zeros(1))
+        self.calls = nn.Buffer(torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.before, self.now = self.now, x
+        self.now += 1
+        return self.calls.add_(1)
+
+
+@pytest.mark.parametrize("call", [lambda apply, p, x: apply(p, x), lambda apply, p, x: apply.bind(p)(x)])
+def test_assigned_buffers_reach_params_and_others_start_afresh(call):
+    params, apply = fz.functional(Delayed())
+    assert [call(apply, params, torch.tensor([x])) for x in (10.0, 20.0)] == [1, 1]
+    assert (params["before"], params["now"]) == (11, 21)
 
 
 def test_params_are_named_as_in_the_state_dict_with_a_tie_once(mesh):
@@ -186,7 +259,12 @@ def test_a_unit_is_a_repeated_block_or_a_single_layer():
 
 def test_bad_input(mesh):
     params, apply = fz.functional(nn.Linear(2, 2))
+    hooked, stale = nn.Linear(2, 2), nn.Linear(2, 2)
+    hooked.bias.register_hook(torch.zeros_like)
+    stale.transposed = stale.weight.T
     for call, message in [
+        (lambda: fz.functional(hooked), "gradient hooks.*\n  bias"),
+        (lambda: torch.ones(2) @ fz.functional(stale)[1].bind(params).transposed, "attribute transposed"),
         (lambda: fz.functional(params), "takes an nn.Module"),
         (lambda: fz.functional(nn.LazyLinear(2)), "lazy parameters"),
         (lambda: fz.functional(nn.Linear(2, 2), specs=fz.P()), "specs need a mesh"),

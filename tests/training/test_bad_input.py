@@ -49,6 +49,7 @@ def test_a_mesh_without_a_data_axis():
         (models.mlp, {"specs": {"w0": fz.P(), "w9": fz.P()}}, r"(?s)b0: has no spec.*w9: a spec for no leaf"),
         (models.mlp, {"frozen": ["w*", "embed"]}, "match no leaf:\n  'embed'"),
         (lambda: nn.Linear(2, 2), {}, "fz.functional"),
+        (lambda: {"a": (w := torch.ones(2, 2)), "b": w.T}, {}, "share memory.*\n  b and a"),
         (dict, {}, "no tensor"),
         (lambda: {"z": nn.Parameter(torch.ones(2, dtype=torch.complex64))}, {}, "Complex.*\n  z"),
     ],
@@ -63,6 +64,8 @@ def test_params(mesh, params, options, message):
     [
         ({"x": torch.ones(4, 4), "y": torch.ones(3, 4)}, "x: 4 rows\n  y: 3 rows\n.*consts"),
         ({"x": fz.local(torch.ones(4, 4)), "y": torch.ones(4, 4)}, "Only part of the batch.*\n  y"),
+        ({"x": torch.ones(3, 4), "lengths": [1, 2, 3]}, "would not be cut:\n  lengths"),
+        ({"ids": [[1, 2], [3, 4]]}, "would not be cut:\n  ids"),
         ({"x": types.SimpleNamespace(ids=torch.ones(4))}, "x: SimpleNamespace"),
     ],
 )
@@ -85,6 +88,9 @@ def test_batches(mesh, batch, message):
         (lambda p, x: p["w"].sum().backward(), r"called .backward\(\), which reached w"),
         (lambda p, x: p["w"].detach().mul_(2).sum(), "changed w in place"),
         (lambda p, x: fz.gathered(lambda w: w.detach().mul_(2).sum())(p["w"]), "changed w in place"),
+        (lambda p, x: p["w"].data.mul_(2).sum(), "changed w in place"),
+        (lambda p, x: fz.gathered(lambda w: w.data.mul_(2).sum())(p["w"]), "changed w in place"),
+        (lambda p, x: setattr(p["w"], "data", x), "changed the .data"),
         (lambda p, x: fz.psum(p["w"].sum(), "model"), "'model' is not an axis"),
     ],
 )

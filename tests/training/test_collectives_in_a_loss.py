@@ -1,6 +1,6 @@
 import pytest
 import torch
-import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fzero as fz
 from tests.support import models, reference
@@ -16,16 +16,6 @@ def check(loss_fn, plain, params, batch, mesh, **options):
         _, metrics, grads = trainer.gradients(trainer.init(params), batch)
         assert_close((metrics.loss, fz.unshard(grads)), (loss, expected))
         assert_close(metrics.grad_norm, torch.nn.utils.get_total_norm(expected.values()).item())
-
-
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_c8_a_contrastive_loss_on_gathered_features(stage, ranks):
-    def loss_fn(params, batch, gather=lambda x: fz.all_gather(x, "data")):
-        queries, keys = (models.forward(params, batch[side]) for side in "xy")
-        return F.cross_entropy(queries @ gather(keys).T, batch["row"])
-
-    batch = models.regression(12) | {"row": torch.arange(12)}
-    check(loss_fn, lambda p, b: loss_fn(p, b, lambda x: x), models.mlp(), batch, shared_mesh(data=ranks), stage=stage)
 
 
 @pytest.mark.parametrize("vary", [lambda x: x, lambda x: fz.pvary(x, "data")], ids=["bare", "pvary"])
@@ -69,9 +59,22 @@ def test_a_leaf_stays_split_along_the_users_axis(stage, wrap):
         (tensor_parallel(enter=lambda h: h), r"stem is shared along 'model'.*fz.pvary"),
         (tensor_parallel(leave=lambda h: h), r"varies along 'model'.*fz.psum"),
         (tensor_parallel(leave=lambda h: fz.all_gather(h[None], "model").sum(0)), r"varies along 'model'.*fz.psum"),
+        (tensor_parallel(leave=lambda h: checkpoint(torch.sin, h, use_reentrant=True)), "varies along 'model'"),
     ],
 )
 def test_a_missing_collective_along_the_users_axis_raises(loss_fn, message):
     trainer = fz.zero(loss_fn, fz.optim.sgd(), shared_mesh(data=2, model=2), specs=SPLIT)
     with pytest.raises(fz.UsageError, match=message):
         trainer.step(trainer.init(split_params()), models.regression())
+
+
+@pytest.mark.parametrize(("leak", "message"), [("aux", "aux on rank 1 differs"), ("buffer", "buffer seen differs")])
+def test_nothing_that_varies_along_the_users_axis_passes_for_shared(leak, message):
+    def loss_fn(params, batch):
+        norm = params["up"].detach().norm()
+        params["seen"].copy_(norm * (leak == "buffer"))
+        return fz.Loss(tensor_parallel()(params, batch), aux=norm * (leak == "aux"))
+
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), shared_mesh(data=2, model=2), specs=SPLIT | {"seen": fz.P()})
+    with pytest.raises(fz.MismatchError, match=message):
+        trainer.step(trainer.init(split_params() | {"seen": torch.nn.Buffer(torch.zeros(()))}), models.regression())

@@ -1,5 +1,6 @@
 import collections
 import copy
+import dataclasses
 import math
 
 import numpy as np
@@ -149,10 +150,38 @@ def test_what_a_batch_may_hold_and_how_aux_is_joined(mesh):
         assert_equal(aux["rows"], torch.arange(7.0) * 2)
 
 
+def test_containers_keep_their_attributes_and_consts_are_copies(mesh):
+    @dataclasses.dataclass
+    class Config:
+        temperature: float
+        scale = 1.0
+
+        def __post_init__(self):
+            self.scale = 1 / self.temperature
+
+    class Columns(dict):
+        def __init__(self, **columns):
+            super().__init__(**columns)
+
+    def loss_fn(w, batch, config, const):
+        return w.mean() * batch["x"].mean() * batch.factor * config.scale * const.mul_(2)
+
+    (batch := Columns(x=torch.ones(6))).factor = 3
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, microbatches=2)
+    assert trainer.step(trainer.init(torch.ones(3)), batch, Config(0.25), torch.ones(()))[1].loss == 24
+
+
+def test_autocast_around_a_call_reaches_the_ranks(mesh):
+    w = fz.shard(torch.ones(3, 3, dtype=torch.float32), fz.P("data"), mesh)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fz.evaluate(lambda w, x: w @ w)(w, torch.ones(1)).dtype == torch.bfloat16
+    assert fz.evaluate(lambda w, x: w @ w)(w, torch.ones(1)).dtype == torch.float32
+
+
 def test_buffers_are_read_back_and_averaged(mesh, stage):
     def loss_fn(params, x):
         params["seen"] += x.mean()
-        params["calls"] += 1
+        params["calls"] = params["calls"] + 1
         return params["w"].sum()
 
     params = {"w": torch.ones(3), "seen": nn.Buffer(torch.zeros(2)), "calls": nn.Buffer(torch.tensor(0))}

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -150,6 +151,8 @@ USES = {
     "casts": lambda w: w.to(torch.complex128).abs() + w.double().contiguous(),
     "a view as bits": lambda w: w * (w.detach().view(torch.int64) > 0),
     "host values": lambda w: w * w.tolist()[1][2] * w[0, 0].item() * w.detach().numpy().sum() * float(w.data[1, 1]),
+    "text and dlpack": lambda w: w * float(f"{w[0, 0]:.3f}") * np.from_dlpack(w.detach()).sum(),
+    "compiled": lambda w: torch.compile(lambda w: (w @ w).tanh(), backend="aot_eager")(w),
     "copies": lambda w: w * copy.deepcopy(w).detach() + torch.zeros_like(w).add_(w) + w.new_ones(4),
     "linear algebra": lambda w: torch.linalg.inv(w + 4 * torch.eye(4)) + torch.einsum("ij,kj->ik", w, w),
     "convolution": lambda w: F.conv1d(torch.ones(1, 2, 5), w.view(4, 2, 2), w[0]),
@@ -169,7 +172,7 @@ def test_a_placeholder_acts_as_its_tensor(mesh, use):
 
 def test_inside_gathered_weights_have_memory_and_outside_the_error_says_so(mesh):
     params = fz.shard({"w": torch.ones(3)}, fz.P("data"), mesh)
-    assert fz.evaluate(fz.gathered(lambda p, x: type(p["w"]) is torch.Tensor))(params, torch.ones(3)) == 1
+    assert fz.evaluate(fz.gathered(lambda p, x: p["w"].data_ptr() > 0))(params, torch.ones(3)) == 1
     with pytest.raises(fz.UsageError, match=r"w is sharded here.*fz.gathered"):
         fz.evaluate(lambda p, x: p["w"].data_ptr())(params, torch.ones(3))
 

@@ -54,7 +54,9 @@ def test_c3_a_replicated_leaf_counts_once_in_the_norm(stage, axes):
     assert_close(fz.unshard(state.params), {k: params[k] - grads[k] * norm / 10 / (norm + 1e-6) for k in params})
 
 
-@pytest.mark.parametrize("frozen", ["base", ["ba*"], lambda path, leaf: leaf.shape == (4, 4), None])
+@pytest.mark.parametrize(
+    "frozen", ["base", ["ba*"], lambda path, leaf: leaf.size(0) == leaf.size(1) and leaf.requires_grad, None]
+)
 def test_c6_a_frozen_base_with_an_adapter(mesh, stage, frozen):
     base = torch.randn(4, 4)
     params = {"a": torch.randn(4, 2), "b": torch.randn(2, 4)}

@@ -47,6 +47,11 @@ def test_b4_decoding_stops_at_another_length_on_each_rank(mesh):
         fz.evaluate(decode)(sharded, lengths)
 
 
+def test_lists_of_predictions_are_concatenated(mesh):
+    w = fz.shard(torch.tensor(2), fz.P(), mesh)
+    assert fz.evaluate(lambda w, x: (w * x).tolist())(w, torch.arange(6)) == [0, 2, 4, 6, 8, 10]
+
+
 def test_changes_to_buffers_are_dropped(mesh):
     params = fz.shard({"count": nn.Buffer(torch.zeros(3))}, fz.P("data"), mesh)
     assert fz.evaluate(lambda p, x: p["count"].add_(1).mean(), microbatches=2)(params, torch.ones(6)) == 1

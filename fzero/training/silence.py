@@ -1,0 +1,88 @@
+"""Silence is a fault too: training that runs on and learns nothing gets a warning, once for each cause."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fzero.errors import TrainingWarning
+from fzero.training.totals import Totals
+from fzero.tree import Flat
+
+SKIPS_IN_A_ROW = 5
+STEPS_WITHOUT_GRADIENT = 20  # an expert, or an adapter that starts at zero, may rightly wait a few
+_NAMES_SHOWN = 20
+
+
+class Signs(NamedTuple):
+    """What one gradient showed. It is the same on all ranks."""
+
+    zero: list[str]
+    not_finite: list[str]
+    why_all_zero: str  # empty unless it was
+    outsiders: list[str]  # parameters that the loss used, and that are not in params
+
+
+def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
+    zero = [params.names[position] for position, norm in totals.norms.items() if norm == 0]
+    not_finite = [params.names[position] for position, norm in totals.norms.items() if not math.isfinite(norm)]
+    if not totals.norms:
+        why = f"every leaf is frozen ({_listed(params.names)}). Check frozen=, requires_grad and the dtypes"
+    elif len(zero) < len(totals.norms):
+        why = ""
+    elif has_loss and not totals.weight:
+        why = "the batch had no rows, or every piece had weight 0. Check the data and its mask"
+    elif has_loss and not totals.reached:
+        why = "the loss is detached from params. Look for .detach(), .item() or torch.no_grad() in the loss_fn"
+    else:
+        why = "nothing that trains affects the loss. Compute it from the params that the loss_fn is given"
+    return Signs(zero, not_finite, why, sorted(set(outsiders)))
+
+
+class Silence:
+    """A trainer's memory of what it has seen. It affects no result."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._skips = self._steps = 0
+        self._never: list[str] | None = None
+
+    def note_gradient(self, signs: Signs) -> None:
+        if signs.outsiders:
+            self._warn(
+                "outsiders",
+                f"The loss uses parameters from outside params, which get no gradient: {_listed(signs.outsiders)}. "
+                "Call apply(params, ...) and not the module itself. If they are meant to stay fixed, detach them.",
+            )
+        if why := signs.why_all_zero:
+            leaves = f" The leaves are {_listed(signs.zero)}." if signs.zero else ""
+            self._warn(why, f"The gradient is all zero: {why}.{leaves}")
+        elif not signs.not_finite:
+            zero = set(signs.zero)
+            self._never = signs.zero if self._never is None else [name for name in self._never if name in zero]
+            self._steps += 1
+            if self._never and self._steps >= STEPS_WITHOUT_GRADIENT:
+                self._warn(
+                    "never",
+                    f"These leaves have had no gradient in {self._steps} steps: {_listed(self._never)}. "
+                    "Use them in the loss, or name them in frozen= so that weight decay leaves them alone.",
+                )
+
+    def note_update(self, signs: Signs, skipped: bool) -> None:
+        self._skips = self._skips + 1 if skipped else 0
+        if self._skips >= SKIPS_IN_A_ROW:
+            self._warn(
+                "skips",
+                f"The last {self._skips} steps were skipped, because the gradient was not finite in "
+                f"{_listed(signs.not_finite) or 'its norm'}. Check the data for NaN and infinity, and lower the rate.",
+            )
+
+    def _warn(self, cause: str, message: str) -> None:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(message, TrainingWarning, stacklevel=4)
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
