@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,11 +23,13 @@ from torch.distributed.fsdp import fully_shard
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
+from fzero.ranks.mesh import run
 
 Step = Callable[[Tensor], float]  # from this rank's rows to a loss, whose mean over the ranks is the step's
 
 LR, CLIP, VOCABULARY, WARM_UP = 3e-4, 1.0, 4096, 3
 LOSS_TOLERANCE = 1e-4
+UNCHECKED = "fzero stage 3, no headers"
 
 
 def torch_step(model: nn.Module) -> Step:
@@ -72,6 +75,17 @@ def fzero(model: GPT, mesh: fz.Mesh, stage: int) -> Step:
     return step
 
 
+def without_headers(step: Step, mesh: fz.Mesh) -> Step:
+    """`step` with each rank assuming that the others agree, as they do here. This shows what agreement costs."""
+    transport = run(mesh, "the benchmark", lambda rank: rank.transport)
+
+    def unchecked(rows: Tensor) -> float:
+        with mock.patch.object(transport, "maximum_of_headers", lambda header: header):
+            return step(rows)
+
+    return unchecked
+
+
 def timed(step: Step, rows: Tensor) -> tuple[float, float]:
     """The seconds and the loss of one step."""
     dist.all_reduce(torch.zeros(1))
@@ -91,7 +105,8 @@ def race(arguments: argparse.Namespace) -> None:
     torch.manual_seed(0)
     model = GPT(VOCABULARY, arguments.tokens, arguments.width, arguments.layers, heads=8).to(device)
     engines = {"DDP": ddp(copy.deepcopy(model)), "FSDP2": fsdp2(copy.deepcopy(model), device)}
-    engines |= {f"fzero stage {stage}": fzero(model, mesh, stage) for stage in arguments.stages}
+    engines |= {f"fzero stage {stage}": fzero(model, mesh, stage) for stage in sorted({*arguments.stages, 3})}
+    engines[UNCHECKED] = without_headers(fzero(model, mesh, 3), mesh)
 
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in engines}
     names = list(engines)
@@ -118,9 +133,12 @@ def report(results: dict[str, list[tuple[float, float]]]) -> None:
             f"| {name} | {1000 * statistics.median(own):.0f} | {middle:.2f} ({low:.2f} to {high:.2f}) "
             f"| {statistics.median(over['DDP']):.2f} | {results[name][-1][1]:.5f} |"
         )
+    added = [100 * (a / b - 1) for a, b in zip(times["fzero stage 3"], times[UNCHECKED], strict=True)]
+    low, middle, high = statistics.quantiles(added, n=4)
+    print(f"\nAgreement adds {middle:.1f}% to a stage 3 step (quartiles {low:.1f} to {high:.1f})")
     losses = torch.tensor([[loss for _, loss in steps] for steps in results.values()], dtype=torch.float64)
     gap = (losses - losses[0]).abs().max().item()
-    print(f"\nLargest difference from DDP's loss at any step: {gap:.1e}")
+    print(f"Largest difference from DDP's loss at any step: {gap:.1e}")
     if not gap <= LOSS_TOLERANCE:
         sys.exit("The engines' losses differ, so their times cannot be compared.")
 
@@ -129,7 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, default in {"ranks": 2, "steps": 20, "layers": 8, "width": 512, "tokens": 128}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3")
+    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3; 3 always runs")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
     if arguments.steps < 2:

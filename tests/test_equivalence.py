@@ -16,6 +16,8 @@ from tests.support import programs, reference, strategies, strict_backend
 from tests.support.checks import assert_equal
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
 
+pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
+
 STEPS = 3
 # On any leaf, relative to the largest magnitude involved (and to 1). The coarsest dtype that trains sets it.
 BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
@@ -42,6 +44,7 @@ class Case(NamedTuple):
     nest: object
     layers: list
     masked: bool
+    local: bool
     rows: list
     default_specs: bool
     optimizer: str
@@ -81,6 +84,7 @@ def cases(draw, dtypes):
         nest=nest,
         layers=draw(st.lists(layer, min_size=1, max_size=5)),
         masked=draw(st.booleans()),
+        local=draw(st.booleans()),
         rows=draw(st.lists(st.sampled_from([7, 12, 5, 3, 2, 1, 13, 0]), min_size=STEPS, max_size=STEPS)),
         default_specs=draw(st.booleans()),
         optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
@@ -106,7 +110,7 @@ def make_batch(case, rows, step):
         "x": torch.randn(rows, programs.WIDTH, generator=generator),
         "y": torch.randn(rows, programs.WIDTH, generator=generator),
         "mask": torch.randint(3, (rows,), generator=generator),
-        "route": torch.randint(2, (rows, len(case.layers)), generator=generator),
+        "route": torch.randint(3, (rows, len(case.layers)), generator=generator),
     }
 
 
@@ -161,6 +165,8 @@ def check_case(case):
             value.grad = grad
         norm = math.sqrt(sum(value.grad.double().square().sum() for value in trained))
 
+        if case.local:
+            batch = fz.local({k: x.tensor_split(mesh.process_count)[mesh.process_index] for k, x in batch.items()})
         grads = fz.unshard(trainer.gradients(state, batch)[2])
         state, metrics = trainer.step(state, batch)
         assert_near(metrics.loss, loss.item(), loss.item())

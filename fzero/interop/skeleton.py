@@ -168,7 +168,7 @@ def _opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
 
 def _partial(old: functools.partial[Any], held: list[Any]) -> functools.partial[Any]:
     positional = 1 + len(old.args)
-    return functools.partial(*held[:positional], **dict(zip(old.keywords, held[positional:], strict=True)))
+    return functools.partial(held[0], *held[1:positional], **dict(zip(old.keywords, held[positional:], strict=True)))
 
 
 def _handle(number: int, tables: list[Any]) -> RemovableHandle:

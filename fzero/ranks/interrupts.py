@@ -4,6 +4,7 @@ In the user's code it is a failure like any other: all ranks hear of it, and the
 """
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -20,6 +21,7 @@ PATIENCE_SECONDS = 10.0
 _REDELIVERY_SECONDS = 0.05
 
 _since: float | None = None
+_owed: list[None] = []  # a Ctrl-C that came too late to stop its call; whoever pops it delivers it
 
 
 class Interrupted(KeyboardInterrupt):
@@ -66,6 +68,7 @@ def held() -> Iterator[None]:
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
+    _deliver(signal.raise_signal)
     signal.signal(signal.SIGINT, note)
     try:
         yield
@@ -74,13 +77,21 @@ def held() -> Iterator[None]:
             raise KeyboardInterrupt from (error if isinstance(error, MeshError) else None)
         raise
     else:
-        if pending():  # too late to stop the call, whose result may be the only state left
-            again = threading.Timer(_REDELIVERY_SECONDS, os.kill, [os.getpid(), signal.SIGINT])
+        # The result may be the only state left, so it is returned. The next call, or else a timer, then raises.
+        if pending():
+            _owed[:] = [None]
+            again = threading.Timer(_REDELIVERY_SECONDS, _deliver, [functools.partial(os.kill, os.getpid())])
             again.daemon = True
             again.start()
     finally:
         forget()
         signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _deliver(send: Callable[[int], None]) -> None:
+    with contextlib.suppress(IndexError):
+        _owed.pop()
+        send(signal.SIGINT)
 
 
 def _in_users_code(frame: FrameType | None) -> bool:

@@ -2,7 +2,7 @@
 
 The kernel closes a dead process's sockets, and keeps a slow one's open. A heartbeat could not tell the two apart,
 since a long call that holds the GIL silences it; and a store would die with the rank that hosts it.
-Ranks whose numbers differ by a power of two are linked, so news goes around any few that are stuck.
+Ranks that are a power of two apart, in a ring, are linked, so news goes around a few that are stuck.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ class News(NamedTuple):
 
 
 def neighbours(rank: int, size: int) -> list[int]:
-    steps = [2**power for power in range(size.bit_length())]
-    return [peer for step in steps for peer in (rank - step, rank + step) if 0 <= peer < size]
+    steps = [2**power for power in range((size - 1).bit_length())]
+    return sorted({peer % size for step in steps for peer in (rank - step, rank + step)})
 
 
 class Lifelines:

@@ -23,7 +23,7 @@ def test_a_mesh_takes_all_processes():
 
 
 @pytest.mark.parametrize("first_rows", [0, 1, 5])
-def test_local_batches_of_any_sizes(mesh, stage, first_rows):
+def test_b5_local_batches_of_any_sizes(mesh, stage, first_rows):
     sizes = [first_rows, *range(2, LAUNCHED + 1)]
     params, batch = models.mlp(), models.regression(sum(sizes))
     own = {name: column.split(sizes)[mesh.process_index] for name, column in batch.items()}
@@ -66,3 +66,48 @@ def test_a_step_leaves_the_programs_tensors_alone(mesh):
     )
     trainer.step(trainer.init(w := torch.ones(4)), x := torch.ones(4, 4))
     assert_equal((outside.grad, w, x, torch.get_rng_state()), (None, torch.ones(4), torch.ones(4, 4), rng))
+
+
+def test_each_process_has_its_own_number_of_microbatches(mesh, stage):
+    params, batch = models.mlp(), models.regression(11)
+    trainer = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage, microbatches=1 + 2 * mesh.process_index)
+    for _ in range(2):
+        _, metrics, grads = trainer.gradients(trainer.init(params), batch)
+        assert_close((metrics.loss, fz.unshard(grads)), reference.mean_loss_and_gradients(models.mse, params, batch, 1))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda odd: {"optimizer": fz.optim.adamw(0.1 + odd)}, "lr=0.1.*\n.*lr=1.1"),
+        (lambda odd: {"optimizer": fz.optim.sgd(lambda count: 0.1 + odd)}, "lr=0.1.*\n.*lr=1.1"),
+        (lambda odd: {"clip_norm": 1 + odd}, "clip_norm=1.*\n.*clip_norm=2"),
+        (lambda odd: {"seed": int(odd)}, "seed 0.*\n.*seed 1"),
+        (lambda odd: {"stage": 2 + odd}, "stage 2.*\n.*stage 3"),
+    ],
+)
+def test_processes_with_different_hyperparameters(mesh, options, message):
+    own = {"optimizer": fz.optim.sgd()} | options(mesh.process_index == 1)
+    trainer = fz.zero(models.mse, mesh=mesh, donate=True, **own)
+    state = trainer.init(params := models.mlp())
+    with pytest.raises(fz.MismatchError, match=message):
+        trainer.step(state, models.regression())
+    assert_equal(fz.unshard(state.params), params)
+
+
+def test_b5_a_rank_that_leaves_the_loop_for_another_call(mesh):
+    trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
+    state = trainer.init(models.mlp())
+    with pytest.raises(fz.MismatchError, match=r"rank 1: fz.evaluate"):
+        for _ in range(1 if mesh.process_index == 1 else 2):
+            state, _ = trainer.step(state, fz.local(models.regression()))
+        fz.evaluate(models.mse)(state.params, fz.local(models.regression()))
+
+
+def test_a4_random_states_are_never_shared(mesh):
+    torch.manual_seed(mesh.process_index)
+    before = torch.get_rng_state()
+    with fz.Mesh(device="cpu") as fresh:
+        trainer = fz.zero(lambda w, x: (w * torch.rand(3)).sum(), fz.optim.sgd(), fresh)
+        trainer.step(trainer.init(torch.ones(3)), torch.ones(4))
+    assert_equal(torch.get_rng_state(), before)

@@ -7,9 +7,9 @@ import pytest
 from tests.support.processes import ROOT, output_of, python
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.long)])
-def test_the_equivalence_property_and_the_launched_tests_under_torchrun(ranks):
-    tests = ["tests/launched", "tests/test_equivalence.py::test_training_equals_unsharded_in_float64"]
+@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))])
+def test_the_equivalence_property_and_the_field_cases_under_torchrun(ranks):
+    tests = ["tests/launched", "tests/cases", "tests/test_equivalence.py::test_training_equals_unsharded_in_float64"]
     output = output_of(python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *tests, ranks=ranks, cwd=ROOT))
     assert len(re.findall(r"\d+ passed", output)) == ranks
 

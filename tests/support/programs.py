@@ -66,14 +66,14 @@ class Layer(NamedTuple):
     kind: str
     paths: list
     wrapper: str
-    optional: bool  # taken only by the pieces whose first row says so
+    routed: bool  # each piece then takes it 0, 1 or 2 times, as its first row says
 
 
 def loss_and_weight(layers, masked, wrap, params, batch):
     """`wrap(name, f)` may add gathering or recomputation, and must not change the result."""
     h = batch["x"].clone().requires_grad_()  # a reentrant checkpoint needs an input with a gradient
-    for number, (kind, paths, wrapper, optional) in enumerate(layers):
-        if not optional or batch["route"][0, number]:
+    for number, (kind, paths, wrapper, routed) in enumerate(layers):
+        for _ in range(batch["route"][0, number] if routed else 1):
             h = wrap(wrapper, lambda weights, h, kind=kind: layer(kind, weights, h))([at(params, p) for p in paths], h)
     errors = (h - batch["y"]).square().sum(1)
     if masked:  # NaN if all rows are masked

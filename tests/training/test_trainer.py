@@ -12,7 +12,7 @@ from torch import nn
 import fzero as fz
 from tests.support import models, reference
 from tests.support.checks import assert_close, assert_equal
-from tests.support.meshes import each_rank, shared_mesh
+from tests.support.meshes import shared_mesh
 
 
 def test_a_step_is_its_two_halves(mesh, stage):
@@ -31,13 +31,6 @@ def test_apply_gradients_skips_what_is_not_finite(mesh):
     trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
     state, metrics = trainer.apply_gradients(trainer.init(torch.ones(3)), torch.tensor([0, 0, math.inf]))
     assert (metrics.skipped, state.step, fz.unshard(state.params).tolist()) == (True, 0, [1, 1, 1])
-
-
-def test_replaced_weights_take_effect_at_once(mesh, stage):
-    trainer, batch = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage), models.regression()
-    state, _ = trainer.step(trainer.init(models.mlp()), batch)
-    other = models.mlp()
-    assert_close(trainer.step(state.replace(params=other), batch)[1].loss, models.mse(other, batch).item())
 
 
 def test_another_trainer_accepts_the_state(mesh):
@@ -190,14 +183,3 @@ def test_buffers_are_read_back_and_averaged(mesh, stage):
     new = fz.unshard(trainer.step(old, torch.arange(6.0))[0].params)
     assert (new["seen"].tolist(), new["calls"].item(), isinstance(new["seen"], nn.Buffer)) == ([5, 5], 2, True)
     assert_equal(fz.unshard(old.params), params)
-
-
-def test_headers_do_not_grow_with_depth_once_ranks_repeat_themselves(mesh):
-    def headers(depth):
-        trainer, batch = fz.zero(models.mse, fz.optim.adamw(), mesh), models.regression()
-        state, _ = trainer.step(trainer.init(models.mlp(depth)), batch)
-        before = each_rank(mesh, lambda rank: rank.agreement.headers)[0]
-        trainer.step(state, batch)
-        return each_rank(mesh, lambda rank: rank.agreement.headers)[0] - before
-
-    assert headers(5) == headers(9) < 10

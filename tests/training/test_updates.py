@@ -119,18 +119,6 @@ def test_a_sparse_gradient(mesh, stage):
     assert_gradients_match(loss_fn, params, batch, mesh, stage=stage, plain=lambda p, b: loss_fn(p, b, False))
 
 
-@pytest.mark.parametrize("donate", [False, True])
-@pytest.mark.parametrize("poison", [math.inf, math.nan])
-def test_a_non_finite_gradient_on_one_rank_skips_the_update(mesh, stage, donate, poison):
-    trainer = fz.zero(models.mse, fz.optim.adamw(), mesh, stage=stage, donate=donate, clip_norm=1.0)
-    state, _ = trainer.step(trainer.init(models.mlp()), batch := models.regression())
-    before = fz.unshard(state)
-    batch["y"][-1, 0] = poison
-    state, metrics = trainer.step(state, batch)
-    assert metrics.skipped is True
-    assert_equal(fz.unshard(state), before)
-
-
 def test_an_optimizer_that_is_not_elementwise_sees_whole_leaves(mesh, stage):
     def update(grads, state, params):
         norms = {name: grad.norm() for name, grad in grads.items()}

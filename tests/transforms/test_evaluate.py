@@ -4,7 +4,7 @@ from torch import nn
 
 import fzero as fz
 from tests.support import models
-from tests.support.checks import assert_close, assert_equal
+from tests.support.checks import assert_close
 
 
 @pytest.mark.parametrize("rows", [1, 7])
@@ -28,23 +28,6 @@ def test_a_loss_keeps_its_summed_weight(mesh):
     x = torch.tensor([[1.0, 0], [0, 0], [3, 5]])
     result = fz.evaluate(fn)(fz.shard(torch.tensor(2.0), fz.P(), mesh), x)
     assert_close(tuple(result), (torch.tensor(6.0), torch.tensor(3.0), {"rows": x}))
-
-
-def test_b4_decoding_stops_at_another_length_on_each_rank(mesh):
-    def decode(params, lengths):
-        h, tokens = torch.ones(1, 4), []
-        for _ in range(lengths.item()):
-            h = models.forward(params, h.roll(1))
-            tokens.append(h.argmax(1))
-        return torch.stack(tokens, 1)
-
-    params, lengths = models.mlp(), torch.tensor([2, 5, 3])
-    sharded = fz.shard(params, fz.P("data"), mesh)
-    expected = nn.utils.rnn.pad_sequence([decode(params, n)[0] for n in lengths], batch_first=True, padding_value=-1)
-    for _ in range(2):
-        assert_equal(fz.evaluate(decode, pad_value=-1)(sharded, lengths), expected)
-    with pytest.raises(fz.UsageError, match=r"ragged.*pad_value="):
-        fz.evaluate(decode)(sharded, lengths)
 
 
 def test_lists_of_predictions_are_concatenated(mesh):

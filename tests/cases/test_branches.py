@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fzero as fz
@@ -12,8 +13,7 @@ from fzero.ranks.mesh import run
 from fzero.spmd import moves
 from fzero.training import gradients
 from tests.support import models, reference
-from tests.support.checks import assert_close, assert_gradients_match
-from tests.support.meshes import shared_mesh
+from tests.support.checks import assert_close, assert_equal, assert_gradients_match
 
 HIDDEN = (2, 5, 9)
 
@@ -42,14 +42,13 @@ def check_experts(mesh, stage, steps):
         params = after
 
 
-def test_a1_experts_of_unequal_size(stage):
-    check_experts(shared_mesh(data=2), stage, steps=200 if stage == 3 else 20)
+def test_a1_experts_of_unequal_size(mesh, stage):
+    check_experts(mesh, stage, steps=12)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_a1_for_200_steps_at_every_stage(ranks, stage):
-    check_experts(shared_mesh(data=ranks), stage, steps=200)
+def test_a1_for_200_steps(any_mesh, stage):
+    check_experts(any_mesh, stage, steps=200)
 
 
 @pytest.fixture(params=[1, 100, None], ids="bucket={}".format)
@@ -98,22 +97,44 @@ def test_each_piece_has_its_own_depth(mesh, stage):
     assert_gradients_match(loss_fn, models.mlp(3), batch, mesh, stage=stage, microbatches=2)
 
 
-@pytest.mark.parametrize("where", ["forward", "backward"])
-def test_one_rank_raises_and_even_a_donated_state_survives(mesh, stage, where):
-    def refuse(*_):
-        raise KeyError("no such token")
+def test_b3_only_rank_0_has_the_input_of_an_optional_encoder(any_mesh, stage):
+    def loss_fn(params, batch):
+        h = batch["x"]
+        if batch["has_image"].any():
+            h = h + fz.gathered(models.layer)(params["w1"], params["b1"], batch["y"])
+        return models.layer(params["w0"], params["b0"], h).square().mean()
 
-    def loss_fn(params, batch, fail):
-        h = models.layer(params["w0"], params["b0"], batch["x"])
-        if fail and fz.axis_index("data") == 1:
-            refuse() if where == "forward" else h.register_hook(refuse)
-        return (models.layer(params["w1"], params["b1"], h) - batch["y"]).square().mean()
+    batch = models.regression(6) | {"has_image": torch.arange(6) == 0}
+    assert_gradients_match(loss_fn, models.mlp(), batch, any_mesh, stage=stage)
 
-    params, batch = models.mlp(), models.regression()
-    trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, donate=True)
+
+def test_b4_decoding_stops_at_another_length_on_each_rank_and_training_goes_on(mesh, stage):
+    def decode(params, lengths):
+        h, tokens = torch.ones(1, 4), []
+        for _ in range(lengths.item()):
+            h = models.forward(params, h.roll(1))
+            tokens.append(h.argmax(1))
+        return torch.stack(tokens, 1)
+
+    params, lengths, batch = models.mlp(), torch.tensor([2, 5, 3, 1])[: mesh.size], models.regression()
+    trainer = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage)
     state = trainer.init(params)
-    trainer.gradients(state, batch, False)  # the next call then fails inside a window
-    with pytest.raises(fz.RankError, match=r'(?s)On rank 1: .*test_control_flow.py.*raise KeyError\("no such token"\)'):
-        trainer.step(state, batch, True)
-    _, expected = reference.mean_loss_and_gradients(models.mse, params, batch, mesh.size)
-    assert_close(fz.unshard(trainer.gradients(state, batch, False)[2]), expected)
+    expected = nn.utils.rnn.pad_sequence([decode(params, n)[0] for n in lengths], batch_first=True, padding_value=-1)
+    for _ in range(2):
+        assert_equal(fz.evaluate(decode, pad_value=-1)(state.params, lengths), expected)
+    with pytest.raises(fz.UsageError, match=r"ragged.*pad_value="):
+        fz.evaluate(decode)(state.params, lengths)
+    _, grads = reference.mean_loss_and_gradients(models.mse, params, batch, 1)
+    assert_close(fz.unshard(trainer.gradients(state, batch)[2]), grads)
+
+
+def test_c8_a_contrastive_loss_on_gathered_features(any_mesh, stage):
+    def loss_fn(params, batch, gather=lambda x: fz.all_gather(x, "data")):
+        queries, keys = (models.forward(params, batch[side]) for side in "xy")
+        return F.cross_entropy(queries @ gather(keys).T, batch["row"])
+
+    params, batch = models.mlp(), models.regression(12) | {"row": torch.arange(12)}
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), any_mesh, stage=stage)
+    _, metrics, grads = trainer.gradients(trainer.init(params), batch)
+    expected = reference.mean_loss_and_gradients(lambda p, b: loss_fn(p, b, lambda x: x), params, batch, ranks=1)
+    assert_close((metrics.loss, fz.unshard(grads)), expected)

@@ -1,0 +1,228 @@
+"""Random programs, each with one fault at a random rank and point: `python -m tests.faults.harness 1000`.
+
+A run passes if every surviving rank ends with the reference result or with the right error, in time.
+"""
+
+import collections
+import ctypes
+import os
+import random
+import re
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import fzero as fz
+from fzero.ranks.rank import running_rank
+from tests.support import models, reference
+from tests.support.checks import assert_close
+from tests.support.launcher import NO_ANSWER, launch
+from tests.support.processes import survivors
+
+STEPS, RATE, TIMEOUT = 3, 0.1, 2.0
+FAULTS = {"none": 1, "slow": 2, "raise": 5, "mismatch": 4, "interrupt": 2, "kill": 4, "stall": 2}
+
+
+class Scenario(NamedTuple):
+    seed: int
+    launched: bool
+    axes: dict
+    options: dict
+    depth: int
+    branches: bool
+    collective: bool
+    fault: str
+    manner: int  # which of the ways to commit it
+    victim: int
+    step: int
+    point: str
+    layer: int
+
+    @property
+    def ranks(self):
+        return self.axes.get("replica", 1) * self.axes["data"]
+
+
+def draw(seed):
+    pick = random.Random(seed)
+    axes = pick.choice([{"data": 2}, {"data": 3}, {"data": 4}, {"replica": 2, "data": 2}])
+    options = {
+        "stage": pick.choice([0, 1, 2, 3, 3, 3]),
+        "microbatches": pick.randint(1, 2),
+        "donate": pick.random() < 0.5,
+    }
+    deck = [(fault, launched) for fault, count in FAULTS.items() for launched in (False, True) for _ in range(count)]
+    (fault, launched), depth = deck[seed % len(deck)], pick.randint(1, 4)
+    points = ["forward", "backward", "optimizer", *(["transport"] if fault in ("slow", "kill", "stall") else [])]
+    return Scenario(
+        *(seed, launched, axes, options, depth, pick.random() < 0.5, pick.random() < 0.5, fault),
+        manner=pick.randrange(3),
+        victim=pick.randrange(axes.get("replica", 1) * axes["data"]),
+        step=pick.randrange(STEPS),
+        point=pick.choice(points),
+        layer=pick.randrange(depth),
+    )
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def commit(scenario, clock):
+    """The fault itself, on the victim. `clock` is a file whose time says when."""
+    Path(clock).touch()
+    axes = tuple(scenario.axes)
+    ways = {
+        "none": [lambda: None],
+        "slow": [lambda: time.sleep(0.3), lambda: hold_the_gil(0.3)],
+        "raise": [lambda: 1 / 0],
+        "mismatch": [
+            lambda: fz.psum(torch.ones(2, dtype=torch.int32), axes),
+            lambda: fz.broadcast(torch.ones(2), axes),
+        ],
+        "interrupt": [lambda: (os.kill(os.getpid(), signal.SIGINT), time.sleep(0.01))],
+        "kill": [
+            lambda: os.kill(os.getpid(), signal.SIGKILL),
+            lambda: os._exit(3),
+            lambda: os.kill(os.getpid(), signal.SIGTERM),
+        ],
+        "stall": [lambda: time.sleep(600), lambda: hold_the_gil(600), lambda: os.kill(os.getpid(), signal.SIGSTOP)],
+    }[scenario.fault]
+    ways[scenario.manner % len(ways)]()
+
+
+def plain_loss(scenario, params, batch, layer=models.layer, visit=lambda number, h: None):
+    h = batch["x"].clone().requires_grad_()
+    for number in range(scenario.depth):
+        for _ in range(batch["route"][0, number] if scenario.branches else 1):
+            h = layer(params[f"w{number}"], params[f"b{number}"], h)
+        visit(number, h)
+    return (h - batch["y"]).square().mean() + params["b0"].square().sum()
+
+
+def data_of(scenario):
+    torch.manual_seed(scenario.seed)
+    batches = [models.regression(9) | {"route": torch.randint(3, (9, scenario.depth))} for _ in range(STEPS)]
+    return models.mlp(scenario.depth), batches
+
+
+def program(scenario, clock):
+    """Train, taking a failed step again. Returns the errors with their times, and the weights if there are any."""
+
+    def fire(point):
+        if point == scenario.point and running_rank("a test").index == scenario.victim and not os.path.exists(clock):
+            commit(scenario, clock)
+
+    def sabotage_transport():
+        transport, waits = running_rank("a test").transport, iter(range(99))
+
+        def wait(*args, **kwargs):
+            if next(waits, None) == scenario.layer:
+                fire("transport")
+            return type(transport)._wait(transport, *args, **kwargs)
+
+        vars(transport).setdefault("_wait", wait)
+
+    def loss_fn(params, batch, armed):
+        def visit(number, h):
+            if armed and number == scenario.layer:
+                fire("forward")
+                h.register_hook(lambda grad: fire("backward"))
+                sabotage_transport()
+            if scenario.collective:
+                assert fz.psum(torch.ones(2), tuple(scenario.axes)).tolist() == [scenario.ranks] * 2
+
+        return plain_loss(scenario, params, batch, fz.gathered(models.layer), visit)
+
+    def rate(count):
+        if count == scenario.step:
+            fire("optimizer")
+        return RATE
+
+    params, batches = data_of(scenario)
+    errors = []
+    with fz.Mesh(**scenario.axes, device="cpu", timeout=TIMEOUT if scenario.fault == "stall" else 60) as mesh:
+        pids = getattr(mesh._ranks, "pids", [])
+        trainer = fz.zero(loss_fn, fz.optim.sgd(rate), mesh, **scenario.options)
+        state = trainer.init(params)
+        while state.step < STEPS and len(errors) < 2:
+            try:
+                state, _ = trainer.step(state, batches[state.step], state.step == scenario.step)
+            except (fz.Error, KeyboardInterrupt) as error:
+                errors.append((f"{type(error).__name__}: {error}", time.time()))
+        weights = fz.unshard(state.params) if state.step == STEPS else None
+    assert survivors(pids) == []
+    return errors, weights
+
+
+def expected_weights(scenario):
+    params, batches = data_of(scenario)
+    for batch in batches:
+        _, grads = reference.mean_loss_and_gradients(
+            lambda p, b: plain_loss(scenario, p, b), params, batch, scenario.ranks, scenario.options["microbatches"]
+        )
+        params = {name: params[name] - RATE * grads[name] for name in params}
+    return params
+
+
+def check(scenario):
+    """Run one scenario, and return the longest time from its fault to an error."""
+    victim, fatal = scenario.victim, scenario.fault in ("kill", "stall")
+    with tempfile.TemporaryDirectory() as folder:
+        clock = os.path.join(folder, "clock")
+        if scenario.launched:
+            outcomes = launch(lambda number: program(scenario, clock), scenario.ranks, stuck=[victim] if fatal else [])
+        else:
+            outcomes = [program(scenario, clock)]
+        fired = os.stat(clock).st_mtime
+    pattern, earliest, latest = {
+        "raise": (rf"^RankError: On rank {victim}: Traceback.*ZeroDivisionError", 0, 2),
+        "mismatch": (rf"^MismatchError: .*\n  rank {victim}: (psum|broadcast)[^\n]*harness.py:\d+", 0, 2),
+        "interrupt": (rf"^KeyboardInterrupt|^RankError: On rank {victim}: .*Interrupted", 0, 2),
+        "kill": (rf"^MeshError: .*[Rr]ank {victim} (died|was killed|exited)", 0, 5),
+        # The others may have begun to wait a moment before the fault.
+        "stall": (rf"^MeshError: .*rank {victim} did not arrive.*waited in trainer.step", TIMEOUT / 2, TIMEOUT + 3),
+    }.get(scenario.fault, (None, 0, 0))
+    slowest = 0.0
+    assert outcomes.count(NO_ANSWER) == (fatal and scenario.launched)
+    for outcome in outcomes:
+        if outcome != NO_ANSWER:
+            assert not isinstance(outcome, BaseException), repr(outcome)
+            errors, weights = outcome
+            assert len(errors) == (2 if fatal else 1 if pattern else 0), errors
+            if errors:
+                message, when = errors[0]
+                assert re.search(pattern, message, re.DOTALL), message
+                assert earliest <= when - fired < latest, (when - fired, message)
+                slowest = max(slowest, when - fired)
+            if fatal:
+                assert "which is closed" in errors[1][0]
+            else:
+                assert_close(weights, expected_weights(scenario))
+    return slowest
+
+
+def main(count, first=0):
+    torch.set_default_dtype(torch.float64)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    delays, failures = collections.defaultdict(list), 0
+    for scenario in map(draw, range(first, first + count)):
+        try:
+            delays[scenario.fault].append(check(scenario))
+        except Exception as error:
+            failures += 1
+            print(f"FAILED {scenario}: {error!r}", flush=True)
+    print("| Fault | Runs passed | Longest time to the error |\n|---|--:|--:|")
+    print("\n".join(f"| {fault} | {len(delays[fault])} | {max(delays[fault], default=0):.2f} s |" for fault in FAULTS))
+    return failures
+
+
+if __name__ == "__main__":
+    from tests.faults import harness  # under this name, other processes can import it
+
+    sys.exit(min(1, harness.main(*map(int, sys.argv[1:]))))

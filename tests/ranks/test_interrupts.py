@@ -1,0 +1,85 @@
+"""Ctrl-C leaves a usable mesh and the last state, or a mesh that says it is closed."""
+
+import os
+import random
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+import fzero as fz
+from fzero.ranks import interrupts
+from tests.faults.harness import hold_the_gil
+from tests.support import models
+from tests.support.checks import assert_equal
+from tests.support.launcher import launch
+
+
+@pytest.fixture(autouse=True)
+def _default_handler():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def press_ctrl_c(after):
+    threading.Timer(after, os.kill, [os.getpid(), signal.SIGINT]).start()
+
+
+def spin():
+    while True:
+        pass
+
+
+def interrupted_step(mesh, stuck):
+    def loss_fn(params, batch, hangs):
+        loss = models.mse(params, batch)
+        if hangs and fz.axis_index("data") != 1:
+            stuck()
+        return loss
+
+    trainer, batch = fz.zero(loss_fn, fz.optim.adamw(), mesh, donate=True), models.regression()
+    state, _ = trainer.step(trainer.init(models.mlp()), batch, False)
+    press_ctrl_c(0.5)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(state, batch, True)
+    return trainer.step(state, batch, False)[0].step
+
+
+@pytest.mark.parametrize("stuck", [spin, lambda: time.sleep(600)], ids=["spinning", "sleeping"])
+def test_a_step_that_would_never_end_is_stopped(mesh, stuck):
+    assert interrupted_step(mesh, stuck) == 2
+    assert launch(lambda number: interrupted_step(fz.Mesh(device="cpu"), stuck), 2) == [2, 2]
+
+
+def test_a_rank_that_cannot_be_stopped_closes_the_mesh(monkeypatch):
+    def deaf():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        hold_the_gil(600)
+
+    monkeypatch.setattr(interrupts, "PATIENCE_SECONDS", 0.5)
+    with pytest.raises(fz.MeshError, match=r"which is closed.*after Ctrl-C"):
+        interrupted_step(fz.Mesh(data=2, device="cpu"), deaf)
+
+
+def test_at_any_moment_a_donated_state_survives(mesh):
+    trainer, batch = fz.zero(models.mse, fz.optim.adamw(0.1), mesh, donate=True), models.regression()
+    state, unbroken, pick = trainer.init(params := models.mlp()), trainer.init(params), random.Random(0)
+    for _ in range(40):
+        with pytest.raises(KeyboardInterrupt):
+            press_ctrl_c(0.005 + pick.random() / 20)
+            while True:
+                state, _ = trainer.step(state, batch)
+    for _ in range(state.step):
+        unbroken, _ = trainer.step(unbroken, batch)
+    assert_equal(fz.unshard(state), fz.unshard(unbroken))
+
+
+def test_the_programs_own_handler_is_left_alone(mesh):
+    seen = []
+    signal.signal(signal.SIGINT, lambda *args: seen.append("asked to stop"))
+    press_ctrl_c(0.1)
+    result = fz.shard_map(lambda: time.sleep(0.4) or torch.ones(()), mesh, in_specs=(), out_specs=fz.P())()
+    assert (seen, fz.unshard(result)) == (["asked to stop"], 1)

@@ -1,0 +1,30 @@
+import pytest
+
+import fzero as fz
+from fzero import doctor
+from fzero.ranks.mesh import run
+from tests.support.processes import output_of, python
+
+
+@pytest.mark.parametrize("ranks", [None, 3], ids=["alone", "torchrun"])
+def test_one_table_with_each_collective(ranks):
+    output = output_of(python("-m", "fzero.doctor", ranks=ranks))
+    assert all(line.startswith("|") for line in output.splitlines()) and output.count("| Check") == 1
+    assert f"Mesh(data={ranks or 2})" in output and output.count("| ok, ") == 2 + len(doctor.collectives(0, 1))
+
+
+def test_a_conflict_is_in_the_table():
+    finished = python("-m", "fzero.doctor", env={"RANK": "5", "WORLD_SIZE": "2"})
+    assert (finished.returncode, finished.stderr) == (1, "")
+    assert "FAILED: RANK is 5 and WORLD_SIZE is 2" in finished.stdout and "| Versions" in finished.stdout
+
+
+def test_a_collective_that_corrupts_data_fails():
+    def corrupted(rank):
+        broadcast = rank.transport.broadcast
+        rank.transport.broadcast = lambda x, *args: broadcast(x.mul_(2), *args)
+        return doctor.examine(rank)
+
+    with fz.Mesh(data=2, device="cpu") as mesh:
+        failed = [name for name, result in run(mesh, "a test", corrupted) if result.startswith("FAILED")]
+    assert failed == ["broadcast, 1 MiB"]
