@@ -1,8 +1,12 @@
 """ZeRO as pure functions over sharded pytrees: the unsharded result, or an error that says why."""
 
 from fzero import optim
-from fzero.errors import Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
+from fzero.checkpoint.load import export, load
+from fzero.checkpoint.save import save
+from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
 from fzero.interop.module import functional
+from fzero.interop.pretrained import from_pretrained
+from fzero.interop.publish import save_pretrained
 from fzero.ranks.mesh import Mesh
 from fzero.spmd.collectives import (
     all_gather,
@@ -16,13 +20,14 @@ from fzero.spmd.collectives import (
     pvary,
     reduce_scatter,
 )
+from fzero.spmd.local import local
 from fzero.spmd.placement import shard, unshard
 from fzero.spmd.shard_map import shard_map
 from fzero.spmd.sharded import Sharded
 from fzero.spmd.specs import P, partition
-from fzero.training.batch import local
 from fzero.training.gathered import gathered
 from fzero.training.loss import Loss
+from fzero.training.precision import Precision
 from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
@@ -30,6 +35,7 @@ from fzero.transforms.evaluate import evaluate
 from fzero.version import __version__ as __version__
 
 __all__ = [
+    "CheckpointError",
     "Error",
     "Loss",
     "Mesh",
@@ -37,6 +43,7 @@ __all__ = [
     "Metrics",
     "MismatchError",
     "P",
+    "Precision",
     "RankError",
     "Sharded",
     "State",
@@ -48,8 +55,11 @@ __all__ = [
     "axis_size",
     "broadcast",
     "evaluate",
+    "export",
+    "from_pretrained",
     "functional",
     "gathered",
+    "load",
     "local",
     "optim",
     "partition",
@@ -59,6 +69,8 @@ __all__ = [
     "pvary",
     "reduce_scatter",
     "remat",
+    "save",
+    "save_pretrained",
     "shard",
     "shard_map",
     "unshard",

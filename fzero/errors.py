@@ -25,6 +25,10 @@ class MeshError(Error):
     """The mesh could not start, has lost a rank, or is closed."""
 
 
+class CheckpointError(Error):
+    """A file is missing, damaged or foreign, or could not be written. What was stored before is untouched."""
+
+
 class TrainingWarning(UserWarning):
     """Training goes on, but some or all of the model is learning nothing."""
 

@@ -9,12 +9,15 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils._python_dispatch import TorchDispatchMode
 
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
 # As a subclass's `__torch_function__`, this leaves its operations to `__torch_dispatch__`.
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+DispatchMode = TorchDispatchMode
 
 
 def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
@@ -40,8 +43,9 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
 
 def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """The 2-norm of each tensor, in a few kernels for all."""
-    return list(torch._foreach_norm(tensors))
+    """The 2-norm of each tensor, in at least float32, and in a few kernels for all."""
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def version(tensor: Tensor) -> int:

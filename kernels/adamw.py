@@ -62,6 +62,8 @@ def update(
             from .adamw_triton import launch
 
             launch(*tensors, step)
+        elif tensors[1].dtype != tensors[0].dtype:  # one at a time, since torch needs the gradient cast
+            _torch_fused([tensors], step)
         else:
             by_torch.setdefault(tensors[0].dtype, []).append(tensors)
     for group in by_torch.values():
@@ -80,7 +82,7 @@ def _torch_fused(group: list[tuple[Tensor, ...]], step: Step) -> None:
     if step.grad_scale != 1 and dtype == torch.float32 and 1e-30 < step.grad_scale < 1e30:
         divisor = torch.full((), 1 / step.grad_scale, dtype=torch.float32, device=device)
     elif step.grad_scale != 1:  # torch's divisor is float32, and comes after any cast to 16 bits
-        grads = [grad.mul_(step.grad_scale) for grad in grads]
+        grads = [grad.to(torch.promote_types(grad.dtype, dtype)).mul_(step.grad_scale) for grad in grads]
     adam(
         params,
         [grad.to(dtype) for grad in grads],

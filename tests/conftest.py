@@ -3,14 +3,14 @@ import os
 import cloudpickle
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests.support.meshes import LAUNCHED, shared_mesh
 
 QUICK = settings(
     derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("quick", QUICK)
+settings.register_profile("quick", QUICK, phases=[Phase.generate])  # shrinking on real ranks takes minutes
 settings.register_profile("long", QUICK, max_examples=400)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 

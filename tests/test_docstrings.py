@@ -13,12 +13,12 @@ EXAMPLES = [test for name in MODULES for test in doctest.DocTestFinder().find(im
 
 
 @pytest.mark.parametrize("test", [test for test in EXAMPLES if test.examples], ids=lambda test: test.name)
-def test_example(test):
+def test_example(test, tmp_path):
     mesh = shared_mesh(data=2)
 
     def on_two_ranks(f, x):
         return fz.unshard(fz.shard_map(f, mesh, in_specs=fz.P("data"), out_specs=fz.P("data"))(x))
 
     torch.set_default_dtype(torch.float32)
-    test.globs = {"fz": fz, "torch": torch, "mesh": mesh, "on_two_ranks": on_two_ranks}
+    test.globs = {"fz": fz, "torch": torch, "mesh": mesh, "folder": tmp_path, "on_two_ranks": on_two_ranks}
     assert doctest.DocTestRunner().run(test).failed == 0

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fzero as fz
-from tests.support import programs, reference, strategies, strict_backend
+from tests.support import optimizers, programs, reference, strategies, strict_backend
 from tests.support.checks import assert_equal
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
 
@@ -27,6 +28,7 @@ OPTIMIZERS = {
     "momentum": (torch.optim.SGD, fz.optim.sgd, {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}),
     # With a smaller eps, Adam would turn the rounding of a zero gradient into a visible step.
     "adamw": (torch.optim.AdamW, fz.optim.adamw, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
+    "lamb": (optimizers.Lamb, fz.optim.lamb, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
 }
 
 
@@ -48,7 +50,8 @@ class Case(NamedTuple):
     rows: list
     default_specs: bool
     optimizer: str
-    whole_leaves: bool
+    declared: str  # how the optimizer is presented
+    resume: tuple | None  # another mesh and stage, for the last step
     options: dict
     seed: int
 
@@ -88,7 +91,8 @@ def cases(draw, dtypes):
         rows=draw(st.lists(st.sampled_from([7, 12, 5, 3, 2, 1, 13, 0]), min_size=STEPS, max_size=STEPS)),
         default_specs=draw(st.booleans()),
         optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
-        whole_leaves=draw(st.sampled_from([False, False, True])),
+        declared=draw(st.sampled_from(["as it is", "as it is", "whole", "elementwise", "partitioned"])),
+        resume=None if LAUNCHED else draw(st.none() | st.tuples(strategies.mesh_shapes, st.integers(0, 3))),
         options=options,
         seed=draw(strategies.seeds),
     )
@@ -127,10 +131,16 @@ def make_trainer(case, values):
     last_paths = {index: ".".join(map(str, path)) or "*" for path, index in programs.places(case.nest)}
     _, recipe, hyperparameters = OPTIMIZERS[case.optimizer]
     optimizer = recipe(**hyperparameters)
+    declarations = {
+        "as it is": optimizer,
+        "whole": fz.optim.Transform(optimizer.init, optimizer.update),
+        "elementwise": fz.optim.Transform(optimizer.init, optimizer.update, elementwise=optimizer.elementwise),
+        "partitioned": fz.optim.partition({True: optimizer, False: optimizer}, lambda path, leaf: leaf.numel() > 4),
+    }
     mesh = shared_mesh(case.strict, **case.axes)
     trainer = fz.zero(
         loss_fn,
-        fz.optim.Transform(optimizer.init, optimizer.update) if case.whole_leaves else optimizer,
+        declarations[case.declared],
         mesh,
         specs=None if case.default_specs else programs.build(case.nest, [leaf.spec for leaf in case.leaves]),
         frozen=[path for index, path in last_paths.items() if case.leaves[index].role == "glob"],
@@ -143,22 +153,30 @@ def initial_values(case):
     return [strategies.random_tensor(leaf.shape, leaf.dtype, case.seed + i) for i, leaf in enumerate(case.leaves)]
 
 
-def check_case(case):
+def check_case(case, cast=lambda leaf, value: value, bound=None):
     values = initial_values(case)
     mesh, trainer, state = make_trainer(case, values)
     trains = [leaf.role == "trains" for leaf in case.leaves]
     trained = [value.requires_grad_() for value, yes in zip(values, trains, strict=True) if yes]
     oracle_class, _, hyperparameters = OPTIMIZERS[case.optimizer]
     oracle = oracle_class(trained or [torch.zeros(1)], **hyperparameters)
-    bound = max((BOUNDS[value.dtype] for value in trained), default=1e-10)
-    plain_loss = functools.partial(
-        programs.loss_and_weight, case.layers, case.masked, lambda name, f: f, programs.build(case.nest, values)
-    )
+    bound = bound or max((BOUNDS[value.dtype] for value in trained), default=1e-10)
+
+    def plain_loss(piece):
+        params = programs.build(case.nest, list(map(cast, case.leaves, values)))
+        return programs.loss_and_weight(case.layers, case.masked, lambda name, f: f, params, piece)
 
     def assert_near(actual, expected, scale):
         torch.testing.assert_close(actual, expected, rtol=0, atol=bound * max(1.0, scale))
 
     for step, rows in enumerate(case.rows):
+        if case.resume and step == STEPS - 1:
+            axes, stage = case.resume
+            case = case._replace(axes=axes, default_specs=True, options=case.options | {"stage": stage})
+            mesh, trainer, like = make_trainer(case, initial_values(case))
+            with tempfile.TemporaryDirectory() as folder:
+                fz.save(folder, state)
+                state = fz.load(folder, like)
         batch = make_batch(case, rows, step)
         loss = reference.weighted_loss(plain_loss, reference.pieces(batch, mesh.size, case.options["microbatches"]))
         for value, grad in zip(trained, reference.gradients(loss, trained), strict=True):
@@ -203,9 +221,28 @@ def test_training_equals_unsharded_in_float64(case):
 @given(data=st.data())
 def test_training_stays_within_the_bound_of_other_dtypes(dtype, data):
     case = data.draw(cases([dtype, torch.float32, torch.float64]))
-    if dtype == torch.float16 and case.optimizer == "adamw":  # its second moment underflows in torch.optim too
+    if dtype == torch.float16 and case.optimizer in (
+        "adamw",
+        "lamb",
+    ):  # its second moment underflows in torch.optim too
         case = case._replace(optimizer="momentum")
     check_case(case)
+
+
+@pytest.mark.parametrize("compute", [torch.bfloat16, torch.float16], ids=str)
+@given(case=cases([torch.float32]), grads=st.booleans(), kept=st.booleans())
+def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads, kept):
+    precision = fz.Precision(
+        compute, grads=compute if grads else "fp32", keep_fp32=lambda path, leaf: kept and leaf.ndim < 2, loss_scale=16
+    )
+
+    def cast(leaf, value):
+        stays = leaf.role in ("integer", "buffer") or (kept and value.ndim < 2)
+        return value if stays else value.to(compute)
+
+    # Adam would take a full step on the rounding of a gradient that is nearly zero.
+    case = case._replace(optimizer="momentum", options=case.options | {"precision": precision})
+    check_case(case, cast, BOUNDS[compute] / 4)
 
 
 @given(cases([torch.float64, torch.float32]))

@@ -141,6 +141,16 @@ def test_detached_as_and_norms():
     assert torch_private.norms([x, torch.ones(0), torch.tensor(-2.0)]) == [5, 0, 2]
 
 
+def test_a_dispatch_mode_sees_each_operator():
+    class Doubling(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {})) * 2
+
+    with Doubling():
+        doubled = torch.ones(())
+    assert doubled == 2
+
+
 def test_uncompiled():
     inner = torch_private.uncompiled(lambda x: x + torch.compiler.is_compiling())
     assert torch.compile(lambda x: inner(x + 2 * torch.compiler.is_compiling()), backend="eager")(torch.zeros(())) == 2

@@ -8,16 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
+from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_int
 from fzero.interop import quirks
 from fzero.interop.buffers import WriteThrough
+from fzero.interop.casting import cast_inputs
+from fzero.interop.initialise import initialise_sharded
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
-from fzero.ranks.mesh import Mesh
+from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import on_a_rank, running_rank
+from fzero.spmd.layout import layout_of
 from fzero.spmd.placement import shard
-from fzero.spmd.sharded import Sharded, private_copy
-from fzero.spmd.specs import partition
+from fzero.spmd.sharded import Sharded, mark_of, private_copy
+from fzero.spmd.specs import partition, specs_for
 from fzero.training.placing import refuse_hooks
 from fzero.tree import Tree
 
@@ -29,7 +33,10 @@ def functional(
 
     `params` maps dotted names to the module's own parameters and persistent buffers; a tied weight appears
     once. With a `mesh`, they are sharded copies, placed by `specs` or else by `partition`. `apply` holds no
-    weights, and is in the module's present mode. `seed` is reserved for modules on the meta device.
+    weights, and is in the module's present mode.
+
+    With a `mesh`, whatever is on the meta device is born sharded, from each module's `reset_parameters` or from
+    transformers' initialisers. The values depend on `seed`, and not on the mesh.
 
     >>> params, apply = fz.functional(torch.nn.Linear(2, 1))
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
@@ -38,6 +45,30 @@ def functional(
     if not isinstance(module, nn.Module):
         raise UsageError(f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping.")
     require_int("seed", seed)
+    params, apply = split(module)
+    if mesh is None:
+        if specs is not None:
+            raise UsageError("specs need a mesh: use fz.functional(module, mesh, specs=...).")
+        return params, apply
+    specs = partition(params, mesh) if specs is None else specs
+    flat, constants = trees.flatten(params), apply._constants
+    layouts = {
+        flat.names[p]: layout_of(flat.leaves[p].shape, spec, grid_of(mesh))
+        for p, spec in specs_for(flat, specs, grid_of(mesh), "specs").items()
+    }
+    targets = {name: (layouts[name], mark_of(leaf)) for name, leaf in params.items() if leaf.is_meta}
+    blank = [name for name, constant in constants.items() if constant.is_meta]
+    if targets or blank:
+        outlines = {
+            name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in (params | constants).items()
+        }
+        born, made = run(mesh, "fz.functional", initialise_sharded, apply._skeleton, outlines, targets, blank, seed)
+        params |= born
+        constants |= made
+    return shard(params, specs, mesh), apply
+
+
+def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
     refuse(
         "The module has TorchScript parts, whose weights cannot be replaced",
         [name or "(root)" for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)],
@@ -54,17 +85,7 @@ def functional(
     buffers = {name: buffer for name, buffer in module.named_buffers() if id(buffer) in saved}
     constants = {name: buffer for name, buffer in module.named_buffers() if name not in buffers}
     apply = Apply(module, params, buffers, constants)
-    params |= {name: nn.Buffer(buffer.detach()) for name, buffer in buffers.items()}
-    if mesh is None:
-        if specs is not None:
-            raise UsageError("specs need a mesh: use fz.functional(module, mesh, specs=...).")
-        return params, apply
-    refuse(
-        "The module has tensors on the meta device, which this version of fzero cannot initialise",
-        [name for name, value in (params | constants).items() if value.is_meta],
-        "Build the module on the CPU.",
-    )
-    return shard(params, partition(params, mesh) if specs is None else specs, mesh), apply
+    return params | {name: nn.Buffer(buffer.detach()) for name, buffer in buffers.items()}, apply
 
 
 class Apply:
@@ -108,10 +129,10 @@ class Apply:
         self._require_fit(params)
         device = running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
         with torch_private.plain_operations():
-            for name, constant in self._constants.items():
-                if device is not None and constant.device != device and not constant.is_meta:
-                    self._constants[name] = constant.to(device)
-            constants = {name: _scratch(constant) for name, constant in self._constants.items()}
+            constants = {name: x if x.is_meta else x.to(device) for name, x in self._constants.items()}
+            if on_a_rank():  # so that they move once
+                self._constants = constants
+            constants = {name: _scratch(constant) for name, constant in constants.items()}
         modules = self._skeleton.fill({**constants, **params})
         for index, names in self._buffers.items():
             WriteThrough({attribute: params[name] for attribute, name in names.items()}).install(modules[index])
@@ -120,6 +141,8 @@ class Apply:
         if self._mode is not None:
             modules[0].train(self._mode)
         if on_a_rank():
+            for module in modules if running_rank("apply").mixed_precision else ():
+                cast_inputs(module)
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index].forward, modules, slots)
         return modules

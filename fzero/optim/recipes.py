@@ -1,22 +1,26 @@
-"""Whole optimizers. Each gives the results of its namesake in torch.optim."""
+"""The elementwise optimizers. Those that torch.optim has give its results."""
 
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 import fzero.kernels.adamw as kernel
+from fzero import rules
 from fzero.errors import UsageError, require_number
-from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.transform import Fused, Transform, chain, note
+from fzero.optim.combine import chain, chosen_by
+from fzero.optim.schedules import Rate, rate_at
+from fzero.optim.transform import Functions, Fused, Transform, note
 from fzero.optim.updates import (
     AdamState,
     ScheduleState,
     add_decayed_weights,
+    pair_of,
     scale_by_adam,
     scale_by_learning_rate,
+    scale_by_lion,
     trace,
 )
-from fzero.tree import Tree, flatten
+from fzero.tree import Path, Tree, flatten
 
 
 def sgd(lr: Rate = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nesterov: bool = False) -> Transform:
@@ -33,47 +37,90 @@ def sgd(lr: Rate = 1e-3, momentum: float = 0, *, weight_decay: float = 0, nester
 
 
 def adam(
-    lr: Rate = 1e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 0
+    lr: Rate = 1e-3,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    *,
+    mask: rules.Selector = None,
 ) -> Transform:
     """`torch.optim.Adam`: weight decay is added to the gradient."""
-    return _adam(lr, betas, eps, weight_decay, decoupled=False)
+    return _adam(lr, betas, eps, weight_decay, mask, decoupled=False)
 
 
 def adamw(
-    lr: Rate = 1e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8, weight_decay: float = 1e-2
+    lr: Rate = 1e-3,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 1e-2,
+    *,
+    mask: rules.Selector = None,
 ) -> Transform:
     """`torch.optim.AdamW`: weight decay shrinks the parameters directly.
+
+    `mask` chooses the leaves that decay: globs on the dotted path, or `f(path, leaf) -> bool`.
 
     >>> optimizer, w = fz.optim.adamw(0.1, weight_decay=0), torch.ones(2)
     >>> optimizer.update(torch.tensor([5.0, -2.0]), optimizer.init(w), w)[0]
     tensor([-0.1000,  0.1000])
     """
-    return _adam(lr, betas, eps, weight_decay, decoupled=True)
+    return _adam(lr, betas, eps, weight_decay, mask, decoupled=True)
 
 
-def _adam(lr: Rate, betas: Sequence[float], eps: float, weight_decay: float, decoupled: bool) -> Fused:
-    require_rate(lr)
-    if not isinstance(betas, Sequence) or len(betas) != 2:
-        raise UsageError(f"betas must be a pair, such as (0.9, 0.999), not {betas!r}.")
-    beta1, beta2 = betas
-    moments, descend = scale_by_adam(beta1, beta2, eps), scale_by_learning_rate(lr)
-    decay = add_decayed_weights(weight_decay)
+def lion(
+    lr: Rate = 1e-4, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0, *, mask: rules.Selector = None
+) -> Transform:
+    """Lion: every element moves by `lr`, in the direction of its momentum. `mask` chooses the leaves that decay."""
+    signs = scale_by_lion(*pair_of("betas", betas))
+    return chain(signs, add_decayed_weights(weight_decay, mask), scale_by_learning_rate(lr))
 
-    def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
-        updates = updates if decoupled else decay.update(updates, (), params)[0]
-        updates, new_state = moments.update(updates, state, params)
-        updates = decay.update(updates, (), params)[0] if decoupled else updates
-        return descend.update(updates, ScheduleState(state.count), params)[0], new_state
 
-    def in_place(params: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float) -> Callable[[], Tree]:
+def _adam(
+    lr: Rate, betas: Sequence[float], eps: float, weight_decay: float, mask: rules.Selector, decoupled: bool
+) -> Fused:
+    beta1, beta2 = pair_of("betas", betas)
+    rule = None if mask is None else rules.rule_from("mask", mask)
+
+    def combine(parts: Sequence[Transform]) -> Functions:
+        moments, decay, descend = parts
+
+        def init(params: Tree) -> AdamState:
+            decay.init(params)  # which checks the mask
+            return moments.init(params)
+
+        def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
+            updates = updates if decoupled else decay.update(updates, (), params)[0]
+            updates, new_state = moments.update(updates, state, params)
+            updates = decay.update(updates, (), params)[0] if decoupled else updates
+            return descend.update(updates, ScheduleState(state.count), params)[0], new_state
+
+        return init, update
+
+    def in_place(
+        params: Tree, blocks: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float
+    ) -> Callable[[], Tree]:
         count = state.count + 1
         step = kernel.Step(count, rate_at(lr, state.count), beta1, beta2, eps, weight_decay, decoupled, grad_scale)
+        paths = flatten(params).paths
+        decaying = set(paths) if rule is None else chosen_by(rule, params)
         note(lr=step.lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, decoupled=decoupled)
+        note(leaves_that_decay=len(decaying))
+        columns = blocks, grads, *(_in_order(moment, paths) for moment in (state.mu, state.nu))
 
         def overwrite() -> AdamState:
-            kernel.update(params, grads, flatten(state.mu).leaves, flatten(state.nu).leaves, step)
+            for decays, own in ((True, step), (False, step._replace(weight_decay=0.0))):
+                group = [i for i, path in enumerate(paths) if (path in decaying) == decays]
+                kernel.update(*([column[i] for i in group] for column in columns), own)
             return state._replace(count=count)
 
         return overwrite
 
-    return Fused(moments.init, update, in_place, elementwise=True)
+    parts = scale_by_adam(beta1, beta2, eps), add_decayed_weights(weight_decay, rule), scale_by_learning_rate(lr)
+    return Fused.of(combine, parts, in_place)
+
+
+def _in_order(tree: Tree, paths: list[Path]) -> list[Tensor]:
+    """A loaded state may keep its leaves in a container of another kind, and so in another order."""
+    flat = flatten(tree)
+    by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+    return [by_path[path] for path in paths]

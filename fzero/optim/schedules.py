@@ -1,9 +1,10 @@
 """Learning-rate schedules: functions of the number of updates applied so far."""
 
+import bisect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from fzero.errors import require_int, require_number
+from fzero.errors import UsageError, require_int, require_number
 
 Schedule = Callable[[int], float]
 Rate = float | Schedule
@@ -53,5 +54,36 @@ def warmup_cosine_decay_schedule(
             return init_value + (peak_value - init_value) * count / warmup_steps
         progress = min((count - warmup_steps) / (decay_steps - warmup_steps), 1.0)
         return end_value + (peak_value - end_value) * (1 + math.cos(math.pi * progress)) / 2
+
+    return schedule
+
+
+def warmup_constant_schedule(init_value: float, peak_value: float, warmup_steps: int) -> Schedule:
+    """A line up to `peak_value`, where it stays."""
+    return linear_schedule(init_value, peak_value, warmup_steps)
+
+
+def warmup_stable_decay_schedule(
+    init_value: float, peak_value: float, warmup_steps: int, stable_steps: int, decay_steps: int, end_value: float = 0.0
+) -> Schedule:
+    """A line up to `peak_value`, `stable_steps` there, and a line down. With no stable steps, it is a linear decay.
+
+    >>> [fz.optim.warmup_stable_decay_schedule(0.0, 1.0, 2, 1, 2)(count) for count in range(7)]
+    [0.0, 0.5, 1.0, 1.0, 0.5, 0.0, 0.0]
+    """
+    warm_up = linear_schedule(init_value, peak_value, require_int("warmup_steps", warmup_steps, 0) or 1)
+    decay = linear_schedule(peak_value, end_value, require_int("decay_steps", decay_steps, 1))
+    boundaries = [warmup_steps, warmup_steps + require_int("stable_steps", stable_steps, 0)]
+    return join_schedules([warm_up, lambda count: peak_value, decay], boundaries)
+
+
+def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> Schedule:
+    """Each schedule in turn. The next takes over at its boundary, and counts from there."""
+    if len(schedules) != len(boundaries) + 1 or list(boundaries) != sorted(boundaries):
+        raise UsageError("join_schedules takes one boundary between each two schedules, in rising order.")
+
+    def schedule(count: int) -> float:
+        current = bisect.bisect_right(boundaries, count)
+        return schedules[current](count - (boundaries[current - 1] if current else 0))
 
     return schedule

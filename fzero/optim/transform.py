@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.errors import UsageError, require_callable
-from fzero.tree import Tree
+from fzero.errors import UsageError, refuse, require_callable
+from fzero.tree import Flat, Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,9 +21,9 @@ class Transform:
     The updates are added to the parameters. The trees have the structure of the parameters, with None for
     frozen leaves and for the repeats of a tied one.
 
-    Both functions see whole leaves, so norms and matrix products are right, at the cost of gathering them on
-    every rank. If each element's update depends on that element alone, say `elementwise=True`: they then see
-    this rank's blocks, and nothing is gathered.
+    Both functions see whole leaves, so any norm or product is right, at the cost of gathering the whole tree on one
+    rank; `per_leaf` spreads the work. If each element's update depends on that element alone, say `elementwise=True`:
+    they then see each rank's blocks, nothing is gathered, and an operation that is not elementwise raises.
 
     >>> sign_descent = fz.optim.Transform(
     ...     lambda params: (),
@@ -43,13 +44,97 @@ class Transform:
 
 
 @dataclasses.dataclass(frozen=True)
-class Fused(Transform):
-    """A transform that can also do its work in one pass: `in_place(params, grads, opt_state, grad_scale)`.
+class Trusted(Transform):
+    """One of fzero's own elementwise transforms, which need not be watched, and never write to their inputs."""
 
-    That does whatever may fail, and returns a function which overwrites the tensors and gives the new state.
+    elementwise: bool = dataclasses.field(default=True, kw_only=True)
+
+
+Functions = tuple[Callable[[Tree], Tree], Callable[..., tuple[Tree, Tree]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Composite(Transform):
+    """`combine(parts)` gives its functions, which do no arithmetic of their own."""
+
+    combine: Callable[[Sequence[Transform]], Functions]
+    parts: Sequence[Transform]
+
+    @classmethod
+    def of(cls, combine: Callable[[Sequence[Transform]], Functions], parts: Sequence[Transform], *more: Any) -> Self:
+        return cls(*combine(parts), combine, parts, *more, elementwise=all(part.elementwise for part in parts))
+
+
+def with_parts(transform: Transform, replace: Callable[[Transform], Transform]) -> Transform:
+    """`transform`, with `replace` applied to each part that is not made of others."""
+    if not isinstance(transform, Composite):
+        return replace(transform)
+    return Transform(*transform.combine([with_parts(part, replace) for part in transform.parts]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused(Composite):
+    """A transform that can also work in one pass: `in_place(params, blocks, grads, opt_state, grad_scale)`.
+
+    That does whatever may fail, and returns a function which overwrites the blocks and gives the new state.
     """
 
-    in_place: Callable[[list[Tensor], list[Tensor], Tree, float], Callable[[], Tree]]
+    in_place: Callable[[Tree, list[Tensor], list[Tensor], Tree, float], Callable[[], Tree]]
+
+
+@dataclasses.dataclass(frozen=True)
+class PerLeaf(Transform):
+    init_leaf: Callable[[Tensor], Tree]
+    update_leaf: Callable[[Tensor, Tree, Any], tuple[Tensor, Tree]]
+    uses_params: bool
+
+    def per_leaf_of(self, updates: Flat, opt_state: Tree, params: Tree) -> tuple[list[Tree], list[Any]]:
+        """The state and the parameter of each leaf."""
+        states = updates.structure.flatten_up_to(opt_state)
+        refuse(
+            "The optimizer has no state for these leaves",
+            [name for name, state in zip(updates.names, states, strict=True) if state is None],
+            "Keep the frozen leaves as they were, or start anew with trainer.init(state.params).",
+        )
+        wanted = self.uses_params and params is not None
+        return states, updates.structure.flatten_up_to(params) if wanted else [None] * len(states)
+
+
+def per_leaf(
+    init: Callable[[Tensor], Tree],
+    update: Callable[[Tensor, Tree, Any], tuple[Tensor, Tree]],
+    *,
+    uses_params: bool = True,
+) -> Transform:
+    """A transform of one whole leaf: `init(param) -> state`, and `update(grad, state, param) -> (update, state)`.
+
+    The leaves are dealt out to the ranks, and each is worked on once. With `uses_params=False` the parameter is not
+    sent along, and `update` gets None for it.
+
+    >>> normalise = fz.optim.per_leaf(lambda param: (), lambda grad, state, param: (grad / grad.norm(), state))
+    >>> normalise.update([torch.tensor([3.0, 4.0])], [()])
+    ([tensor([0.6000, 0.8000])], [()])
+    """
+    require_callable("per_leaf's init", init)
+    require_callable("per_leaf's update", update)
+
+    # A state of None would read as that of a frozen leaf.
+    def init_leaf(param: Tensor) -> Tree:
+        return () if (state := init(param)) is None else state
+
+    def update_leaf(grad: Tensor, state: Tree, param: Tensor | None) -> Any:
+        returned: Any = update(grad, state, param)
+        return (returned[0], ()) if type(returned) is tuple and len(returned) == 2 and returned[1] is None else returned
+
+    def update_tree(updates: Tree, opt_state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        flat = trees.flatten(updates)
+        results = list(map(update_leaf, flat.leaves, *transform.per_leaf_of(flat, opt_state, params)))
+        return flat.rebuild(update for update, _ in results), flat.rebuild(state for _, state in results)
+
+    transform = PerLeaf(
+        functools.partial(trees.map_leaves, init_leaf), update_tree, init_leaf, update_leaf, uses_params
+    )
+    return transform
 
 
 _noted: ContextVar[dict[str, None] | None] = ContextVar("noted", default=None)
@@ -75,29 +160,6 @@ def require_transform(name: str, value: Any) -> None:
         raise UsageError(
             f"{name} must be a fz.optim.Transform, such as fz.optim.adamw(3e-4), not {type(value).__name__}."
         )
-
-
-def chain(*transforms: Transform) -> Transform:
-    """Apply the transforms in order, each to the updates of the one before.
-
-    >>> momentum_descent = fz.optim.chain(fz.optim.trace(0.9), fz.optim.scale(-0.1))
-    >>> momentum_descent.elementwise
-    True
-    """
-    for transform in transforms:
-        require_transform("Each argument of chain", transform)
-
-    def init(params: Tree) -> Tree:
-        return tuple(transform.init(params) for transform in transforms)
-
-    def update(updates: Tree, opt_state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        states = []
-        for transform, state in zip(transforms, opt_state, strict=True):
-            updates, state = transform.update(updates, state, params)
-            states.append(state)
-        return updates, tuple(states)
-
-    return Transform(init, update, elementwise=all(transform.elementwise for transform in transforms))
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:

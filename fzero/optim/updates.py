@@ -1,12 +1,15 @@
 """The small transforms from which optimizers are chained."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from fzero.errors import require_number
+from fzero import rules
+from fzero.errors import UsageError, require_number
+from fzero.optim.combine import masked
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.transform import Transform, note
+from fzero.optim.transform import Transform, Trusted, note
 from fzero.tree import Tree, map_leaves, zip_leaves
 
 
@@ -31,7 +34,7 @@ def scale(step_size: float) -> Transform:
         note(step_size=step_size)
         return map_leaves(lambda u: u * step_size, updates), state
 
-    return Transform(lambda params: (), update, elementwise=True)
+    return Trusted(lambda params: (), update)
 
 
 def scale_by_learning_rate(learning_rate: Rate) -> Transform:
@@ -43,11 +46,13 @@ def scale_by_learning_rate(learning_rate: Rate) -> Transform:
         note(lr=rate)
         return map_leaves(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
 
-    return Transform(lambda params: ScheduleState(0), update, elementwise=True)
+    return Trusted(lambda params: ScheduleState(0), update)
 
 
-def add_decayed_weights(weight_decay: float = 0.0) -> Transform:
-    """Add `weight_decay * params`."""
+def add_decayed_weights(weight_decay: float = 0.0, mask: rules.Selector = None) -> Transform:
+    """Add `weight_decay * params`, to the leaves that `mask` chooses if there is one."""
+    if mask is not None:
+        return masked(add_decayed_weights(weight_decay), mask)
     require_number("weight_decay", weight_decay)
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
@@ -56,7 +61,7 @@ def add_decayed_weights(weight_decay: float = 0.0) -> Transform:
             updates = zip_leaves(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
         return updates, state
 
-    return Transform(lambda params: (), update, elementwise=True)
+    return Trusted(lambda params: (), update)
 
 
 def trace(decay: float, nesterov: bool = False) -> Transform:
@@ -69,7 +74,7 @@ def trace(decay: float, nesterov: bool = False) -> Transform:
         ahead = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
         return ahead, TraceState(traced)
 
-    return Transform(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update, elementwise=True)
+    return Trusted(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update)
 
 
 def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Transform:
@@ -89,4 +94,23 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         scaled = zip_leaves(lambda m, v: m / (1 - b1**count) / ((v / (1 - b2**count)).sqrt() + eps), mu, nu)
         return scaled, AdamState(count, mu, nu)
 
-    return Transform(init, update, elementwise=True)
+    return Trusted(init, update)
+
+
+def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
+    """The sign of a mix of the updates and their running mean."""
+    require_number("The first beta", b1, below=1)
+    require_number("The second beta", b2, below=1)
+
+    def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, Tree]:
+        note(beta1=b1, beta2=b2)
+        signs = zip_leaves(lambda u, m: u.lerp(m, b1).sign(), updates, state.trace)
+        return signs, TraceState(zip_leaves(lambda u, m: u.lerp(m, b2), updates, state.trace))
+
+    return Trusted(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update)
+
+
+def pair_of(name: str, value: Any) -> tuple[Any, Any]:
+    if not isinstance(value, Sequence) or len(value) != 2:
+        raise UsageError(f"{name} must be a pair of numbers, not {value!r}.")
+    return value[0], value[1]

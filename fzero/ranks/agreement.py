@@ -16,13 +16,14 @@ import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from fzero.errors import Error, MeshError, MismatchError, RankError, UsageError
+from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, UsageError
 from fzero.ranks import shipping
 from fzero.ranks.grid import by_value, name_ranks
 from fzero.ranks.sites import call_site, users_traceback
 from fzero.ranks.transport import Transport
 
 _OTHER_FAILURES_SHOWN = 8
+TURN = "turn"  # the request to go from forward to backward, which needs no serving
 
 
 class Request(NamedTuple):
@@ -47,6 +48,7 @@ class Post(NamedTuple):
     window: int = 0  # a digest of the requests that this rank expects next
     where: str = ""
     hint: str = ""
+    level: int = 0  # of which all ranks learn the highest
 
 
 class Server(Protocol):
@@ -64,6 +66,8 @@ class Agreement:
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
         self.headers = 0
+        self.level = 0  # the highest at the first turn of this call that had any
+        self._highest_level = 0
 
     def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
         """Wait until all ranks are here, and return each one's `detail`."""
@@ -84,6 +88,8 @@ class Agreement:
                 if any(post.want != mine.want for post in posts):
                     raise self.conclude(_mismatch_of(posts))
                 return posts
+            if request.kind == TURN:
+                self.level = self.level or self._highest_level
             if request.covers(mine.want):
                 return posts
             if self.server is None:
@@ -96,7 +102,7 @@ class Agreement:
             if self.server:
                 self.server.pause()
             summary = "".join(traceback.format_exception_only(error)).strip()
-            if type(error) in (UsageError, MismatchError):  # a subclass may have another constructor
+            if type(error) in (UsageError, MismatchError, CheckpointError):  # a subclass may have another constructor
                 failure = Failure(type(error), str(error), summary)
             else:
                 failure = Failure(RankError, users_traceback(error), summary)
@@ -128,7 +134,8 @@ class Agreement:
         summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
         summary = summary or digest(shipping.dumps((mine.want, mine.window, mine.detail)))
         with self.committed():
-            high, negated_low, longest = self.transport.maximum_of_headers([summary, -summary, len(message)])
+            header = [summary, -summary, len(message), mine.level]
+            high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)
             if high == -negated_low:
                 return [mine] * self.transport.grid.size()
             messages = self.transport.gather_messages(message, longest)

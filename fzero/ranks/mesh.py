@@ -1,6 +1,8 @@
 """The mesh: ranks on named axes, either launched from outside or started here as local workers."""
 
+import atexit
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
@@ -42,6 +44,7 @@ class Mesh:
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
         timeout = require_number("timeout", timeout, positive=True)
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
+        self._pending: list[Callable[[], None]] = []
         self._ranks: Rank | Workers
         if (launch := read_launch(os.environ)) is None:
             self._grid, devices = plan_workers(sizes, device, torch.cuda.device_count(), usable_cores())
@@ -64,7 +67,10 @@ class Mesh:
 
     def close(self) -> None:
         """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""
-        self._ranks.close("close() was called, or its `with` block ended.")
+        try:
+            finish_pending(self)
+        finally:
+            self._ranks.close("close() was called, or its `with` block ended.")
 
     def __enter__(self) -> "Mesh":
         return self
@@ -72,7 +78,11 @@ class Mesh:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is None:
             self.close()
-        else:
+            return
+        try:
+            if self.process_count == 1:  # launched ranks finish on their own, and may not all be here
+                finish_pending(self)
+        finally:
             self._ranks.close(f"its `with` block raised:\n{users_traceback(error)}")
 
     def __repr__(self) -> str:
@@ -85,8 +95,34 @@ class Mesh:
 def mesh_of_worker(rank: Rank) -> Mesh:
     """The mesh as a local worker sees it, should the user's function mention it."""
     mesh = object.__new__(Mesh)
-    mesh._grid, mesh._ranks = rank.grid, rank
+    mesh._grid, mesh._ranks, mesh._pending = rank.grid, rank, []
     return mesh
+
+
+def note_pending(mesh: Mesh, wait: Callable[[], None], is_pending: bool) -> None:
+    """`wait` ends some work in the background. While that is pending, it runs before the mesh closes."""
+    if is_pending:
+        mesh._pending.append(wait)
+        _busy.add(mesh)  # which keeps it alive
+        atexit.unregister(_finish_at_exit)
+        atexit.register(_finish_at_exit)  # last, so that it runs before the ranks are closed
+    else:
+        mesh._pending.remove(wait)
+        _busy.discard(mesh)
+
+
+def finish_pending(mesh: Mesh) -> None:
+    for wait in list(mesh._pending) if mesh._ranks.closed_by is None else ():
+        wait()
+
+
+_busy: set[Mesh] = set()
+
+
+def _finish_at_exit() -> None:
+    for mesh in list(_busy):
+        if mesh.process_count == 1 or not hasattr(sys, "last_value"):
+            finish_pending(mesh)
 
 
 def grid_of(mesh: Mesh) -> Grid:

@@ -46,6 +46,8 @@ class Rank:
 
     def _reset(self) -> None:
         self.agreement.server = self.agreement.verdict = None
+        self.agreement.level = 0
+        self.mixed_precision = False
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd

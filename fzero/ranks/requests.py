@@ -14,10 +14,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fzero import torch_private
-from fzero.ranks.agreement import Agreement, Post, Request, digest, earliest
+from fzero.ranks.agreement import TURN, Agreement, Post, Request, digest, earliest
 from fzero.ranks.transport import Pending
 
-GATHER, REDUCE, TURN = "gather", "reduce", "turn"
+GATHER, REDUCE = "gather", "reduce"
 
 
 class Segment(NamedTuple):
@@ -54,10 +54,10 @@ class Requests:
         assert served is not None
         return self._launch(served)
 
-    def turn(self, microbatch: int, graph: int, order: tuple[int, ...]) -> None:
+    def turn(self, microbatch: int, graph: int, order: tuple[int, ...], level: int) -> None:
         """Wait for ranks that are still in this microbatch's forward pass. `graph` digests what comes next."""
         self._graph = graph
-        mine = Post(Request(TURN, (microbatch,)), order, self.pause())
+        mine = Post(Request(TURN, (microbatch,)), order, self.pause(), level=level)
         posts = self._agreement.post(mine)
         self.resume(all((post.want, post.window) == (mine.want, mine.window) for post in posts))
 

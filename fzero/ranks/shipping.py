@@ -15,7 +15,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
-from fzero.ranks.transport import as_bytes
+from fzero.ranks.transport import host_memory
 
 Key = tuple[int, int]
 
@@ -66,7 +66,7 @@ class _Pickler(cloudpickle.Pickler):
             # torch's own pickling is slow, and sends a view's whole storage.
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
-            return _tensor, (pickle.PickleBuffer(as_bytes(data).numpy().data), *facts), vars(value) or None, *_SET
+            return _tensor, (pickle.PickleBuffer(host_memory(data)), *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
         if _is_special_module(value):
@@ -135,7 +135,7 @@ def _tensor(
 ) -> Tensor:
     with torch.inference_mode(False):
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
-        as_bytes(tensor).numpy().data[:] = data
+        host_memory(tensor)[:] = data
         tensor = tensor.cuda() if cuda else tensor
         return nn.Parameter(tensor, requires_grad) if cls is nn.Parameter else tensor.requires_grad_(requires_grad)
 

@@ -7,6 +7,7 @@ Note [NCCL]. Gloo hides these rules, so tests/ranks/test_nccl_rules.py checks th
 """
 
 import contextlib
+import ctypes
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -241,3 +242,10 @@ def as_bytes(tensor: Tensor) -> Tensor:
     if tensor.numel() == 0:
         return tensor.new_empty(0, dtype=torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def host_memory(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's bytes. `.numpy()` would mark its storage as foreign, and so end copy-on-write."""
+    memory: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr() or 1)
+    memory.owner = tensor
+    return memoryview(memory).cast("B") if tensor.nbytes else memoryview(bytearray())

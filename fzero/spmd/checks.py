@@ -1,17 +1,17 @@
 """Checking that values which must be equal across ranks are. A check may raise, but never changes a number."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from fzero.ranks.agreement import digest
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
-from fzero.ranks.transport import as_bytes
+from fzero.ranks.transport import host_memory
 
 _INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 2**20
@@ -50,10 +50,10 @@ def checksum(value: Any) -> int:
     """A host-side hash of a leaf that every launched process claims to have."""
     if isinstance(value, np.ndarray):
         data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
-        return digest((value.shape, str(value.dtype), zlib.crc32(data)))
+        return digest((value.shape, str(value.dtype), xxhash.xxh3_64_intdigest(data)))
     if isinstance(value, Tensor):
         if value.is_meta:
             return 0
         dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
-        return digest((tuple(value.shape), value.dtype, zlib.crc32(as_bytes(dense).numpy().data)))
+        return digest((tuple(value.shape), value.dtype, xxhash.xxh3_64_intdigest(host_memory(dense))))
     return digest(value) if isinstance(value, bool | int | float | str | list | tuple) else 0

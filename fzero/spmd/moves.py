@@ -78,16 +78,18 @@ def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: s
 
 
 def gather_in_buckets(
-    rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout]
+    rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Iterator[tuple[K, Tensor]]:
-    """Each whole leaf in turn. A caller that drops them never holds the whole tree."""
+    """Each whole leaf in turn, cast to any `dtypes`. A caller that drops them never holds the whole tree."""
     for key, block in blocks.items():
         if block.is_meta:
             yield key, block.new_empty(layouts[key].shape)
     sizes = {k: layouts[k].row_length * layouts[k].ranks * b.itemsize for k, b in blocks.items() if not b.is_meta}
     for bucket in buckets(sizes):
         with rank.agreement.committed():
-            wholes = gather(rank, {key: blocks[key] for key in bucket}, layouts).wait()
+            wholes = gather(
+                rank, {key: blocks[key].to(dtypes.get(key, blocks[key].dtype)) for key in bucket}, layouts
+            ).wait()
         for key in bucket:
             yield key, wholes.pop(key)
 

@@ -137,7 +137,7 @@ def marked(tensor: Tensor, mark: Mark) -> Tensor:
     return nn.Parameter(tensor, requires_grad=False) if mark is Mark.FROZEN else tensor
 
 
-def describe(leaf: Tensor | Sharded) -> str:
+def describe(leaf: Any) -> str:
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 

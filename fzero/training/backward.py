@@ -28,14 +28,14 @@ class Backward:
             hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
             rank.cleanup.callback(hook.remove)
 
-    def run(self, loss: Loss, cotangent: float) -> None:
-        """Hand the gradients of `cotangent * loss.value` to the sweep, as backward makes them."""
+    def run(self, loss: Loss, piece_rows: int, rows: int, loss_scale: float) -> None:
+        """Hand the gradients of the weighted loss, over `sweep.unit`, to the sweep as backward makes them."""
         rank, sweep = self._rank, self._sweep
         axes = batch_axes(rank.grid)
         # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
         feeds_others = not rank.coupled.isdisjoint(axes)
         if not loss.value.requires_grad or not (loss.weight or rank.coupled):
-            sweep.turn(0)
+            sweep.turn(0, 0)
             return
         if feeds_others and not loss.weight and not loss.value.isfinite():
             raise UsageError(
@@ -47,7 +47,8 @@ class Backward:
         graph, strangers = self._survey(loss.value)
         self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
         counts = bool(loss.weight) or feeds_others
-        sweep.turn(digest((graph, counts)))
+        sweep.turn(digest((graph, counts)), loss.weight / piece_rows)
+        cotangent = loss_scale * loss.weight / sweep.unit(rows)
 
         saved = [stranger.grad for stranger in strangers]
         sweep.weights.collect = sweep.gradients.add if counts else lambda grads: None
@@ -55,7 +56,9 @@ class Backward:
         try:
             for stranger in strangers:
                 stranger.grad = None
-            interruptible(loss.value.backward, torch.full_like(loss.value, cotangent))
+            interruptible(
+                loss.value.backward, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype)
+            )
         finally:
             sweep.weights.collect, rank.varying = None, ()
             for stranger, grad in zip(strangers, saved, strict=True):

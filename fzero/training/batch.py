@@ -15,36 +15,10 @@ from fzero.ranks.grid import name_ranks
 from fzero.ranks.mesh import Mesh, grid_of
 from fzero.ranks.rank import Rank
 from fzero.spmd.checks import checksum
+from fzero.spmd.local import Local, without_local
 from fzero.spmd.sharded import Sharded
 from fzero.training.stages import batch_axes, user_axes
 from fzero.tree import Flat, Tree
-
-
-class Local:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __repr__(self) -> str:
-        return f"local({self.value!r})"
-
-
-def local(x: Tree) -> Local:
-    """Mark a batch or a const as this process's own, as from a loader with a `DistributedSampler`.
-
-    The global batch is then the processes' batches, in rank order; their sizes may differ. Where one process
-    runs the program, as in a notebook, its own batch is the whole.
-
-    >>> fz.evaluate(lambda w, x: w * x)(fz.shard(torch.tensor(2), fz.P(), mesh), fz.local(torch.arange(3)))
-    tensor([0, 2, 4])
-    """
-    return Local(x)
-
-
-def without_local(tree: Tree) -> Tree:
-    flat = trees.flatten(tree)
-    if not any(isinstance(leaf, Local) for leaf in flat.leaves):
-        return tree
-    return flat.rebuild(without_local(leaf.value) if isinstance(leaf, Local) else leaf for leaf in flat.leaves)
 
 
 def is_strings(node: Any) -> bool:

@@ -22,9 +22,9 @@ class Gradients:
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object] | None,
     ) -> None:
-        """`dtypes` has the trainable leaves. `ask` reduces some once the ranks agree to; without it, all wait."""
+        """`dtypes` are those of the sums. `ask` reduces some once the ranks agree to; without it, all wait."""
         self._rank, self._layouts, self._ask = rank, layouts, ask
-        self._dtypes = {p: torch.promote_types(dtype, torch.float32) for p, dtype in dtypes.items()}
+        self._dtypes = dtypes
         self._wholes: dict[int, Tensor] = {}
         self._blocks: dict[int, Tensor] = {}
         self._pool: dict[int, None] = {}

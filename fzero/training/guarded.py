@@ -1,6 +1,6 @@
 """A weight, as a loss_fn sees it. Torch does not count writes through `.data`, and a step must notice them all."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import Tensor
 
@@ -18,7 +18,10 @@ class Guarded(Tensor):
         return self.detach()
 
     @data.setter
-    def data(self, value: Tensor) -> NoReturn:
+    def data(self, value: Tensor) -> None:
+        self._replace_data(value)
+
+    def _replace_data(self, value: Tensor) -> None:
         raise changed_in_place("the .data of a weight")
 
     def __deepcopy__(self, memo: Any) -> Tensor:

@@ -17,10 +17,12 @@ from fzero.training.backward import Backward
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.loss import checked_loss
+from fzero.training.precision import Precision
+from fzero.training.randomness import keeping_rng
 from fzero.training.results import as_numbers, join, output_of
 from fzero.training.silence import Signs, signs_of
 from fzero.training.stages import STAGES
-from fzero.training.sweep import Sweep, keeping_rng
+from fzero.training.sweep import Sweep
 from fzero.training.totals import PieceLoss, read_totals
 from fzero.tree import Flat, Tree
 
@@ -30,6 +32,7 @@ class Objective(NamedTuple):
     stage: int
     trainable: list[int]  # positions in the flattened parameters
     seed: int
+    precision: Precision | None
 
 
 class Passed(NamedTuple):
@@ -43,11 +46,15 @@ class Passed(NamedTuple):
 
 
 def forward_and_backward(
-    rank: Rank, objective: Objective, params: Flat, step: int, share: Share, consts: tuple[Any, ...]
+    rank: Rank, objective: Objective, params: Flat, step: int, loss_scale: float, share: Share, consts: tuple[Any, ...]
 ) -> Passed:
-    loss_fn, stage, trainable, seed = objective
-    sweep = Sweep(rank, f"a stage {stage} step", params, trees.flatten(consts), STAGES[stage], trainable, loss_fn)
-    rows = sweep.open(share, f"at step {step} with seed {seed}, training #{digest(trainable):x}")
+    loss_fn, stage, trainable, seed, precision = objective
+    sweep = Sweep(
+        rank, f"a stage {stage} step", params, trees.flatten(consts), STAGES[stage], trainable, loss_fn, precision
+    )
+    rows = sweep.open(
+        share, f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
+    )
     weights = sweep.weights
     buffers = Buffers(rank, weights, [position for position in weights.buffers if position < len(params.leaves)])
     backward = Backward(rank, sweep, trainable)
@@ -61,14 +68,15 @@ def forward_and_backward(
             if loss.weight:
                 losses.append(PieceLoss(loss.value.detach().clone(), loss.weight, loss.value.requires_grad))
                 buffers.read_back()
-            # The total weight is not known yet. Rows stand in for it, and `scale` makes up the difference.
-            backward.run(loss, loss.weight / rows)
+            backward.run(loss, piece.rows, rows, loss_scale)
             del loss  # with what is left of its graph
     outputs, outsiders = sweep.close(outputs, backward.outsiders)
 
     with rank.agreement.committed():
         grads, averaged = sweep.gradients.finish(), buffers.average()
     totals = read_totals(rank, params, grads, losses, averaged)
-    loss_value, scale = (totals.weighted_loss / totals.weight, rows / totals.weight) if totals.weight else (0.0, 1.0)
+    loss_value, scale = 0.0, 1.0
+    if totals.weight:  # backward had to guess it
+        loss_value, scale = totals.weighted_loss / totals.weight, sweep.unit(rows) / totals.weight / loss_scale
     aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, outsiders)
     return Passed(loss_value, totals.grad_norm * scale, aux, grads, scale, averaged, signs)

@@ -20,6 +20,8 @@ from fzero.training.guarded import Guarded, changed_in_place
 class Source(Protocol):
     """Where placeholders get their values: see weights.py."""
 
+    writable: bool
+
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]: ...
     def outline(self, position: int) -> Tensor: ...
     def name(self, position: int) -> str: ...
@@ -54,7 +56,7 @@ class Placeholder(Guarded):
         if func in _VIEWS and isinstance(args[0], cls):
             return args[0]._viewed(func, args[1:], kwargs)
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
-            if isinstance(written, cls):
+            if isinstance(written, Placeholder) and not written.source.writable:
                 raise changed_in_place(written.source.name(written.position))
         flat = trees.flatten((args, kwargs))
         lazy = [leaf for leaf in flat.leaves if isinstance(leaf, cls)]
@@ -66,11 +68,14 @@ class Placeholder(Guarded):
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def placeholder(like: Tensor) -> Placeholder:
-            return Placeholder(self.source, self.position, like, self.device)
+            return type(self)(self.source, self.position, like, self.device)
 
         with torch_private.plain_operations():
             views = func(self.within(self.source.outline(self.position)), *args, **kwargs)
         return placeholder(views) if isinstance(views, Tensor) else [placeholder(view) for view in views]
+
+    def _replace_data(self, value: Tensor) -> None:
+        self.detach().copy_(value) if self.source.writable else super()._replace_data(value)
 
     # These read memory without an operation that could gather it.
 

@@ -122,7 +122,7 @@ def _mean(scalars: list[Any], weights: list[float]) -> Tensor:
     mean = sum((x.item() if hasattr(x, "item") else x) * weight for x, weight in counted) / (total or 1)
     like = counted[0][0] if counted else scalars[0]
     if isinstance(like, Tensor) and (like.is_floating_point() or like.is_complex()):
-        return torch.tensor(mean, dtype=like.dtype)
+        return torch.tensor(mean, dtype=torch.promote_types(like.dtype, torch.float32))
     return torch.tensor(mean, dtype=torch.complex128 if isinstance(mean, complex) else torch.float64)
 
 

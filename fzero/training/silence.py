@@ -21,6 +21,7 @@ class Signs(NamedTuple):
     not_finite: list[str]
     why_all_zero: str  # empty unless it was
     outsiders: list[str]  # parameters that the loss used, and that are not in params
+    finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
 
 
 def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
@@ -69,7 +70,7 @@ class Silence:
                 )
 
     def note_update(self, signs: Signs, skipped: bool) -> None:
-        self._skips = self._skips + 1 if skipped else 0
+        self._skips = self._skips + (not signs.finding_scale) if skipped else 0
         if self._skips >= SKIPS_IN_A_ROW:
             self._warn(
                 "skips",

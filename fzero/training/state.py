@@ -2,10 +2,13 @@
 
 from typing import Any, NamedTuple
 
+from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError
+from fzero.training.precision import LossScale
 from fzero.tree import Tree
 
 
+@known_record
 class State(NamedTuple):
     """All that changes during training, as a pytree. Hyperparameters live in the trainer."""
 
@@ -14,6 +17,8 @@ class State(NamedTuple):
     opt_state: Tree
     step: int
     """How many updates have been applied. A skipped one does not count."""
+    loss_scale: LossScale | None = None
+    """With fp16: its `scale`, and the `good_steps` since that changed."""
 
     def replace(self, **fields: Any) -> "State":
         """A state with other values in these fields. They may be plain tensors; the next step shards them."""
@@ -30,6 +35,6 @@ class Metrics(NamedTuple):
     grad_norm: float
     """The global norm, before clipping."""
     skipped: bool
-    """Whether the gradient was not finite, which leaves the state as it was."""
+    """Whether the gradient was not finite, which leaves all but the loss scale as it was."""
     aux: Tree = None
     """From `Loss.aux`: scalars averaged like the loss, and the rest concatenated in batch order."""

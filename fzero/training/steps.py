@@ -1,10 +1,7 @@
 """What each of a trainer's methods does on a rank."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
-
-import torch
 
 from fzero import tree as trees
 from fzero.ranks.agreement import digest
@@ -12,11 +9,12 @@ from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import Sharded, block_of, distinct, give_up, identity, private_copy, require_usable, with_block
 from fzero.training.batch import Share
 from fzero.training.passes import Objective, Passed, forward_and_backward
+from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
 from fzero.training.silence import Signs, signs_of
 from fzero.training.state import Metrics, State
 from fzero.training.totals import read_totals
-from fzero.training.update import Updater
-from fzero.tree import Path, Tree
+from fzero.training.update import Updater, rescaled
+from fzero.tree import Tree
 
 
 def init(
@@ -24,24 +22,26 @@ def init(
     updater: Updater,
     placed: Tree,
     trainable: list[int],
-    owners: Mapping[Path, int | None] | None,
+    precision: Precision | None,
     donated: list[Sharded],
 ) -> State:
     given = trees.flatten(placed)
     require_usable(rank, given, "params", abstract=True)
     rank.agreement.meet(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
-    params = given.replacing({p: with_block(rank, x, private_copy(block_of(x))) for p, x in distinct(given).items()})
-    opt_state = updater.init(rank, trees.flatten(params), trainable, owners)
+    masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if precision is not None}
+    blocks = {p: private_copy(block_of(x).to(masters.get(p, x.dtype))) for p, x in distinct(given).items()}
+    params = given.replacing({p: with_block(rank, given.leaves[p], block) for p, block in blocks.items()})
+    opt_state = updater.init(rank, trees.flatten(params), trainable)
     rank.agreement.meet("the new state")
     for leaf in donated:
         give_up(leaf)
-    return State(params, opt_state, 0)
+    return State(params, opt_state, 0, scale_in_use(precision, None))
 
 
 def step(
     rank: Rank, share: Share, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, Signs]:
-    passed, metrics = _passes(rank, share, objective, state, consts)
+    state, passed, metrics = _passes(rank, share, objective, state, consts)
     if not metrics.skipped:
         state = updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers)
     return state, metrics, passed.signs
@@ -50,12 +50,12 @@ def step(
 def gradients(
     rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, Tree, Signs]:
-    passed, metrics = _passes(rank, share, objective, state, consts)
+    state, passed, metrics = _passes(rank, share, objective, state, consts)
     params = trees.flatten(state.params)
     grads = {}
     for position, block in passed.grads.items():
         leaf = params.leaves[position]
-        grads[position] = with_block(rank, leaf, private_copy(block.mul_(passed.scale).to(leaf.dtype)))
+        grads[position] = with_block(rank, leaf, private_copy(rescaled(block, passed.scale, leaf.dtype)))
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
@@ -70,7 +70,7 @@ def apply_gradients(
     require_usable(rank, given, "grads")
     rank.agreement.meet(f"trainer.apply_gradients on {identity(whole)} with {identity(given)}")
     blocks = {
-        position: private_copy(block_of(grad)).to(torch.promote_types(params.leaves[position].dtype, torch.float32))
+        position: private_copy(block_of(grad)).to(at_least_fp32(params.leaves[position].dtype))
         for position, grad in zip(trainable, given.leaves, strict=True)
     }
     totals = read_totals(rank, params, blocks)
@@ -83,7 +83,14 @@ def apply_gradients(
 
 def _passes(
     rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[Passed, Metrics]:
+) -> tuple[State, Passed, Metrics]:
+    """The state has its next loss scale."""
     require_usable(rank, trees.flatten(state), "The state")
-    passed = forward_and_backward(rank, objective, trees.flatten(state.params), state.step, share, consts)
-    return passed, Metrics(passed.loss, passed.grad_norm, not math.isfinite(passed.grad_norm), passed.aux)
+    used, params = scale_in_use(objective.precision, state.loss_scale), trees.flatten(state.params)
+    passed = forward_and_backward(rank, objective, params, state.step, used.scale if used else 1.0, share, consts)
+    skipped = not math.isfinite(passed.grad_norm)
+    if used is not None and objective.precision is not None:
+        state = state._replace(loss_scale=(following := next_scale(objective.precision, used, skipped)))
+        searching = following.scale < used.scale and math.isfinite(passed.loss)
+        passed = passed._replace(signs=passed.signs._replace(finding_scale=searching))
+    return state, passed, Metrics(passed.loss, passed.grad_norm, skipped, passed.aux)

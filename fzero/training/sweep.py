@@ -1,10 +1,9 @@
 """One rank's run of a user's function over its pieces: what a training step and `evaluate` share."""
 
-import contextlib
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fzero import tree as trees
@@ -15,32 +14,47 @@ from fzero.ranks.transport import Pending
 from fzero.spmd.sharded import identity, require_usable
 from fzero.training.batch import Piece, Share, global_rows
 from fzero.training.gradients import Gradients
+from fzero.training.precision import Precision, at_least_fp32
+from fzero.training.randomness import seed_rng
 from fzero.training.results import Output, for_sending, in_batch_order
 from fzero.training.stages import Stage, batch_axes
 from fzero.training.weights import Weights
 from fzero.tree import Flat
 
 _FORWARD, _TURN, _BACKWARD = range(3)
+_LEVEL_OF_ONE = 2000  # levels are exponents of two, kept above 0
 
 
 class Sweep:
     """Connects the weights and gradients to the other ranks' requests."""
 
     def __init__(
-        self, rank: Rank, title: str, params: Flat, consts: Flat, stage: Stage, trainable: Collection[int], fn: Any
+        self,
+        rank: Rank,
+        title: str,
+        params: Flat,
+        consts: Flat,
+        stage: Stage,
+        trainable: Collection[int],
+        fn: Any,
+        precision: Precision | None,
     ) -> None:
         """`title` says what is being done with `fn`, and is the same from step to step."""
         require_usable(rank, params, "params")
         require_usable(rank, consts, "consts")
         self._rank, self._stage, self._trainable = rank, stage, trainable
         self._subject = f"{title} on {identity(params)} and consts {identity(consts)}"
-        self.weights = Weights(rank, params, consts, self._gather)
+        self.weights = Weights(rank, params, consts, self._gather, precision)
         rank.cleanup.callback(self._forget)
-        leaves = self.weights.leaves
+        leaves, cast = self.weights.leaves, self.weights.cast
+        self._is_coarse = any(self.weights.dtypes[position].itemsize < 4 for position in trainable)
+        rank.mixed_precision = precision is not None
+        if precision is not None:
+            self._subject += f" in {precision.compute}, {precision.grads} #{digest(sorted(cast)):x}"
         self.gradients = Gradients(
             rank,
             self.weights.layouts,
-            {position: leaves[position].dtype for position in trainable},
+            {p: precision.grads if precision and p in cast else at_least_fp32(leaves[p].dtype) for p in trainable},
             self._reduce if stage.shards_gradients else None,
         )
         # A window's requests are positions, so they hold only for trees like this one.
@@ -67,12 +81,23 @@ class Sweep:
             if piece.rows:
                 self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
                 rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
-                _seed(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
+                seed_rng(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
                 yield piece
 
-    def turn(self, graph: int) -> None:
+    def unit(self, rows: int) -> float:
+        """A stand-in for the total weight, which is not known until the end. All ranks have the same after a turn.
+
+        It is near the true total, so fp16 stays in range. In 16 bits it is a power of two, which rounds nothing.
+        """
+        level = self._rank.agreement.level
+        return math.ldexp(
+            2 ** (rows - 1).bit_length() if self._is_coarse else rows, level - _LEVEL_OF_ONE if level else 0
+        )
+
+    def turn(self, graph: int, weight_per_row: float) -> None:
         """End this piece's forward pass. `graph` digests what backward will do."""
-        self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN))
+        level = _LEVEL_OF_ONE + math.frexp(weight_per_row)[1] - 1 if weight_per_row else 0
+        self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN), level)
         self._phase = _BACKWARD
 
     def close(self, outputs: list[Output], remarks: Collection[str] = ()) -> tuple[list[Output], list[str]]:
@@ -106,13 +131,3 @@ class Sweep:
         if request.kind == GATHER:
             return self.weights.start_gather(request.items)
         return self.gradients.start_reduce(request.items)
-
-
-def keeping_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
-
-
-def _seed(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)

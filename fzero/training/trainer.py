@@ -1,24 +1,28 @@
 """`zero`: from a loss for one device to a pure step over sharded state."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
 from fzero.optim.transform import Transform, require_transform
 from fzero.ranks.mesh import Mesh, grid_of, run
+from fzero.spmd.local import without_local
 from fzero.spmd.placement import place
 from fzero.spmd.sharded import Sharded, describe, distinct
 from fzero.training import placing, steps
-from fzero.training.batch import cutter, without_local
+from fzero.training.batch import cutter
+from fzero.training.opt_state import Expected, expected_state, state_specs
 from fzero.training.passes import Objective
+from fzero.training.precision import Precision, precision_from
 from fzero.training.silence import Silence
 from fzero.training.stages import STAGES, STATE_AXIS
 from fzero.training.state import Metrics, State
 from fzero.training.update import Updater
-from fzero.tree import Flat, Path, Tree
+from fzero.tree import Flat, Tree
 
 
 def zero(
@@ -30,8 +34,8 @@ def zero(
     specs: Tree = None,
     microbatches: int = 1,
     clip_norm: float | None = None,
-    frozen: placing.Frozen = None,
-    precision: None = None,
+    frozen: rules.Selector = None,
+    precision: str | Precision | None = None,
     offload: None = None,
     compile: bool = False,
     donate: bool = False,
@@ -50,7 +54,8 @@ def zero(
         clip_norm: the largest global norm of the gradient, as in `torch.nn.utils.clip_grad_norm_`.
         frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
             is shown a meta tensor.
-        precision, offload, compile: reserved; only their defaults are accepted.
+        precision: "bf16", "fp16" or a `Precision`: compute in 16 bits, from master weights in float32.
+        offload, compile: reserved; only their defaults are accepted.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
         seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
 
@@ -67,19 +72,19 @@ def zero(
         raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
     if not isinstance(donate, bool):
         raise UsageError(f"donate must be True or False, not {donate!r}.")
-    refuse_reserved(precision=precision, offload=offload, compile=compile or None)
+    _refuse_reserved(offload=offload, compile=compile or None)
     clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
     return Trainer(
         mesh,
-        Objective(loss_fn, int(stage), [], require_int("seed", seed)),
-        Updater(optimizer, int(stage), clip_norm, donate),
+        Objective(loss_fn, int(stage), [], require_int("seed", seed), precision_from(precision)),
+        Updater(optimizer, int(stage), clip_norm, donate, seed),
         specs,
         require_int("microbatches", microbatches, 1),
-        placing.frozen_rule(frozen),
+        rules.rule_from("frozen", frozen),
     )
 
 
-def refuse_reserved(**options: Any) -> None:
+def _refuse_reserved(**options: Any) -> None:
     refuse(
         "This version of fzero does not have these options",
         [f"{name}={value!r}" for name, value in options.items() if value is not None],
@@ -91,13 +96,13 @@ class Trainer:
     """Made by `zero`. It holds the hyperparameters and no state: every method is a pure function."""
 
     def __init__(
-        self, mesh: Mesh, objective: Objective, updater: Updater, specs: Tree, microbatches: int, frozen: placing.Rule
+        self, mesh: Mesh, objective: Objective, updater: Updater, specs: Tree, microbatches: int, frozen: rules.Rule
     ) -> None:
         self._mesh, self._objective, self._updater = mesh, objective, updater
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
         self._stage = STAGES[objective.stage]
         self._silence = Silence()
-        self._probed: tuple[Any, Mapping[Path, int | None]] = (None, {})
+        self._probed: tuple[Any, Expected] | None = None
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
@@ -106,10 +111,13 @@ class Trainer:
         named = {given.names[position]: given.leaves[position] for position in trainable}
         placing.refuse_hooks(named)
         placing.refuse_half_ties(named)
-        owners = self._owners(given, trainable)
+        self._expected(given, trainable)
+        if (precision := self._objective.precision) is not None:
+            rules.require_matches("keep_fp32", precision.keep_fp32, given.names)
         placed = self._place_params(given, "trainer.init")
         donated = list(distinct(given).values()) if donate else []
-        return run(self._mesh, "trainer.init", steps.init, self._updater, placed, trainable, owners, donated)
+        arguments = self._updater, placed, trainable, self._objective.precision
+        return run(self._mesh, "trainer.init", steps.init, *arguments, donated)
 
     def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
@@ -153,8 +161,14 @@ class Trainer:
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
-        specs = placing.state_specs(opt_state, self._owners(given, trainable), trees.flatten(params), self._stage)
-        state = State(params, place(opt_state, specs, self._mesh, name), require_int("state.step", state.step, 0))
+        specs = state_specs(opt_state, self._expected(given, trainable), trees.flatten(params), self._stage)
+        refuse(
+            "With precision=, the master weights must be float32, but these are not",
+            [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
+            "Make the state with this trainer's init.",
+        )
+        step = require_int("state.step", state.step, 0)
+        state = state._replace(params=params, opt_state=place(opt_state, specs, self._mesh, name), step=step)
         return state, self._objective._replace(trainable=trainable)
 
     def _place_params(self, params: Flat, name: str) -> Tree:
@@ -164,12 +178,10 @@ class Trainer:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed
 
-    def _owners(self, params: Flat, trainable: list[int]) -> Mapping[Path, int | None] | None:
-        if not self._updater.optimizer.elementwise:
-            return None
-        kind = params.structure, [(p, params.leaves[p].ndim, params.leaves[p].dtype) for p in trainable]
-        if self._probed[0] != kind:
-            self._probed = kind, placing.state_owners(self._updater.optimizer, params, trainable)
+    def _expected(self, params: Flat, trainable: list[int]) -> Expected:
+        kind = params.structure, [(p, params.leaves[p].shape, params.leaves[p].dtype) for p in trainable]
+        if self._probed is None or self._probed[0] != kind:
+            self._probed = kind, expected_state(self._updater.optimizer, params, trainable)
         return self._probed[1]
 
 

@@ -17,6 +17,7 @@ from fzero.spmd import moves
 from fzero.spmd.sharded import Mark, block_of, distinct, layout_of_leaf, mark_of, private_copy
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
+from fzero.training.precision import Precision, cast_positions
 from fzero.training.stages import batch_axes
 from fzero.tree import Flat, Tree
 
@@ -26,10 +27,18 @@ Wholes = dict[int, Tensor]
 class Weights:
     """Leaves are known by position: those of `params`, and then those of `consts`."""
 
+    writable = False
     # Takes the gradients of one `gathered` call, during the step's own backward pass.
     collect: Callable[[Wholes], None] | None = None
 
-    def __init__(self, rank: Rank, params: Flat, consts: Flat, ask: Callable[[tuple[int, ...]], Wholes]) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        params: Flat,
+        consts: Flat,
+        ask: Callable[[tuple[int, ...]], Wholes],
+        precision: Precision | None,
+    ) -> None:
         """`ask` gathers leaves once the ranks agree to."""
         self._rank, self._params, self._consts = rank, params, consts
         self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
@@ -39,7 +48,13 @@ class Weights:
         self.layouts = {p: layout_of_leaf(leaf).within(axes, rank.index) for p, leaf in self.leaves.items()}
         self.buffers = [p for p, leaf in self.leaves.items() if mark_of(leaf) is Mark.BUFFER]
         self._names = params.names + [f"consts.{name}" for name in consts.names]
-        self._dtypes = {position: leaf.dtype for position, leaf in self.leaves.items()}
+        self.cast = {
+            *cast_positions(precision, params),
+            *(self._offset + p for p in cast_positions(precision, consts, 1)),
+        }
+        self.dtypes = {
+            p: precision.compute if precision and p in self.cast else x.dtype for p, x in self.leaves.items()
+        }
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
@@ -51,12 +66,12 @@ class Weights:
         now, buffers = {}, set(self.buffers)
         for position, leaf in self.leaves.items():
             if self.layouts[position].ranks == 1:
-                self.copies[position] = guarded(private_copy(block_of(leaf)))
+                self.copies[position] = guarded(private_copy(self._block(position)))
             elif position in buffers or not (on_use or position >= self._offset):
                 now[position] = block_of(leaf)
             else:
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
-        for position, whole in moves.gather_in_buckets(self._rank, now, self.layouts):
+        for position, whole in moves.gather_in_buckets(self._rank, now, self.layouts, self.dtypes):
             self.copies[position] = guarded(whole)
         for position in trainable:
             self.copies[position].requires_grad_()
@@ -112,11 +127,15 @@ class Weights:
         self._units.update(dict.fromkeys(positions, positions))
 
     def start_gather(self, positions: tuple[int, ...]) -> Pending[Wholes]:
-        return moves.gather(self._rank, {p: block_of(self.leaves[p]) for p in positions}, self.layouts)
+        return moves.gather(self._rank, {p: self._block(p) for p in positions}, self.layouts)
+
+    def _block(self, position: int) -> Tensor:
+        """Cast before it is gathered: half as much travels, and autograd has no cast copy to save."""
+        return block_of(self.leaves[position]).to(self.dtypes[position])
 
     def outline(self, position: int) -> Tensor:
         """A meta tensor like the whole leaf."""
-        return torch.empty(self.layouts[position].shape, dtype=self._dtypes[position], device="meta")
+        return torch.empty(self.layouts[position].shape, dtype=self.dtypes[position], device="meta")
 
     def name(self, position: int) -> str:
         return self._names[position]

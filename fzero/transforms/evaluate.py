@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_callable, require_int
 from fzero.ranks.mesh import grid_of, run
@@ -17,10 +18,12 @@ from fzero.spmd.specs import P, is_array
 from fzero.training import placing
 from fzero.training.batch import Share, cutter
 from fzero.training.buffers import Buffers
+from fzero.training.precision import Precision, precision_from
+from fzero.training.randomness import keeping_rng
 from fzero.training.results import join, output_of
 from fzero.training.stages import STAGES
-from fzero.training.sweep import Sweep, keeping_rng
-from fzero.training.trainer import prepare_consts, refuse_reserved
+from fzero.training.sweep import Sweep
+from fzero.training.trainer import prepare_consts
 from fzero.tree import Tree
 
 
@@ -28,8 +31,8 @@ def evaluate(
     fn: Callable[..., Tree],
     *,
     microbatches: int = 1,
-    precision: None = None,
-    frozen: placing.Frozen = None,
+    precision: str | Precision | None = None,
+    frozen: rules.Selector = None,
     seed: int = 0,
     pad_value: float | None = None,
 ) -> Callable[..., Tree]:
@@ -46,8 +49,8 @@ def evaluate(
     require_callable("evaluate's fn", fn)
     require_int("microbatches", microbatches, 1)
     require_int("seed", seed)
-    refuse_reserved(precision=precision)
-    placing.frozen_rule(frozen)  # nothing trains here, but options can be shared with `zero`
+    policy = precision_from(precision)
+    rules.rule_from("frozen", frozen)  # nothing trains here, but options can be shared with `zero`
     if pad_value is not None and not isinstance(pad_value, Real):
         raise UsageError(f"pad_value must be a number, not {pad_value!r}.")
 
@@ -57,7 +60,7 @@ def evaluate(
         mesh = mesh_of(flat, "The params given to fz.evaluate")
         specs = {p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)}
         placing.require_gatherable(flat, specs, grid_of(mesh))
-        arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), seed, pad_value
+        arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), seed, pad_value, policy
         return run(mesh, "fz.evaluate", _evaluate, *arguments, own=cutter(batch, mesh, microbatches))
 
     return evaluated
@@ -71,8 +74,9 @@ def _evaluate(
     consts: tuple[Any, ...],
     seed: int,
     pad_value: float | None,
+    precision: Precision | None,
 ) -> Tree:
-    sweep = Sweep(rank, "fz.evaluate", trees.flatten(params), trees.flatten(consts), STAGES[3], (), fn)
+    sweep = Sweep(rank, "fz.evaluate", trees.flatten(params), trees.flatten(consts), STAGES[3], (), fn, precision)
     if not sweep.open(share, f"with seed {seed}"):
         raise UsageError("fz.evaluate got a batch with no rows, so there is no result. Skip empty batches.")
     buffers, outputs = Buffers(rank, sweep.weights, sweep.weights.buffers), []

@@ -274,3 +274,22 @@ def test_bad_input(mesh):
     ]:
         with pytest.raises(fz.UsageError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    "precision", ["bf16", fz.Precision("fp16", loss_scale=64, keep_fp32="4.*")], ids=["bf16", "fp16"]
+)
+def test_a_convolutional_net_takes_float32_images_in_mixed_precision(mesh, stage, precision):
+    torch.set_default_dtype(torch.float32)
+    model = nn.Sequential(
+        nn.Conv2d(2, 3, 3), nn.BatchNorm2d(3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 4), nn.Linear(4, 1)
+    )
+    (params, apply), images = fz.functional(model), torch.randn(12, 2, 4, 4)
+    trainer = fz.zero(
+        lambda p, x: apply(p, x).float().square().mean(), fz.optim.sgd(), mesh, stage=stage, precision=precision
+    )
+    state, _, grads = trainer.gradients(trainer.init(params), images)
+    sum(model(piece).square().mean() / 3 for piece in images.chunk(3)).backward()
+    for name, leaf in model.named_parameters():
+        torch.testing.assert_close(fz.unshard(grads[name]), leaf.grad, rtol=0, atol=0.01)
+    assert state.params["1.running_var"].dtype == torch.float32

@@ -7,12 +7,21 @@ import torch
 from torch.optim import lr_scheduler
 
 import fzero as fz
+from tests.support import optimizers
 from tests.support.checks import assert_close, assert_equal
 
-ORACLES = {fz.optim.sgd: torch.optim.SGD, fz.optim.adam: torch.optim.Adam, fz.optim.adamw: torch.optim.AdamW}
+ORACLES = {
+    fz.optim.sgd: torch.optim.SGD,
+    fz.optim.adam: torch.optim.Adam,
+    fz.optim.adamw: torch.optim.AdamW,
+    fz.optim.adafactor: torch.optim.Adafactor,
+}
 SETTINGS = [
     *((recipe, {}) for recipe in ORACLES),
     (fz.optim.sgd, {"momentum": 0.9, "weight_decay": 0.1}),
+    (fz.optim.adafactor, {"beta2_decay": -0.5, "eps": (1e-3, 0.9), "d": 1.5, "weight_decay": 0.3}),
+    (fz.optim.lion, {"betas": (0.6, 0.8), "weight_decay": 0.3}),
+    (fz.optim.lamb, {"betas": (0.6, 0.8), "eps": 0.1, "weight_decay": 0.3}),
     (fz.optim.sgd, {"momentum": 0.5, "nesterov": True}),
     (fz.optim.adam, {"betas": (0.5, 0.8), "eps": 0.1, "weight_decay": 0.3}),
     (fz.optim.adamw, {"betas": (0.0, 0.8), "eps": 0.1, "weight_decay": 0.3}),
@@ -25,9 +34,11 @@ def test_plain_and_sharded_updates_equal_torchs(mesh, recipe, options, scheduled
     def rate(count):
         return 0.1 / (1 + count * scheduled)
 
-    params = {"w": torch.randn(5, 2), "scale": torch.randn(())}
+    params = {"w": torch.randn(7, 5), "stack": torch.randn(2, 3, 4), "b": torch.randn(2), "scale": torch.randn(())}
     leaves = {name: leaf.clone() for name, leaf in params.items()}
-    oracle = ORACLES[recipe](leaves.values(), lr=1.0, **options)
+    oracle = (ORACLES | {fz.optim.lion: optimizers.Lion, fz.optim.lamb: optimizers.Lamb})[recipe](
+        leaves.values(), lr=1.0, **options
+    )
     scheduler = lr_scheduler.LambdaLR(oracle, rate)
     optimizer = recipe(rate if scheduled else 0.1, **options)
     trainer = fz.zero(print, optimizer, mesh)
@@ -47,11 +58,13 @@ def test_plain_and_sharded_updates_equal_torchs(mesh, recipe, options, scheduled
     assert_close((params, fz.unshard(state.params)), (leaves, leaves))
 
 
-@pytest.mark.parametrize("recipe", ORACLES)
+@pytest.mark.parametrize("recipe", [*ORACLES, fz.optim.muon])
 def test_defaults_are_torchs(recipe):
-    theirs = inspect.signature(ORACLES[recipe]).parameters
+    theirs = inspect.signature(ORACLES.get(recipe, torch.optim.Muon)).parameters
     ours = inspect.signature(recipe).parameters
-    assert {name: ours[name].default for name in ours} == {name: theirs[name].default for name in ours}
+    assert {name: ours[name].default for name in ours} == {
+        name: None if name in ("mask", "rest") else theirs[name].default for name in ours
+    }
 
 
 def test_a_chain_of_parts_is_the_recipe(mesh):

@@ -133,7 +133,7 @@ def test_states_and_gradients_that_do_not_match(mesh):
     ("init", "update", "message"),
     [
         (lambda p: (), lambda g, s, p: g, r"must return \(updates, opt_state\)"),
-        (lambda p: (), lambda g, s, p: ({"w": g["w"].sum()}, s), "w: not a tensor shaped like"),
+        (lambda p: (), lambda g, s, p: ({"w": torch.ones(())}, s), "w: not a tensor shaped like"),
         (lambda p: (), lambda g, s, p: (g, (g,)), "changed the structure"),
         (lambda p: {"rows": p["w"].sum(1)}, lambda g, s, p: (g, s), "not shaped like a parameter:\n  rows"),
     ],

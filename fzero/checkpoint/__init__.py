@@ -1,0 +1,1 @@
+"""Saving, loading and exporting. docs/checkpoints.md specifies the format."""

@@ -1,0 +1,186 @@
+"""`load` and `export`. A block is put together from whichever stored blocks overlap it."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero import rules
+from fzero import tree as trees
+from fzero.checkpoint import files, manifest, structure
+from fzero.checkpoint.manifest import Leaf, Manifest
+from fzero.checkpoint.save import as_path
+from fzero.checkpoint.structure import Stored
+from fzero.errors import CheckpointError, UsageError
+from fzero.ranks.agreement import digest
+from fzero.ranks.launch import read_launch
+from fzero.ranks.mesh import Mesh, finish_pending, run
+from fzero.ranks.rank import Rank
+from fzero.spmd.layout import Layout
+from fzero.spmd.sharded import Mark, Sharded, describe, from_block, layout_of_leaf, mark_of, marked
+from fzero.tree import Tree
+
+
+def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
+    """The tree that `save` stored. Without `like` it has plain tensors, and no mesh is needed.
+
+    With `like`, the result has its structure and its layouts, on any number of ranks, and each rank reads only its own
+    blocks. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
+    in it gives a plain tensor, and `...` gives all that is stored there.
+
+    >>> _ = fz.save(folder, {"w": torch.arange(3), "epoch": 2, "other": torch.ones(9)})
+    >>> fz.load(folder, like={"w": fz.shard(torch.zeros(3, dtype=torch.int64), fz.P("data"), mesh), "epoch": 0})
+    {'w': Sharded(int64[3], P('data')), 'epoch': 2}
+    """
+    folder = as_path(path)
+    meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
+    if len(meshes) > 1:
+        raise UsageError("like has leaves on several meshes. Load once for each.")
+    if meshes:
+        finish_pending(meshes[0])
+    try:
+        reader, flat = _open(folder, Ellipsis if like is None else like)
+        wanted = {p: x for p, x in enumerate(flat.leaves) if isinstance(x, Stored)}
+        plain = {x.index: x for x in wanted.values() if not isinstance(x.like, Sharded)}
+        tensors = {index: marked(reader.whole(index), reader.leaves[index].mark) for index in plain}
+    except CheckpointError as error:
+        if meshes and meshes[0].process_count > 1:  # the other processes may see no fault, and be waiting
+            run(meshes[0], "fz.load", _fail, error)
+        raise
+    # One stored tensor gives one leaf for each layout, so ties survive.
+    targets = {
+        p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like))
+        for p, x in wanted.items()
+        if isinstance(x.like, Sharded)
+    }
+    keys = {p: (target.index, target.layout.spec) for p, target in targets.items()}
+    blocks = _sharded(meshes[0], reader, {keys[p]: target for p, target in targets.items()}) if meshes else {}
+    return flat.rebuild(
+        blocks[keys[p]] if p in keys else tensors[x.index] if p in wanted else x for p, x in enumerate(flat.leaves)
+    )
+
+
+def export(
+    checkpoint: str | os.PathLike[str], file: str | os.PathLike[str], subtree: str = "", *, only: rules.Selector = None
+) -> None:
+    """Write whole tensors from a checkpoint into one new safetensors file. This needs no mesh, and holds one at a time.
+
+    `subtree` is a dotted path, such as "params"; tensors are named by the rest of theirs, and a tied one appears once.
+    `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
+    """
+    target, rule = as_path(file), rules.rule_from("only", "*" if only is None else only)
+    reader, _ = _open(as_path(checkpoint), None)
+    with manifest.reading(reader.folder):
+        tree = structure.decode(reader.manifest.tree, (0, 1))
+    stored = dict(zip((flat := trees.flatten(tree)).paths, flat.leaves, strict=True))
+    prefix, found = f"{subtree}." if subtree else "", dict[int, str]()
+    for path in trees.written_order(tree):
+        if isinstance(stored[path], Stored) and (name := trees.dotted(path)).startswith(prefix):
+            found.setdefault(stored[path].index, name.removeprefix(prefix))
+    if not found:
+        raise UsageError(f"The checkpoint has no tensor under {subtree!r}. Its paths begin {flat.names[:3]}.")
+    names, entries = list(found.values()), [reader.entry(index) for index in found]
+    rules.require_matches("only", rule, names)
+    chosen = files.widest_first({names[i]: entries[i] for i in rules.select(rule, names, entries)})
+    if os.path.lexists(target):
+        raise CheckpointError(f"{target} exists, and will not be overwritten. Remove it, or choose another name.")
+    indices = {name: index for index, name in found.items()}
+    files.make_folder(target.parent)
+    partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
+    files.write_tensors(partial, chosen, {"format": "pt"}, (reader.whole(indices[name]) for name in chosen))
+    files.rename_durably(partial, target)
+
+
+class _Reader:
+    def __init__(self, folder: Path, stored: Manifest) -> None:
+        self.folder, self.manifest, self.leaves = folder, stored, stored.leaves
+        self._files: dict[int, files.ShardFile] = {}
+
+    def entry(self, index: int) -> files.Entry:
+        return files.Entry(self.leaves[index].dtype, self.leaves[index].layout.shape)
+
+    def whole(self, index: int) -> Tensor:
+        return self.region(self.leaves[index], tuple(slice(0, n) for n in self.leaves[index].layout.shape))
+
+    def region(self, leaf: Leaf, wanted: tuple[slice, ...]) -> Tensor:
+        result = None
+        for writer in leaf.writers():
+            held = leaf.layout.slices(writer)
+            common = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True)]
+            if any(cut.start >= cut.stop for cut in common):
+                continue
+            file, entry, within = (
+                self._file(writer),
+                files.Entry(leaf.dtype, leaf.layout.block_shape(writer)),
+                _relative(common, held),
+            )
+            if held == wanted:
+                return file.read(leaf.key, entry)
+            result = _empty(leaf, wanted) if result is None else result
+            result[_relative(common, wanted)] = file.read(leaf.key, entry, within[0])[(slice(None), *within[1:])]
+        return _empty(leaf, wanted) if result is None else result
+
+    def _file(self, rank: int) -> files.ShardFile:
+        if rank not in self._files:
+            name, size, header = self.manifest.files[rank]
+            self._files[rank] = files.ShardFile(self.folder / name, size, header)
+        return self._files[rank]
+
+
+def _relative(cuts: list[slice], origin: tuple[slice, ...]) -> tuple[slice, ...]:
+    return tuple(slice(cut.start - at.start, cut.stop - at.start) for cut, at in zip(cuts, origin, strict=True))
+
+
+def _empty(leaf: Leaf, region: tuple[slice, ...]) -> Tensor:
+    return torch.empty([cut.stop - cut.start for cut in region], dtype=leaf.dtype, device="cpu")
+
+
+def _open(folder: Path, like: Tree) -> tuple[_Reader, trees.Flat]:
+    """The checkpoint, and `like` with a `Stored` for each tensor."""
+    reader, problems = _Reader(folder, manifest.read(folder)), list[str]()
+    launch = read_launch(os.environ)
+    process = (launch.rank, launch.world_size) if launch else (0, 1)
+    with manifest.reading(folder):
+        flat = trees.flatten(structure.shaped_like(like, reader.manifest.tree, process, problems))
+        firsts: dict[int, tuple[str, int]] = {}
+        for name, leaf in zip(flat.names, flat.leaves, strict=True):
+            if isinstance(leaf, Stored):
+                entry = reader.entry(range(len(reader.leaves)).index(leaf.index))
+                if leaf.like is not None and (leaf.like.dtype, tuple(leaf.like.shape)) != entry:
+                    problems.append(f"{name}: {describe(leaf.like)}, but the checkpoint has {describe(entry)}")
+                first, index = firsts.setdefault(id(leaf if leaf.like is None else leaf.like), (name, leaf.index))
+                if index != leaf.index and isinstance(leaf.like, Sharded):
+                    problems.append(f"{name}: tied to {first}, but not in the checkpoint")
+    if problems:
+        lines = "".join(f"\n  {problem}" for problem in problems)
+        raise CheckpointError(f"like does not match {folder}:{lines}\nLeave these out of like, or load without it.")
+    return reader, flat
+
+
+class _Target(NamedTuple):
+    index: int  # type: ignore[assignment]
+    layout: Layout
+    mark: Mark
+
+
+def _sharded(mesh: Mesh, reader: _Reader, targets: dict[Any, _Target]) -> dict[Any, Sharded]:
+    return run(mesh, "fz.load", _read_blocks, reader, targets)
+
+
+def _read_blocks(rank: Rank, reader: _Reader, targets: dict[Any, _Target]) -> dict[Any, Sharded]:
+    rank.agreement.meet(
+        f"fz.load of {reader.manifest.files[0][0]} #{digest(list(targets)):x}",
+        hint="All ranks must call fz.load with a sharded like, on one checkpoint.",
+    )
+    loaded = {}
+    for key, (index, layout, mark) in targets.items():
+        block = reader.region(reader.leaves[index], layout.slices(rank.index))
+        loaded[key] = from_block(rank, block.to(rank.device), layout, mark)
+    return loaded
+
+
+def _fail(rank: Rank, error: Exception) -> None:
+    raise error

@@ -1,0 +1,219 @@
+"""The manifest, and the one rename by which a checkpoint comes to be."""
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fzero.checkpoint import files
+from fzero.checkpoint.structure import Node
+from fzero.errors import CheckpointError
+from fzero.ranks.grid import Grid
+from fzero.spmd.layout import Layout, layout_of
+from fzero.spmd.sharded import Mark
+from fzero.spmd.specs import P, misfit
+
+VERSION = 1
+NAME = "manifest.json"
+LARGEST_BYTES = 64 * 2**20
+
+_OPENING = b'{"format": "fzero"'
+# No other file is ever opened for a load, or removed after a save.
+_OUR_FILE = re.compile(r"fzero-([0-9a-f]{16})-(\d{5,}\.safetensors|\d{5,}\.partial|manifest\.partial)")
+_holding = threading.local()  # a second flock would wait for this thread's own first
+_MARKS = {Mark.NONE: None, Mark.FROZEN: "frozen", Mark.BUFFER: "buffer"}
+
+
+class Leaf(NamedTuple):
+    """One stored tensor."""
+
+    key: str  # its name in the files
+    dtype: torch.dtype
+    layout: Layout
+    mark: Mark
+    copy: int  # of the ranks that held each block, which one wrote it
+
+    def writers(self) -> list[int]:
+        grid = self.layout.grid
+        return grid.groups(self.layout.axes)[self.copy]
+
+    def is_written_by(self, rank: int) -> bool:
+        grid = self.layout.grid
+        return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.block_shape(rank)
+
+
+class Manifest(NamedTuple):
+    grid: Grid
+    tree: Node
+    leaves: list[Leaf]
+    files: list[tuple[str, int, str]]  # each rank's: its name, its size, and its header's checksum
+
+
+def file_name(save_id: str, rank: int | str, suffix: str = "safetensors") -> str:
+    return f"fzero-{save_id}-{rank:0>5}.{suffix}"
+
+
+def commit(folder: Path, save_id: str, grid: Grid, tree: Node, leaves: list[Leaf]) -> bool:
+    """If every rank's file is there, make them the checkpoint and remove the one before. Any rank may call this."""
+    names = [file_name(save_id, rank) for rank in range(grid.size())]
+    with files.explaining("write", folder), locked(folder):
+        if not set(names) <= set(os.listdir(folder)):
+            return False
+        if save_id.encode() not in _opening_of(folder):
+            require_ours(folder)
+            described = []
+            for name in names:
+                with open(folder / name, "rb") as file:
+                    described.append((name, os.fstat(file.fileno()).st_size, files.checksum(files.read_header(file))))
+            partial = folder / file_name(save_id, "manifest", "partial")
+            partial.unlink(missing_ok=True)
+            files.write_durably(partial, [_to_bytes(save_id, Manifest(grid, tree, leaves, described))])
+            files.rename_durably(partial, folder / NAME)
+        _remove(folder, lambda other: other != save_id)
+    return True
+
+
+def abandon(folder: Path, save_id: str) -> None:
+    """Remove the files of a save that failed, unless it was committed after all."""
+    with contextlib.suppress(OSError), locked(folder):
+        if save_id.encode() not in _opening_of(folder):
+            _remove(folder, lambda other: other == save_id)
+
+
+def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
+    for name in os.listdir(folder):
+        if (match := _OUR_FILE.fullmatch(name)) and chosen(match[1]):
+            with contextlib.suppress(OSError):  # the next save tries again
+                os.unlink(folder / name)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    if vars(_holding).get("folder") == folder:
+        yield
+        return
+    descriptor, _holding.folder = os.open(folder, os.O_RDONLY), folder
+    try:
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        _holding.folder = None
+        os.close(descriptor)
+
+
+def _opening_of(folder: Path) -> bytes:
+    try:
+        with open(folder / NAME, "rb") as file:
+            return file.read(80)
+    except FileNotFoundError:
+        return b""
+
+
+def require_ours(folder: Path) -> None:
+    """Refuse to save over a manifest that this version of fzero did not write."""
+    with files.explaining("read", folder / NAME):
+        opening = _opening_of(folder)
+    if os.path.lexists(folder / NAME) and not opening.startswith(_OPENING + b', "version": %d,' % VERSION):
+        raise CheckpointError(
+            f"{folder / NAME} is not a manifest of this version of fzero, so it will not be overwritten. "
+            "Save to another folder, or move that file."
+        )
+
+
+def _to_bytes(save_id: str, manifest: Manifest) -> bytes:
+    content = {
+        "mesh": list(zip(manifest.grid.names, manifest.grid.sizes, strict=True)),
+        "files": [dict(zip(("name", "bytes", "header"), file, strict=True)) for file in manifest.files],
+        "tensors": [
+            {
+                "key": leaf.key,
+                "dtype": str(leaf.dtype).removeprefix("torch."),
+                "shape": leaf.layout.shape,
+                "spec": list(leaf.layout.spec),
+                "mark": _MARKS[leaf.mark],
+                "copy": leaf.copy,
+            }
+            for leaf in manifest.leaves
+        ],
+        "tree": manifest.tree,
+    }
+    data = json.dumps({"format": "fzero", "version": VERSION, "id": save_id, "checksum": _checksum(content), **content})
+    if len(data) > LARGEST_BYTES:
+        raise CheckpointError(f"The manifest would pass {LARGEST_BYTES >> 20} MiB. Store long lists as tensors.")
+    return data.encode()
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return files.checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def read(folder: Path) -> Manifest:
+    path = folder / NAME
+    with files.explaining("read", path):
+        if not path.is_file():
+            cause = (
+                f"it has no {NAME}"
+                if folder.is_dir()
+                else "it is not a folder"
+                if folder.exists()
+                else "it does not exist"
+            )
+            raise CheckpointError(
+                f"{folder} is not a checkpoint: {cause}. Pass a folder that fz.save finished writing."
+            )
+        if (size := path.stat().st_size) > LARGEST_BYTES:
+            raise CheckpointError(f"{path} has {size} bytes, and a manifest has at most {LARGEST_BYTES >> 20} MiB.")
+        data = path.read_bytes()
+    with reading(folder):
+        content = json.loads(data)
+        if not isinstance(content, dict) or content.pop("format", None) != "fzero":
+            raise CheckpointError(f"{path} is not a manifest of fzero's. Pass a folder that fz.save wrote.")
+        if (version := content.pop("version")) != VERSION:
+            raise CheckpointError(
+                f"{path} has format version {version!r}, and this fzero reads {VERSION}. Upgrade fzero."
+            )
+        save_id, stated = content.pop("id"), content.pop("checksum")
+        if stated != _checksum(content):
+            raise ValueError("it does not match its checksum")
+        return _parsed(content, save_id)
+
+
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Around code that trusts the manifest's structure."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        cause = str(error) if type(error) is ValueError else repr(error)
+        raise CheckpointError(f"{folder / NAME} is damaged: {cause}. Restore it, or load another checkpoint.") from None
+
+
+def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
+    grid = Grid.of(dict(content["mesh"]))
+    listed = [(file["name"], int(file["bytes"]), file["header"]) for file in content["files"]]
+    if not all(type(size) is int and size > 0 for size in grid.sizes) or len(listed) != grid.size():
+        raise ValueError("its files are not one for each rank")
+    for rank, (name, _, _) in enumerate(listed):
+        if name != file_name(save_id, rank) or not _OUR_FILE.fullmatch(name):
+            raise ValueError(f"{name!r} is not a file of this checkpoint")
+    marks, leaves = {text: mark for mark, text in _MARKS.items()}, []
+    for leaf in content["tensors"]:
+        dtype, shape, spec = getattr(torch, leaf["dtype"]), leaf["shape"], P(*leaf["spec"])
+        if problem := misfit(spec, shape, grid):
+            raise ValueError(problem)
+        if not (files.is_storable(dtype) and all(type(n) is int and n >= 0 for n in shape)):
+            raise ValueError(f"{leaf['key']} has an impossible dtype or shape")
+        leaves.append(Leaf(leaf["key"], dtype, layout_of(shape, spec, grid), marks[leaf["mark"]], leaf["copy"]))
+        if leaf["copy"] not in range(grid.size() // leaves[-1].layout.ranks):
+            raise ValueError(f"{leaf['key']} was written by no rank")
+    if sum(files.Entry(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(size for _, size, _ in listed):
+        raise ValueError("its tensors are larger than its files")
+    return Manifest(grid, content["tree"], leaves, listed)

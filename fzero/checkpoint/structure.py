@@ -1,0 +1,161 @@
+"""A pytree as JSON, and back. Nothing here runs code that a file names."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from fzero import tree as trees
+from fzero.errors import refuse
+from fzero.spmd.local import Local
+from fzero.spmd.specs import is_array
+from fzero.tree import Path, Tree
+
+T = TypeVar("T", bound=type)
+
+Node = Any  # a JSON scalar, or an object with one of the keys below
+Process = tuple[int, int]  # this one's index, and how many there are
+
+_known_records: dict[tuple[str, ...], type] = {}
+
+
+def known_record(cls: T) -> T:
+    """Let a named tuple come back as its own class. Any other comes back as a new one with the same fields."""
+    _known_records[cls.__name__, *cls._fields] = cls  # type: ignore[attr-defined]
+    return cls
+
+
+def encode(tree: Tree, array: Callable[[Path, Any], Node], local: Callable[[Path, Local], Node], at: Path = ()) -> Node:
+    problems = []
+
+    def visit(value: Any, path: Path) -> Node:
+        if is_array(value):
+            return array(path, value)
+        if isinstance(value, Local):
+            return local(path, value)
+        if _is_scalar(value):
+            return _scalar(value)
+        if (children := _children(value)) is None or not all(map(_is_scalar, children)):
+            problems.append(
+                f"{trees.dotted(path)}: {type(value).__name__}{'' if children is None else ' with such keys'}"
+            )
+            return None
+        nodes = {key: visit(child, (*path, key)) for key, child in children.items()}
+        if hasattr(value, "_fields"):
+            return {"record": list(nodes.items()), "name": type(value).__name__}
+        if isinstance(value, list | tuple):
+            return {"list" if isinstance(value, list) else "tuple": list(nodes.values())}
+        return {"dict": [[_scalar(key), node] for key, node in nodes.items()]}
+
+    node = visit(tree, at)
+    refuse(
+        "A checkpoint holds tensors and JSON values, and no pickles, so it cannot hold these",
+        problems,
+        "Convert each, for example with .tolist(), .item(), str() or .state_dict().",
+    )
+    return node
+
+
+def _is_scalar(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def _scalar(value: Any) -> Node:
+    return {"float": repr(float(value))} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        flat = trees.flatten(value, lambda node: node is not value, none_is_leaf=True)
+        return {path[0]: leaf for path, leaf in zip(flat.paths, flat.leaves, strict=True)}
+    return None
+
+
+class Stored:
+    """Stands for a stored tensor until it is read. `like` says where it is to go."""
+
+    def __init__(self, index: int, like: Any = None) -> None:
+        self.index, self.like = index, like
+
+
+def decode(node: Node, process: Process) -> Tree:
+    """The stored tree. Where the processes' own values cannot be handed back one each, it has the list of them."""
+    match node:
+        case {"tensor": int(index)}:
+            return Stored(index)
+        case {"local": [only]}:
+            return decode(only, process)
+        case {"local": list(values)}:
+            return decode(values[process[0]] if len(values) == process[1] else {"list": values}, process)
+        case {"float": str(text)}:
+            return float(text)
+        case {"list": list(items)}:
+            return [decode(item, process) for item in items]
+        case {"tuple": list(items)}:
+            return tuple(decode(item, process) for item in items)
+        case {"dict": list(pairs)}:
+            return {decode(key, process): decode(item, process) for key, item in pairs}
+        case {"record": list(pairs), "name": str(name)}:
+            fields = [field for field, _ in pairs]
+            cls = _known_records.get((name, *fields)) or collections.namedtuple(name, fields)
+            return cls(*(decode(item, process) for _, item in pairs))
+        case None | bool() | int() | float() | str():
+            return node
+    raise ValueError(f"{str(node)[:80]} is not a node")
+
+
+def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], path: Path = ()) -> Tree:
+    """`like`, with what is stored at its paths. It may leave out keys, and have None for unwanted tensors."""
+    name = trees.dotted(path)
+    like = like.value if isinstance(like, Local) else like
+    if like is Ellipsis:
+        return decode(node, process)
+    if isinstance(node, dict) and "local" in node:
+        values = node["local"]
+        if len(values) != process[1] and any(value != values[0] for value in values):
+            problems.append(
+                f"{name}: {len(values)} processes saved their own with fz.local, and there are now {process[1]}; "
+                "put ... there to get the list of all"
+            )
+        node = values[process[0] if len(values) == process[1] else 0]
+    if is_array(like):
+        if isinstance(node, dict) and "tensor" in node:
+            return Stored(node["tensor"], like)
+        problems.append(f"{name}: the checkpoint has no tensor there")
+        return None
+
+    wanted, stored = _children(like), _stored_children(node, process)
+    selects = any(is_array(x) or isinstance(x, Local) or x is Ellipsis for x in trees.flatten(like).leaves)
+    is_sequence = type(like) in (list, tuple)
+    if not selects and (not wanted or stored is None or is_sequence):  # a plain value, whatever its length
+        value = decode(node, process)
+        if not any(isinstance(leaf, Stored) for leaf in trees.flatten(value).leaves):
+            return value
+        if like is None:
+            return None
+        if not wanted or stored is None:
+            problems.append(f"{name}: the checkpoint has tensors there; put None to skip them, or ... to get them")
+            return None
+    flat = trees.flatten(like, lambda each: each is not like, none_is_leaf=True)
+    children = []
+    for (key,), child in zip(flat.paths, flat.leaves, strict=True):
+        if stored is not None and key in stored:
+            children.append(shaped_like(child, stored[key], process, problems, (*path, key)))
+        else:
+            problems += [] if child is None else [f"{trees.dotted((*path, key))}: not in the checkpoint"]
+            children.append(None)
+    return flat.rebuild(children)
+
+
+def _stored_children(node: Node, process: Process) -> dict[Any, Node] | None:
+    match node:
+        case {"list": list(items)} | {"tuple": list(items)}:
+            return dict(enumerate(items))
+        case {"dict": list(pairs)} | {"record": list(pairs)}:
+            return {decode(key, process): item for key, item in pairs}
+    return None

@@ -1,0 +1,187 @@
+"""Running a module's own initialisers on tensors that were made on the meta device."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fzero import torch_private
+from fzero.errors import refuse
+from fzero.interop.skeleton import Skeleton
+from fzero.ranks.agreement import digest
+from fzero.ranks.rank import Rank
+from fzero.spmd import moves
+from fzero.spmd.layout import Layout
+from fzero.spmd.sharded import Mark, Sharded, from_block
+from fzero.training.placeholder import Placeholder
+from fzero.training.randomness import keeping_rng
+
+_CPU = torch.device("cpu")
+_UNSET_INTEGER = 111
+
+
+def run_initialisers(root: nn.Module, is_unset: Callable[[Tensor], bool]) -> None:
+    """Children first, as when they were built. `is_unset(tensor)` says whether anything has written to it."""
+    seen: set[nn.Module] = set()
+
+    def visit(module: nn.Module, done: bool) -> None:
+        if module in seen:
+            return
+        seen.add(module)
+        if not done and hasattr(module, "initialize_weights") and hasattr(module, "_init_weights"):  # transformers
+            for each in module.modules():
+                vars(each).pop("_is_hf_initialized", None)
+            module.initialize_weights()  # type: ignore[operator]
+            done = True
+        for child in module.children():
+            visit(child, done)
+        own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        if hasattr(module, "reset_lora_parameters"):  # peft, whose adapters must start as no change
+            for adapter in {*module.lora_A, *module.lora_embedding_A}:  # type: ignore[misc]
+                module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
+        elif not done or any(map(is_unset, own)):
+            getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
+
+    with torch.no_grad():
+        visit(root, False)
+
+
+def unset(like: Tensor) -> Tensor:
+    """A tensor in which any element that an initialiser misses will show."""
+    blank = torch.nan if like.is_floating_point() or like.is_complex() else _UNSET_INTEGER
+    return torch.full(like.shape, blank, dtype=like.dtype, device="cpu")
+
+
+def is_unset(tensor: Tensor) -> bool:
+    if tensor.is_meta or not tensor.numel():
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return torch_private.version(tensor) == 0 and torch.equal(tensor, unset(tensor))
+
+
+def refuse_unset(names: list[str]) -> None:
+    refuse(
+        "No initialiser of the module sets these tensors, which are on the meta device",
+        names,
+        "Give the module that owns each a reset_parameters() method, or build that part on the CPU.",
+    )
+
+
+def initialise_in_place(module: nn.Module, names: Collection[str]) -> None:
+    """Give real values to a few of a meta module's tensors, in this process."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    for name in names:
+        real = unset(old := tensors[name])
+        torch.utils.swap_tensors(old, nn.Parameter(real, old.requires_grad) if isinstance(old, nn.Parameter) else real)
+    run_initialisers(module, is_unset)
+    after = dict(module.named_parameters()) | dict(module.named_buffers())
+    refuse_unset([name for name in names if after[name].is_meta or is_unset(after[name])])
+
+
+def initialise_sharded(
+    rank: Rank,
+    skeleton: Skeleton,
+    outlines: Mapping[str, Tensor],
+    targets: Mapping[str, tuple[Layout, Mark]],
+    constants: Collection[str],
+    seed: int,
+) -> tuple[dict[str, Sharded], dict[str, Tensor]]:
+    """The `targets`, sharded, and the `constants`, whole. `outlines` has a meta tensor for each of the module's.
+
+    Every rank runs every initialiser with one seed, so the whole is the same on any mesh.
+    """
+    rank.agreement.meet(
+        f"fz.functional on #{digest([(n, x.shape, x.spec) for n, (x, _) in targets.items()]):x}, seed {seed}"
+    )
+    names = list(targets)
+    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names])
+    lazy = {name: Placeholder(nursery, i, outlines[name], _CPU) for i, name in enumerate(names)}
+    tensors = {**outlines, **lazy, **{name: unset(outlines[name]) for name in constants}}
+    root = skeleton.fill(tensors)[0]
+    _hide_repeats(root)
+    with keeping_rng(_CPU), torch.device("cpu"):
+        torch.default_generator.manual_seed(digest(("initialisers", seed)))
+        run_initialisers(
+            root, lambda x: nursery.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x)
+        )
+        after = dict(root.named_parameters()) | dict(root.named_buffers())
+        for name in names:
+            if after.get(name, lazy[name]) is not lazy[name]:  # it was assigned, and not filled
+                lazy[name].copy_(after[name].detach())
+    blocks = nursery.finish()
+    refuse_unset(
+        [name for name in names if blocks[name] is None] + [name for name in constants if is_unset(after[name])]
+    )
+    leaves = {name: from_block(rank, blocks[name], *targets[name]) for name in names}  # type: ignore[arg-type]
+    return leaves, {name: after[name] for name in constants}
+
+
+def _hide_repeats(root: nn.Module) -> None:
+    """A tied weight is initialised by the module that names it, as when the tie was made."""
+    seen = set()
+    for module in root.modules():
+        table = torch_private.parameter_table(module)
+        for name, value in table.items():
+            if isinstance(value, Placeholder) and id(value) in seen:
+                table[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
+            seen.add(id(value))
+
+
+class _Nursery:
+    """The source of placeholders that may be written to. Only the latest few are whole; the rest are blocks."""
+
+    writable = True
+
+    def __init__(self, rank: Rank, names: list[str], outlines: list[Tensor], layouts: list[Layout]) -> None:
+        self._rank, self._names, self._outlines, self._layouts = rank, names, outlines, layouts
+        self._wholes: OrderedDict[int, Tensor] = OrderedDict()
+        # Made first: blocks made between the wholes would keep the allocator from reusing their memory.
+        shapes = [layout.block_shape(rank.index) for layout in layouts]
+        self._blocks = [
+            torch.empty(s, dtype=x.dtype, device=rank.device) for s, x in zip(shapes, outlines, strict=True)
+        ]
+        self._stored: set[int] = set()
+        self._unset: set[int] = set()
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
+        with torch_private.plain_operations():
+            for position in [p for p in self._wholes if p not in positions]:
+                if sum(whole.nbytes for whole in self._wholes.values()) > moves.BUCKET_BYTES:
+                    self._put_away(position)
+            for position in sorted(set(positions) - self._wholes.keys()):
+                self._wholes[position] = (
+                    self._gather(position) if position in self._stored else unset(self._outlines[position])
+                )
+        return {position: self._wholes[position] for position in positions}
+
+    def is_untouched(self, position: int) -> bool:
+        return position not in self._wholes and position not in self._stored
+
+    def finish(self) -> dict[str, Tensor | None]:
+        for position in [*self._wholes, *(p for p, x in enumerate(self._outlines) if not x.numel())]:
+            self.fetch([position])
+            self._put_away(position)
+        done = self._stored - self._unset
+        return {name: self._blocks[p] if p in done else None for p, name in enumerate(self._names)}
+
+    def _put_away(self, position: int) -> None:
+        whole = self._wholes.pop(position)
+        (self._unset.add if is_unset(whole) else self._unset.discard)(position)
+        self._blocks[position].copy_(whole[self._layouts[position].slices(self._rank.index)])
+        self._stored.add(position)
+
+    def _gather(self, position: int) -> Tensor:
+        self._rank.agreement.meet(f"initialising {self._names[position]} again")
+        ((_, whole),) = moves.gather_in_buckets(self._rank, {0: self._blocks[position]}, {0: self._layouts[position]})
+        return whole.cpu()
+
+    def outline(self, position: int) -> Tensor:
+        return torch.empty_like(self._outlines[position], memory_format=torch.contiguous_format)
+
+    def name(self, position: int) -> str:
+        return self._names[position]
+
+    def require_open(self, position: int) -> None:
+        pass

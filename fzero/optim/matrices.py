@@ -1,0 +1,146 @@
+"""Optimizers that need a whole leaf at a time: Muon, LAMB and Adafactor."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero import rules
+from fzero.errors import UsageError, require_int, require_number
+from fzero.optim import recipes
+from fzero.optim.combine import chain, partition
+from fzero.optim.schedules import Rate, rate_at, require_rate
+from fzero.optim.transform import Transform, per_leaf
+from fzero.optim.updates import add_decayed_weights, pair_of, scale, scale_by_adam, scale_by_learning_rate, trace
+
+_GAINS = {
+    None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+def muon(
+    lr: Rate = 1e-3,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+    eps: float = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    mask: rules.Selector = None,
+    rest: Transform | None = None,
+) -> Transform:
+    """`torch.optim.Muon` on the matrices, and `rest` on the other leaves: by default `adamw`, with this rate and decay.
+
+    `mask` narrows which matrices Muon takes. Embeddings and heads usually train better under `rest`.
+    """
+    if adjust_lr_fn not in _GAINS:
+        raise UsageError(f"adjust_lr_fn must be one of {list(_GAINS)}, not {adjust_lr_fn!r}.")
+    if not isinstance(ns_coefficients, Sequence) or len(ns_coefficients) != 3:
+        raise UsageError(f"ns_coefficients must be three numbers, not {ns_coefficients!r}.")
+    require_number("eps", eps, positive=True)
+    require_int("ns_steps", ns_steps, 1)
+    rule = rules.rule_from("mask", "*" if mask is None else mask)
+
+    def orthogonalise(update: Tensor, state: tuple[()], param: Tensor | None) -> tuple[Tensor, tuple[()]]:
+        if not update.numel():
+            return update, state
+        nearest = _newton_schulz(update, ns_coefficients, ns_steps, eps)
+        return nearest.to(update.dtype) * _GAINS[adjust_lr_fn](*update.shape), state
+
+    matrices = chain(
+        trace(require_number("momentum", momentum, below=1), nesterov),
+        scale(1 - momentum),  # torch keeps a mean, and not a sum
+        per_leaf(lambda param: (), orthogonalise, uses_params=False),
+        add_decayed_weights(weight_decay),
+        scale_by_learning_rate(lr),
+    )
+    return partition(
+        {"muon": matrices, "rest": rest or recipes.adamw(lr, weight_decay=weight_decay)},
+        lambda path, leaf: "muon" if leaf.ndim == 2 and rules.select(rule, [path], [leaf]) else "rest",
+    )
+
+
+def _newton_schulz(matrix: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+    """Push the singular values towards 1, by X <- (a + b XX' + c (XX')^2) X, in bfloat16 as torch does."""
+    a, b, c = coefficients
+    is_tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if is_tall else matrix).bfloat16()  # so that XX' is the smaller square
+    x = x / x.norm().clamp(min=eps)
+    for _ in range(steps):
+        square = x @ x.T
+        x = x.addmm(square.addmm(square, square, beta=b, alpha=c), x, beta=a)
+    return x.T if is_tall else x
+
+
+def lamb(
+    lr: Rate = 1e-3,
+    betas: Sequence[float] = (0.9, 0.999),
+    eps: float = 1e-6,
+    weight_decay: float = 0.0,
+    *,
+    mask: rules.Selector = None,
+) -> Transform:
+    """AdamW's direction for each leaf, rescaled to that leaf's norm. `mask` chooses the leaves that decay."""
+
+    def trust(update: Tensor, state: tuple[()], param: Tensor) -> tuple[Tensor, tuple[()]]:
+        size, step = param.norm(), update.norm()
+        return update * torch.where((size > 0) & (step > 0), size / step, 1.0), state
+
+    return chain(
+        scale_by_adam(*pair_of("betas", betas), eps),
+        add_decayed_weights(weight_decay, mask),
+        per_leaf(lambda param: (), trust),
+        scale_by_learning_rate(lr),
+    )
+
+
+class FactoredState(NamedTuple):
+    count: int  # type: ignore[assignment]
+    squares: tuple[Tensor, ...]  # running means of the squared gradient: by row and by column, or of a vector in full
+
+
+def adafactor(
+    lr: Rate = 1e-2,
+    beta2_decay: float = -0.8,
+    eps: tuple[float | None, float] = (None, 1e-3),
+    d: float = 1.0,
+    weight_decay: float = 0.0,
+) -> Transform:
+    """`torch.optim.Adafactor`: for a matrix it keeps one number a row and one a column."""
+    require_rate(lr)
+    smallest, least_scale = pair_of("eps", eps)
+    require_number("Minus beta2_decay", -beta2_decay)
+    require_number("d", d, positive=True)
+    require_number("weight_decay", weight_decay)
+
+    def mean_squares(x: Tensor) -> tuple[Tensor, ...]:
+        return (x * x,) if x.ndim < 2 else ((x * x).mean(-1, keepdim=True), (x * x).mean(-2, keepdim=True))
+
+    def init(param: Tensor) -> FactoredState:
+        return FactoredState(0, tuple(map(torch.zeros_like, mean_squares(param))))
+
+    def update(grad: Tensor, state: FactoredState, param: Tensor) -> tuple[Tensor, FactoredState]:
+        count, rate = state.count + 1, rate_at(lr, state.count)
+        if not grad.numel():
+            return grad, state._replace(count=count)
+        floor = torch.finfo(param.dtype).eps if smallest is None else smallest
+        pairs = zip(state.squares, mean_squares(grad), strict=True)
+        squares = tuple(old.lerp(new, count**beta2_decay) for old, new in pairs)
+        variance = squares[0]
+        if grad.ndim > 1:
+            variance = squares[0] * squares[1] / squares[0].mean(-2, keepdim=True).clamp(min=floor)
+        direction = grad / variance.clamp(min=floor * floor).sqrt()
+        size = _rms(param).clamp(min=least_scale) * min(rate, count**-0.5) / (_rms(direction) / d).clamp(min=1)
+        return -size * direction - rate * weight_decay * param, FactoredState(count, squares)
+
+    return per_leaf(init, update)
+
+
+def _rms(x: Tensor) -> Tensor:
+    return x.norm() / math.sqrt(x.numel())
