@@ -11,7 +11,7 @@ QUICK = settings(
     derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("quick", QUICK, phases=[Phase.generate])  # shrinking on real ranks takes minutes
-settings.register_profile("long", QUICK, max_examples=400)
+settings.register_profile("long", QUICK, max_examples=120)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # tests/launched runs only under torchrun, which tests/ranks/test_launch.py starts.

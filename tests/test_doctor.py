@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import fzero as fz
@@ -16,7 +18,7 @@ def test_one_table_with_each_collective(ranks):
 def test_a_conflict_is_in_the_table():
     finished = python("-m", "fzero.doctor", env={"RANK": "5", "WORLD_SIZE": "2"})
     assert (finished.returncode, finished.stderr) == (1, "")
-    assert "FAILED: RANK is 5 and WORLD_SIZE is 2" in finished.stdout and "| Versions" in finished.stdout
+    assert re.search("FAILED: .*RANK is 5 and WORLD_SIZE is 2", finished.stdout) and "| Versions" in finished.stdout
 
 
 def test_a_collective_that_corrupts_data_fails():

@@ -203,6 +203,8 @@ def check_case(case, cast=lambda leaf, value: value, bound=None):
         for path, index in programs.places(case.nest):
             if trains[index]:
                 assert_near(programs.at(params, path), values[index].detach(), 1.0)
+                if "precision" in case.options:  # or their last bits would soon round to different 16-bit weights
+                    values[index].data.copy_(programs.at(params, path))
             else:
                 assert_equal(programs.at(params, path).data, values[index])
 

@@ -131,8 +131,10 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
 
     wanted, stored = _children(like), _stored_children(node, process)
     selects = any(is_array(x) or isinstance(x, Local) or x is Ellipsis for x in trees.flatten(like).leaves)
-    is_sequence = type(like) in (list, tuple)
-    if not selects and (not wanted or stored is None or is_sequence):  # a plain value, whatever its length
+    has_grown = type(like) in (list, tuple) and len(like) != len(stored or ())
+    if wanted == stored == {}:  # it keeps its class
+        return like
+    if not selects and (not wanted or stored is None or has_grown):  # a plain value, whatever its length
         value = decode(node, process)
         if not any(isinstance(leaf, Stored) for leaf in trees.flatten(value).leaves):
             return value

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, UsageError
-from fzero.ranks import shipping
+from fzero.ranks import interrupts, shipping
 from fzero.ranks.grid import by_value, name_ranks
 from fzero.ranks.sites import call_site, users_traceback
 from fzero.ranks.transport import Transport
@@ -62,12 +62,17 @@ class Server(Protocol):
 class Agreement:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
+        self.headers = self._highest_level = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Between calls."""
         self.server: Server | None = None
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
-        self.headers = 0
-        self.level = 0  # the highest at the first turn of this call that had any
-        self._highest_level = 0
+        self.level = 0  # the highest at the first turn that had any
+        self.withdrew = False  # from a call that the other ranks never began
+        self._has_met = False
 
     def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
         """Wait until all ranks are here, and return each one's `detail`."""
@@ -85,9 +90,12 @@ class Agreement:
                 raise self.conclude(_failure_of(posts))
             request = earliest(posts)
             if request is None:
-                if any(post.want != mine.want for post in posts):
+                if all(post.want == mine.want for post in posts):
+                    self._has_met = True
+                    return posts
+                if self._has_met or not self._some_withdraw():
                     raise self.conclude(_mismatch_of(posts))
-                return posts
+                continue
             if request.kind == TURN:
                 self.level = self.level or self._highest_level
             if request.covers(mine.want):
@@ -95,6 +103,14 @@ class Agreement:
             if self.server is None:
                 raise self.conclude(MeshError("Ranks have fallen out of step, which is a bug in fzero."))
             self.server.serve(request)
+
+    def _some_withdraw(self) -> bool:
+        """Ctrl-C may find some ranks at the start of a call, and others before it. The first then take it back."""
+        interrupted = [post.detail for post in self._exchange(Post("whether Ctrl-C was pressed", interrupts.pending()))]
+        if interrupted[self.transport.rank]:
+            self.withdrew = True
+            raise self.conclude(RankError("Ctrl-C was pressed."))
+        return any(interrupted)
 
     def fail(self, error: BaseException) -> Error:
         """Tell the other ranks of `error`, and return the error that all of them raise."""

@@ -135,6 +135,7 @@ def _fork(orders: socket.socket, descriptors: list[int]) -> int:
             os.close(descriptor)
         return pid
     try:
+        os.setpgid(0, 0)  # so that whatever it starts ends with it
         orders.close()
         sys.modules["fzero.ranks.worker"].main(server, *descriptors)
     except BaseException:
@@ -144,8 +145,9 @@ def _fork(orders: socket.socket, descriptors: list[int]) -> int:
 
 
 def _end(pid: int) -> int:
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+    for kill in (os.kill, os.killpg):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 

@@ -39,12 +39,12 @@ def interruptible(fn: Callable[..., T], *args: Any) -> T:
 
 
 def pending() -> bool:
-    return _since is not None
+    return _since is not None and threading.current_thread() is threading.main_thread()
 
 
 def require_prompt() -> None:
     """Give up on a call that Ctrl-C has not stopped."""
-    if _since is not None and time.monotonic() - _since > PATIENCE_SECONDS:
+    if _since is not None and pending() and time.monotonic() - _since > PATIENCE_SECONDS:
         raise MeshError(f"A rank had not stopped {PATIENCE_SECONDS:g} s after Ctrl-C, so the mesh is closed.")
 
 

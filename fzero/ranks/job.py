@@ -1,27 +1,30 @@
-"""Joining the other processes of a job: its store, the start-up checks, and torch's default process group."""
+"""Joining the other processes of a job: the start-up checks, the lifelines, and torch's default process group."""
 
 import contextlib
 import functools
-import os
-import socket
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError
-from fzero.ranks.cards import Card, address_of_host, is_loopback, own_card
+from fzero.ranks.cards import Card, is_loopback, own_card
 from fzero.ranks.grid import Grid, name_ranks
-from fzero.ranks.launch import Launch, choose_device, read_master
+from fzero.ranks.launch import Launch, choose_device, require_rank, use_device
 from fzero.ranks.lifelines import Lifelines, neighbours
 from fzero.ranks.muster import Roll, muster
 from fzero.ranks.rank import Rank
+from fzero.ranks.store import PortTaken, launched_address, launchers_store
 from fzero.ranks.transport import Transport
 from fzero.ranks.watch import Watch
+
+T = TypeVar("T")
 
 _SHORTEST_START_SECONDS = 10.0  # processes import at different speeds, however short the timeout
 _COURTESY_SECONDS = 5.0  # how long a process that cannot start tries to tell the others why
@@ -40,33 +43,54 @@ def join(card: Card, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
         store, roll = _admitted(card._replace(port=lifelines.port), open_store, patience)
         peers = [roll.cards[peer] for peer in neighbours(card.rank, card.world_size)]
         reachable = [p for p in peers if p.host == card.host or p.address == card.address or not is_loopback(p.address)]
-        lifelines.dial(card.rank, {p.rank: (p.address, p.port) for p in reachable if p.rank > card.rank}, roll.name)
-
-        device = torch.device(card.device)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
         watch = Watch(card.rank, card.world_size, lifelines, patience)
         watch.begin("fz.Mesh")
-        try:
-            resources.enter_context(_default_group(dist.PrefixStore(roll.name, store), card, patience))
-            transport = resources.enter_context(contextlib.closing(Transport(grid, card.rank, device, watch)))
-        except RuntimeError as error:
-            raise MeshError(
-                f"The ranks could not connect: {error}\nCheck the firewall, and GLOO_SOCKET_IFNAME."
-            ) from error
-        transport.maximum_of_headers([0])  # now all have dialled
-        if unlinked := lifelines.answer([peer.rank for peer in peers], roll.name, watch.react):
+        if unlinked := lifelines.connect({p.rank: (p.address, p.port) for p in reachable}, roll.name, watch.react):
             message = f"Rank {card.rank} has no direct link to {name_ranks(unlinked)}, so a death may be named late."
-            warnings.warn(message, stacklevel=3)
-        transport.connect()
+            warnings.warn(message, stacklevel=4)
+        device = torch.device(card.device)
+
+        def connect() -> tuple[Transport, contextlib.ExitStack]:
+            with contextlib.ExitStack() as groups:
+                use_device(device)
+                groups.enter_context(_default_group(dist.PrefixStore(roll.name, store), card, patience))
+                transport = groups.enter_context(contextlib.closing(Transport(grid, card.rank, device, watch)))
+                return transport, groups.pop_all()
+
+        try:
+            transport, groups = _watched(connect, watch)
+            resources.enter_context(groups)
+            use_device(device)
+            transport.connect()
+        except BaseException as error:
+            watch.leave(f"it could not start: {error}")
+            raise
         watch.timeout = timeout
         watch.begin("")
         return Rank(transport, roll.cards, resources.pop_all())
 
 
+def _watched(work: Callable[[], T], watch: Watch) -> T:
+    """Making a group blocks until all ranks have, deaf to deaths and to Ctrl-C. So another thread does it."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="fzero start-up", daemon=True).start()
+    with watch.waiting():
+        while not wait([outcome], 0.1).done:
+            watch.check()
+        return outcome.result()
+
+
 def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: float) -> Rank:
-    address, may_host = _launched_address(), True
+    address, may_host = launched_address(), True
     try:
+        require_rank(launch)
         device = choose_device(requested_device, launch.local_rank, torch.cuda.device_count())
         if grid.size() != launch.world_size:
             raise MeshError(
@@ -78,19 +102,13 @@ def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: floa
     else:
         try:
             card = own_card(*launch, grid, device, address)
-            return join(card, grid, timeout, functools.partial(_launchers_store, launch.rank == 0))
-        except _PortTaken as error:
+            return join(card, grid, timeout, functools.partial(launchers_store, launch.rank == 0))
+        except PortTaken as error:
             problem, may_host = MeshError(str(error)), False
     card = own_card(*launch, grid, torch.device("cpu"), address)._replace(problem=str(problem))
-    with contextlib.suppress(
-        MeshError, _PortTaken
-    ):  # tell the others, if they can be reached, so that they do not wait
-        _admitted(card, functools.partial(_launchers_store, launch.rank == 0 and may_host), _COURTESY_SECONDS)
+    with contextlib.suppress(MeshError, PortTaken):  # tell the others, if they can be reached, so that they do not wait
+        _admitted(card, functools.partial(launchers_store, launch.rank == 0 and may_host), _COURTESY_SECONDS)
     raise type(problem)(f"The mesh cannot start on {card}: {problem}")
-
-
-class _PortTaken(Exception):
-    pass
 
 
 def _admitted(card: Card, open_store: OpenStore, patience: float) -> tuple[dist.Store, Roll]:
@@ -124,52 +142,3 @@ def _default_group(store: dist.Store, card: Card, patience: float) -> Iterator[N
         _meshes_on_our_group -= 1
         if not _meshes_on_our_group and dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _launchers_store(leads: bool, patience: float) -> tuple[dist.Store, bool]:
-    if dist.is_initialized():
-        assert dist.group.WORLD is not None
-        return dist.group.WORLD.get_group_store(), leads
-    host, port = read_master(os.environ)
-    timeout = timedelta(seconds=patience)
-    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun then hosts the store
-    if leads and not has_agent:
-        try:
-            # Given only an address, a TCPStore listens on every interface.
-            listener = socket.create_server((host, port)).detach() if host in ("127.0.0.1", "localhost") else None
-            options = {"master_listen_fd": listener} if listener else {"multi_tenant": True}
-            return dist.TCPStore(host, port, None, True, timeout, wait_for_workers=False, **options), True
-        except (OSError, dist.DistError) as error:
-            raise _PortTaken(
-                f"Rank 0 cannot listen on MASTER_PORT {port}: {error}. "
-                "Another job uses it, or another process has RANK 0 too. Choose a free port, and one RANK a process."
-            ) from error
-    _await_listener(host, port, patience)
-    return dist.TCPStore(host, port, None, False, timeout), leads
-
-
-def _await_listener(host: str, port: int, patience: float) -> None:
-    """A TCPStore would wait too, but past its timeout, and deaf to Ctrl-C."""
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            socket.create_connection((host, port), min(patience, 5.0)).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise MeshError(
-                    f"Rank 0 did not answer at MASTER_ADDR {host} and MASTER_PORT {port} within {patience:g} s "
-                    f"({error}). Check both, and rank 0's own output."
-                ) from None
-            time.sleep(0.05)
-
-
-def _launched_address() -> str:
-    """This host's address on the way to rank 0."""
-    with contextlib.suppress(KeyError, OSError):
-        places = socket.getaddrinfo(os.environ["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)
-        family, kind, _, _, place = min(places, key=lambda found: found[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(place)  # this only looks up the route
-            return str(probe.getsockname()[0])
-    return address_of_host()

@@ -28,9 +28,23 @@ def read_launch(environ: Mapping[str, str]) -> Launch | None:
         raise MeshError(f"{given} is {environ[given]}, but {missing} is not set. Set both, or unset both.")
     else:
         return None
-    if not 0 <= rank < world_size:
-        raise MeshError(f"RANK is {rank} and WORLD_SIZE is {world_size}. Set RANK from 0 to WORLD_SIZE - 1.")
-    return Launch(rank, world_size, _integer(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else rank)
+    if "LOCAL_RANK" in environ:
+        return Launch(rank, world_size, _integer(environ, "LOCAL_RANK"))
+    # A program that starts its own processes chooses their GPUs with set_device.
+    return Launch(rank, world_size, torch.cuda.current_device() if torch.cuda.is_initialized() else rank)
+
+
+def require_rank(launch: Launch) -> None:
+    if not 0 <= launch.rank < launch.world_size:
+        raise MeshError(
+            f"RANK is {launch.rank} and WORLD_SIZE is {launch.world_size}. Set RANK from 0 to WORLD_SIZE - 1."
+        )
+
+
+def use_device(device: torch.device) -> None:
+    """This holds for the calling thread only."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def read_master(environ: Mapping[str, str]) -> tuple[str, int]:

@@ -13,9 +13,10 @@ import socket
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 _CONNECT_SECONDS = 5.0
+_LONGEST_BACKLOG = 2**20
 
 DIED = "died"
 
@@ -32,49 +33,47 @@ def neighbours(rank: int, size: int) -> list[int]:
 
 
 class Lifelines:
-    """Start-up is `dial`, then a barrier, then `answer`. The port is open only until then."""
+    """Each rank dials its neighbours, and sends on those links. Its port closes once they have all dialled it."""
 
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family)
         self.port: int = self._listener.getsockname()[1]
-        self._links: dict[int, socket.socket] = {}
+        self._dialled: dict[socket.socket, int] = {}
+        self._accepted: dict[socket.socket, bytes] = {}  # with what has arrived of the next line
         self._stop, self._stopped = socket.socketpair()
         self._news: dict[tuple[int, str], News] = {}
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         _open.add(self)
 
-    def dial(self, rank: int, peers: Mapping[int, tuple[str, int]], token: str) -> None:
+    def connect(self, peers: Mapping[int, tuple[str, int]], token: str, react: Callable[[News], None]) -> list[int]:
+        """Return the `peers` that cannot be reached. `react` gets all news, mostly on another thread."""
+        gone = []
         for peer, place in peers.items():
-            with contextlib.suppress(OSError):
-                self._links[peer] = socket.create_connection(place, _CONNECT_SECONDS)
-                self._links[peer].sendall(_greeting(rank, token))
-
-    def answer(self, peers: list[int], token: str, react: Callable[[News], None]) -> list[int]:
-        """Accept those who dialled, and return the `peers` that are not linked. `react` runs on another thread."""
-        expected = {_greeting(peer, token): peer for peer in peers if peer not in self._links}
-        self._listener.settimeout(_CONNECT_SECONDS)
-        with self._listener, contextlib.suppress(OSError):
-            while expected:
-                link, _ = self._listener.accept()
-                link.settimeout(_CONNECT_SECONDS)
-                with link, contextlib.suppress(OSError, KeyError):  # a stranger
-                    peer = expected.pop(link.recv(len(_greeting(0, token))))
-                    self._links[peer] = link.dup()
-        for link in self._links.values():
-            link.setblocking(False)
-        if self._links:
-            self._thread = threading.Thread(target=self._listen, args=[react], name="fzero lifelines", daemon=True)
-            self._thread.start()
-        return list(expected.values())
+            try:
+                link = socket.create_connection(place, _CONNECT_SECONDS)
+                self._dialled[link] = peer
+                link.sendall(token.encode() + b"\n")
+                link.setblocking(False)
+            except ConnectionError:  # its port stays open until this rank has dialled
+                gone.append(peer)
+            except OSError:
+                continue
+        arguments = len(peers), token.encode(), react
+        self._thread = threading.Thread(target=self._listen, args=arguments, name="fzero lifelines", daemon=True)
+        self._thread.start()
+        for news in (News(peer, DIED) for peer in gone):
+            if self.spread(news):
+                react(news)
+        return [peer for peer in peers if peer not in gone and peer not in self._dialled.values()]
 
     def spread(self, news: News) -> bool:
         """Pass on news, and return whether it was new. Each rank has at most one piece of each kind."""
         with self._lock:
             if self._news.setdefault((news.rank, news.kind), news) is not news:
                 return False
-            for link in self._links.values():
+            for link in self._dialled:
                 with contextlib.suppress(OSError):  # it has died, or has long stopped reading
                     link.send(json.dumps(news).encode() + b"\n")
         return True
@@ -92,44 +91,47 @@ class Lifelines:
 
     def _close_sockets(self) -> None:
         self._thread = None
-        for each in (self._listener, self._stop, self._stopped, *self._links.values()):
+        for each in (self._listener, self._stop, self._stopped, *self._dialled, *self._accepted):
             each.close()
 
-    def _listen(self, react: Callable[[News], None]) -> None:
-        unread = dict.fromkeys(self._links, b"")
+    def _listen(self, expected: int, token: bytes, react: Callable[[News], None]) -> None:
+        trusted: set[socket.socket] = set()
         with selectors.PollSelector() as selector:
-            for peer, link in [*self._links.items(), (None, self._stopped)]:
-                selector.register(link, selectors.EVENT_READ, peer)
+            for each in (self._stopped, self._listener, *self._dialled):
+                selector.register(each, selectors.EVENT_READ)
             while True:
-                for key, _ in selector.select():
-                    if key.data is None:
-                        return
-                    arrived = _receive(key.data, self._links[key.data], unread)
-                    if arrived is None:
-                        selector.unregister(key.fileobj)
-                    for news in [News(key.data, DIED)] if arrived is None else arrived:
-                        if self.spread(news):
+                if len(trusted) >= expected and self._listener.fileno() >= 0:
+                    selector.unregister(self._listener)
+                    self._listener.close()
+                link = cast(socket.socket, selector.select()[0][0].fileobj)
+                if link is self._stopped:
+                    return
+                if link is self._listener:
+                    with contextlib.suppress(OSError):
+                        self._accepted[new := link.accept()[0]] = b""
+                        selector.register(new, selectors.EVENT_READ)
+                    continue
+                lines = self._read(link)
+                if lines and link not in trusted and lines[0] == token:
+                    trusted.add(link)
+                if lines is None or (lines and link not in trusted):  # closed, or a stranger
+                    selector.unregister(link)
+                    lines = [json.dumps(News(self._dialled[link], DIED)).encode()] if link in self._dialled else []
+                for line in lines:
+                    with contextlib.suppress(ValueError, TypeError):  # the token, or a line that a full buffer cut
+                        if self.spread(news := News(*json.loads(line))):
                             react(news)
 
-
-def _receive(peer: int, link: socket.socket, unread: dict[int, bytes]) -> list[News] | None:
-    """None once the link has closed."""
-    try:
-        data = link.recv(2**16)
-    except BlockingIOError:
-        return []
-    except OSError:
-        return None
-    *lines, unread[peer] = (unread[peer] + data).split(b"\n")
-    arrived = []
-    for line in lines:
-        with contextlib.suppress(ValueError):  # cut short by a full buffer
-            arrived.append(News(*json.loads(line)))
-    return arrived if data else None
-
-
-def _greeting(rank: int, token: str) -> bytes:
-    return f"{token} {rank:10}".encode()
+    def _read(self, link: socket.socket) -> list[bytes] | None:
+        """The lines that have arrived, or None once the link has closed."""
+        try:
+            data = link.recv(2**16)
+        except OSError:
+            return None
+        if not data or link in self._dialled:
+            return None
+        *lines, self._accepted[link] = (self._accepted[link] + data)[-_LONGEST_BACKLOG:].split(b"\n")
+        return lines
 
 
 _open: weakref.WeakSet[Lifelines] = weakref.WeakSet()

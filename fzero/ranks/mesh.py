@@ -1,6 +1,7 @@
 """The mesh: ranks on named axes, either launched from outside or started here as local workers."""
 
 import atexit
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -18,6 +19,8 @@ from fzero.ranks.sites import users_traceback
 from fzero.ranks.workers import Workers, usable_cores
 
 T = TypeVar("T")
+
+_FOREVER = 1e9  # 31 years; much more overflows torch's clocks
 
 
 class Mesh:
@@ -42,7 +45,7 @@ class Mesh:
     def __init__(self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int) -> None:
         if on_a_rank():
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
-        timeout = require_number("timeout", timeout, positive=True)
+        timeout = min(_FOREVER, _FOREVER if timeout == math.inf else require_number("timeout", timeout, positive=True))
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
         self._pending: list[Callable[[], None]] = []
         self._ranks: Rank | Workers

@@ -7,10 +7,11 @@ name, and a process accepts only a verdict that lists the ticket which it has ju
 import json
 import secrets
 import time
+import types
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from torch.distributed import Store
+from torch.distributed import DistError, Store
 
 from fzero.errors import MeshError
 from fzero.ranks.cards import Card, conflicts
@@ -26,6 +27,16 @@ class Roll(NamedTuple):
 
 
 def muster(store: Store, card: Card, leads: bool, patience: float) -> Roll:
+    attendance = types.SimpleNamespace(awaits_verdict=False)
+    try:
+        return _attend(store, card, leads, patience, attendance)
+    except DistError as error:
+        if not attendance.awaits_verdict:  # this was the store of an earlier mesh, which rank 0 was closing
+            raise
+        raise MeshError("The mesh cannot start: rank 0 died during start-up. See its own output.") from error
+
+
+def _attend(store: Store, card: Card, leads: bool, patience: float, attendance: types.SimpleNamespace) -> Roll:
     ticket = secrets.token_hex(8)
     entry = json.dumps([ticket, card]) + "\n"
     if leads:
@@ -33,7 +44,9 @@ def muster(store: Store, card: Card, leads: bool, patience: float) -> Roll:
     name = ""
     for _ in _polls(patience + 2 * _STRAGGLER_SECONDS):  # the leader's verdict says more than a timeout here
         current = store.get(_CURRENT).decode() if store.check([_CURRENT]) else ""
-        if name and store.check([f"{name}/verdict"]):
+        closed = bool(name) and store.check([f"{name}/verdict"])
+        attendance.awaits_verdict = bool(name) and not closed
+        if closed:
             refusal, entries = json.loads(store.get(f"{name}/verdict"))
             if ticket in dict(entries):
                 if not refusal:

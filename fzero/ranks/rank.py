@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ from fzero.ranks.agreement import Agreement
 from fzero.ranks.cards import Card
 from fzero.ranks.grid import Axes
 from fzero.ranks.interrupts import Interrupted
+from fzero.ranks.launch import use_device
 from fzero.ranks.requests import History
 from fzero.ranks.shipping import Key
 from fzero.ranks.sites import users_traceback
@@ -24,7 +26,7 @@ from fzero.ranks.transport import Transport
 T = TypeVar("T")
 
 _HISTORIES_KEPT = 16
-_running: "Rank | None" = None
+_thread = threading.local()  # its `rank`, during a call
 
 
 class Rank:
@@ -41,12 +43,12 @@ class Rank:
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self._histories: OrderedDict[Any, History] = OrderedDict()
         self._reset()
+        self._lock = threading.Lock()
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
 
     def _reset(self) -> None:
-        self.agreement.server = self.agreement.verdict = None
-        self.agreement.level = 0
+        self.agreement.reset()
         self.mixed_precision = False
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
@@ -58,11 +60,12 @@ class Rank:
 
     def call(self, name: str, job: Callable[[], T]) -> T:
         """Run this rank's part of a call. Either all ranks return, or all raise the same error."""
-        global _running
+        self._lock.acquire()
         self.calls += 1
-        _running = self
+        _thread.rank = self
         self.transport.watch.begin(name)
         try:
+            use_device(self.device)
             # On CUDA, backward would otherwise run on another thread, which Ctrl-C does not reach.
             with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
                 return self._run(name, job)
@@ -71,11 +74,13 @@ class Rank:
                 self.close(str(error) if isinstance(error, MeshError) else f"{error!r} ended {name}.", broken=True)
             raise
         finally:
-            _running = None
+            _thread.rank = None
+            self.calls -= self.agreement.withdrew
             self.transport.watch.begin("")
             self.cleanup.close()
             torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
             self._reset()
+            self._lock.release()
 
     def _run(self, name: str, job: Callable[[], T]) -> T:
         try:
@@ -144,10 +149,10 @@ class Rank:
 
 
 def running_rank(caller: str) -> Rank:
-    if _running is None:
+    if not on_a_rank():
         raise UsageError(f"fz.{caller} runs on a rank. Call it inside fz.shard_map or a loss_fn.")
-    return _running
+    return _thread.rank
 
 
 def on_a_rank() -> bool:
-    return _running is not None
+    return getattr(_thread, "rank", None) is not None

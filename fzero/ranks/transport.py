@@ -61,8 +61,8 @@ class Transport:
         self._control = own_group([list(range(grid.size()))], "gloo") if len(tiers) > 1 else next(iter(tiers), None)
         backend = "nccl" if device.type == "cuda" else "gloo"
         self._groups: dict[Axes, Any] = {axes: own_group(grid.groups(axes), backend) for axes in grid.subsets()}
-        if device.type == "cuda":  # the program may be blocked on a kernel that waits for the dead rank
-            watch.on_death = self._abort_nccl
+        if device.type == "cuda":  # the program may be blocked on a kernel that waits for a lost rank
+            watch.on_loss = self._abort_nccl
 
     def connect(self) -> None:
         """NCCL makes a communicator on first use: use each now, in one order."""
@@ -143,12 +143,15 @@ class Transport:
         return [row.numpy().tobytes() for row in everyone]
 
     def read(self, tensor: Tensor) -> Any:
-        """`tensor.tolist()`, without blocking past the timeout on a collective that never ends."""
+        return self.to_host(tensor).tolist()
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """`tensor.cpu()`, without blocking past the timeout on a collective that never ends."""
         if tensor.is_cuda:
             event = torch.cuda.Event()
             event.record()
             self.poll(event.query)
-        return tensor.tolist()
+        return tensor.cpu()
 
     def poll(self, done: Callable[[], bool]) -> None:
         with self.watch.waiting():

@@ -32,7 +32,7 @@ class Watch:
         self._waiting_since: float | None = None
         self._first_loss: float | None = None
         self._answered = False
-        self.on_death: Callable[[], None] = lambda: None  # runs on the lifeline thread
+        self.on_loss: Callable[[], None] = lambda: None  # runs on the lifeline thread
 
     def begin(self, call: str) -> None:
         """Note the call that this rank is in, or "" between calls."""
@@ -61,8 +61,8 @@ class Watch:
         """On the lifeline thread."""
         if news.kind in (DIED, LEFT) and self._first_loss is None:
             self._first_loss = time.monotonic()
-        if news.kind == DIED and news.rank not in self._lifelines.heard(LEFT):
-            self.on_death()
+        if news.kind == ALARM or (news.kind in (DIED, LEFT) and self._call):
+            self.on_loss()
         if news.kind == ALARM:
             self._answer()
 
@@ -85,6 +85,7 @@ class Watch:
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while time.monotonic() < deadline and self._silent():
             time.sleep(0.01)
+        time.sleep(0.05)  # a farewell may arrive just after its link has closed
         waiting, running, left = heard(WAITING), heard(RUNNING), heard(LEFT)
         left = {rank: farewell for rank, farewell in left.items() if rank not in waiting and rank not in running}
         dead = [rank for rank in heard(DIED) if rank not in heard(LEFT)]

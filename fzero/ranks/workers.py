@@ -75,7 +75,12 @@ class Workers:
                 order = pickle.dumps(Call(name, Settings.current(), dropped))
                 for rank in range(len(self._channels)):
                     self._send(rank, [order, common, owns.pop(0)])
-                reply = self._collect()
+                try:
+                    reply = self._collect()
+                except (MeshError, OSError):
+                    if self.closed_by is not None:  # by another thread
+                        raise MeshError(f"The mesh was closed during {name}: {self.closed_by}") from None
+                    raise
         if isinstance(reply, Error):
             try:
                 raise reply

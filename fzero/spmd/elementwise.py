@@ -12,6 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
+from fzero.ranks.agreement import digest
 from fzero.spmd.layout import Layout
 from fzero.tree import Flat, Tree
 
@@ -25,8 +26,10 @@ _SIZES = {"__len__", "nbytes", "nelement", "numel", "shape", "size"}
 _UNIFORM = object()  # the layout of a tensor that is filled with one number, and so fits any
 
 
-def call_on_blocks(fn: Callable[..., Tree], args: Flat, layouts: Mapping[int, Layout], subject: str, fix: str) -> Tree:
-    """`fn(*args)`, where the leaves at `layouts` are blocks."""
+def call_on_blocks(
+    fn: Callable[..., Tree], args: Flat, layouts: Mapping[int, Layout], subject: str, fix: str
+) -> tuple[Tree, int]:
+    """`fn(*args)`, where the leaves at `layouts` are blocks, and a digest of what it did, for ranks to compare."""
 
     def refuse(reason: str) -> NoReturn:
         raise UsageError(f"{subject} {reason}. On one rank's block, that would differ from the unsharded result. {fix}")
@@ -51,7 +54,7 @@ def call_on_blocks(fn: Callable[..., Tree], args: Flat, layouts: Mapping[int, La
             same = run(outlines)[1].trace == on_blocks.trace
         if not same:
             refuse("depends on the shape of a leaf")
-    return result
+    return result, digest(on_blocks.trace)
 
 
 class _Operations(torch_private.DispatchMode):
@@ -80,8 +83,10 @@ class _Operations(torch_private.DispatchMode):
             self.layouts[result] = _UNIFORM
             self.trace.append((name, [x for x in args if isinstance(x, int | float)]))
         elif touches_blocks:
-            scalars = [x for x in given if isinstance(x, int | float) or (isinstance(x, Tensor) and not x.ndim)]
-            self.trace.append((name, [repr(x.item() if isinstance(x, Tensor) and x.is_cpu else x) for x in scalars]))
+            scalars = [
+                x for x in given if isinstance(x, int | float) or (isinstance(x, Tensor) and x.is_cpu and not x.ndim)
+            ]
+            self.trace.append((name, [f"{x.item() if isinstance(x, Tensor) else x:.10g}" for x in scalars]))
             if not is_foreach:
                 self._follow(name, tensors, result)
             for i, output in enumerate((result or args[0]) if is_foreach else ()):

@@ -67,7 +67,7 @@ def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> d
     flat = _named(leaves, names)
     require_usable(rank, flat, "The tree")
     rank.agreement.meet(f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0.")
-    return {position: whole.cpu() for position, whole in wholes_of(rank, leaves) if rank.reports}
+    return {position: rank.transport.to_host(whole) for position, whole in wholes_of(rank, leaves) if rank.reports}
 
 
 def wholes_of(rank: Rank, leaves: Mapping[int, Sharded]) -> Iterator[tuple[int, Tensor]]:

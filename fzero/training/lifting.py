@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
-from fzero.optim.transform import PerLeaf, Transform, Trusted, noting, with_parts
+from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, with_parts
 from fzero.ranks.agreement import digest
 from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
@@ -70,7 +70,9 @@ class _OnBlocks:
         layouts = {position: layout_of_leaf(leaf) for position, leaf in sharded.items()}
         fix = "Leave out elementwise=True, or write it with fz.optim.per_leaf."
         subject = "The optimizer is declared elementwise, but"
-        return call_on_blocks(functools.partial(interruptible, fn), given, layouts, subject, fix)
+        result, operations = call_on_blocks(functools.partial(interruptible, fn), given, layouts, subject, fix)
+        note(checksum_of_operations=operations % 10**9)
+        return result
 
     def _sharded(self, tree: Tree, layouts: Mapping[Path, Layout]) -> Tree:
         rank, flat = self._rank, trees.flatten(tree)

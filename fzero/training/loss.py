@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero.errors import UsageError
+from fzero.ranks.rank import running_rank
 from fzero.tree import Tree
 
 
@@ -45,7 +46,7 @@ def checked_loss(returned: Any, rows: float) -> Loss:
             "Reduce it to the mean over the piece, for example with .mean()."
         )
     if isinstance(weight, Tensor) and weight.numel() == 1:
-        weight = weight.item()
+        weight = running_rank("Loss").transport.read(weight.detach().reshape(()))
     if weight is not None and not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
         raise UsageError(f"A Loss's weight must be one finite number of at least 0, not {weight!r}.")
     return Loss(value, float(rows if weight is None else weight), aux)

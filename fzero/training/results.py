@@ -11,6 +11,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import MismatchError, UsageError, refuse
 from fzero.ranks.grid import Grid
+from fzero.ranks.rank import Rank
 from fzero.training.batch import has_rows, is_strings
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.stages import COPY_TOLERANCE, user_axes
@@ -35,8 +36,8 @@ def output_of(tree: Tree, weight: float) -> Output:
     return Output(trees.map_leaves(kept, tree, _is_leaf), weight)
 
 
-def for_sending(outputs: list[Output]) -> list[Output]:
-    return trees.map_leaves(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, outputs)
+def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
+    return trees.map_leaves(lambda leaf: rank.transport.to_host(leaf) if isinstance(leaf, Tensor) else leaf, outputs)
 
 
 def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:

@@ -1,6 +1,7 @@
 """Silence is a fault too: training that runs on and learns nothing gets a warning, once for each cause."""
 
 import math
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -25,18 +26,20 @@ class Signs(NamedTuple):
 
 
 def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
-    zero = [params.names[position] for position, norm in totals.norms.items() if norm == 0]
     not_finite = [params.names[position] for position, norm in totals.norms.items() if not math.isfinite(norm)]
     if not totals.norms:
         why = f"every leaf is frozen ({_listed(params.names)}). Check frozen=, requires_grad and the dtypes"
-    elif len(zero) < len(totals.norms):
+    elif any(totals.norms.values()):
         why = ""
-    elif has_loss and not totals.weight:
+    elif not has_loss:
+        why = "that is what apply_gradients was given"
+    elif not totals.weight:
         why = "the batch had no rows, or every piece had weight 0. Check the data and its mask"
-    elif has_loss and not totals.reached:
+    elif not totals.reached:
         why = "the loss is detached from params. Look for .detach(), .item() or torch.no_grad() in the loss_fn"
     else:
         why = "nothing that trains affects the loss. Compute it from the params that the loss_fn is given"
+    zero = [params.names[p] for p, norm in totals.norms.items() if norm == 0 and params.leaves[p].numel()]
     return Signs(zero, not_finite, why, sorted(set(outsiders)))
 
 
@@ -48,7 +51,18 @@ class Silence:
         self._skips = self._steps = 0
         self._never: list[str] | None = None
 
-    def note_gradient(self, signs: Signs) -> None:
+    def note(self, signs: Signs, state: object, *, measured: bool = True, skipped: bool | None = None) -> None:
+        """`measured` if the gradient came from the loss; `skipped` is None unless an update was tried."""
+        try:
+            self._note_gradient(signs, measured)
+            if skipped is not None:
+                self._note_update(signs, skipped)
+        except TrainingWarning as warning:  # the program has made it an error, and may have donated the old state
+            vars(warning)["state"] = state
+            warning.add_note("The new state is this warning's .state.")
+            raise
+
+    def _note_gradient(self, signs: Signs, measured: bool) -> None:
         if signs.outsiders:
             self._warn(
                 "outsiders",
@@ -58,7 +72,7 @@ class Silence:
         if why := signs.why_all_zero:
             leaves = f" The leaves are {_listed(signs.zero)}." if signs.zero else ""
             self._warn(why, f"The gradient is all zero: {why}.{leaves}")
-        elif not signs.not_finite:
+        elif measured and not signs.not_finite:
             zero = set(signs.zero)
             self._never = signs.zero if self._never is None else [name for name in self._never if name in zero]
             self._steps += 1
@@ -69,7 +83,7 @@ class Silence:
                     "Use them in the loss, or name them in frozen= so that weight decay leaves them alone.",
                 )
 
-    def note_update(self, signs: Signs, skipped: bool) -> None:
+    def _note_update(self, signs: Signs, skipped: bool) -> None:
         self._skips = self._skips + (not signs.finding_scale) if skipped else 0
         if self._skips >= SKIPS_IN_A_ROW:
             self._warn(
@@ -81,7 +95,9 @@ class Silence:
     def _warn(self, cause: str, message: str) -> None:
         if cause not in self._warned:
             self._warned.add(cause)
-            warnings.warn(message, TrainingWarning, stacklevel=4)
+            caller = sys._getframe(4)  # `warn` would hide another trainer's like warning from the same line
+            module = caller.f_globals.get("__name__")
+            warnings.warn_explicit(message, TrainingWarning, caller.f_code.co_filename, caller.f_lineno, module)
 
 
 def _listed(names: list[str]) -> str:

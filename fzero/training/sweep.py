@@ -104,7 +104,7 @@ class Sweep:
         """Serve the other ranks until all are done, and return all outputs, in batch order, and all remarks."""
         rank = self._rank
         self.weights.release()
-        everyone = rank.agreement.meet("the end of its last piece", (for_sending(outputs), sorted(remarks)))
+        everyone = rank.agreement.meet("the end of its last piece", (for_sending(rank, outputs), sorted(remarks)))
         rank.agreement.server, rank.phase = None, ""
         rank.remember(self._program, self._requests.recorded)
         return in_batch_order(rank.grid, [sent for sent, _ in everyone]), [r for _, said in everyone for r in said]

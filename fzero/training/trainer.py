@@ -125,8 +125,7 @@ class Trainer:
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
         state, metrics, signs = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
-        self._silence.note_gradient(signs)
-        self._silence.note_update(signs, metrics.skipped)
+        self._silence.note(signs, state, skipped=metrics.skipped)
         return state, metrics
 
     def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
@@ -138,7 +137,7 @@ class Trainer:
         arguments = objective, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
         state, metrics, grads, signs = run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
-        self._silence.note_gradient(signs)
+        self._silence.note(signs, state)
         return state, metrics, grads
 
     def apply_gradients(self, state: State, grads: Tree) -> tuple[State, Metrics]:
@@ -151,7 +150,7 @@ class Trainer:
         placed = place(wanted, specs, self._mesh, name, must_match=True)
         arguments = self._updater, state, placed, objective.trainable
         state, metrics, signs = run(self._mesh, name, steps.apply_gradients, *arguments)
-        self._silence.note_update(signs, metrics.skipped)
+        self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
         return state, metrics
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:

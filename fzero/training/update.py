@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.optim.transform import Fused, Transform, noting
+from fzero.optim.transform import Fused, Transform, note, noting
+from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
+from fzero.spmd.checks import checksum
 from fzero.spmd.sharded import (
     Sharded,
     block_of,
@@ -46,11 +48,14 @@ class Updater(NamedTuple):
         if self.clip_norm is not None:
             scale *= min(1.0, self.clip_norm / (norm + 1e-6))
         params, opt_state = trees.flatten(state.params), trees.flatten(state.opt_state)
-        with torch.no_grad():
+        with torch.no_grad(), noting() as used:
+            note(
+                checksum_of_counts=digest([checksum(x) for x in opt_state.leaves if not isinstance(x, Sharded)]) % 10**9
+            )
             if isinstance(self.optimizer, Fused):
-                blocks, new_opt_state = self._fused(rank, params, opt_state, grads, scale)
+                blocks, new_opt_state = self._fused(rank, params, opt_state, grads, scale, used)
             else:
-                blocks, new_opt_state = self._generic(rank, params, state, grads, scale)
+                blocks, new_opt_state = self._generic(rank, params, state, grads, scale, used)
         successors = {p: with_block(rank, params.leaves[p], block) for p, block in {**blocks, **buffers}.items()}
         if self.donate:
             for leaf in [*(params.leaves[position] for position in successors), *distinct(opt_state).values()]:
@@ -58,7 +63,7 @@ class Updater(NamedTuple):
         return state._replace(params=params.replacing(successors), opt_state=new_opt_state, step=state.step + 1)
 
     def _fused(
-        self, rank: Rank, params: Flat, opt_state: Flat, grads: dict[int, Tensor], scale: float
+        self, rank: Rank, params: Flat, opt_state: Flat, grads: dict[int, Tensor], scale: float, used: Collection[str]
     ) -> tuple[dict[int, Tensor], Tree]:
         assert isinstance(self.optimizer, Fused)
         claimed: set[int] = set()
@@ -71,27 +76,25 @@ class Updater(NamedTuple):
 
         blocks = {position: writable(params.leaves[position]) for position in grads}
         moments = opt_state.rebuild(writable(x) if isinstance(x, Sharded) else x for x in opt_state.leaves)
-        with noting() as used:
-            overwrite = self.optimizer.in_place(
-                params.only({p: params.leaves[p] for p in grads}),
-                list(blocks.values()),
-                list(grads.values()),
-                moments,
-                scale,
-            )
+        overwrite = self.optimizer.in_place(
+            params.only({p: params.leaves[p] for p in grads}),
+            list(blocks.values()),
+            list(grads.values()),
+            moments,
+            scale,
+        )
         self._agree(rank, used)
         new = trees.flatten(overwrite())
         pairs = zip(opt_state.leaves, new.leaves, strict=True)
         return blocks, new.rebuild(with_block(rank, old, x) if isinstance(old, Sharded) else x for old, x in pairs)
 
     def _generic(
-        self, rank: Rank, params: Flat, state: State, grads: dict[int, Tensor], scale: float
+        self, rank: Rank, params: Flat, state: State, grads: dict[int, Tensor], scale: float, used: Collection[str]
     ) -> tuple[dict[int, Tensor], Tree]:
         leaves = {position: params.leaves[position] for position in grads}
         scaled = {p: with_block(rank, leaf, rescaled(grads.pop(p), scale, leaf.dtype)) for p, leaf in leaves.items()}
-        with noting() as used:
-            optimizer = self._lifted(rank, state.step)
-            updates, opt_state = optimizer.update(params.only(scaled), state.opt_state, params.only(leaves))
+        optimizer = self._lifted(rank, state.step)
+        updates, opt_state = optimizer.update(params.only(scaled), state.opt_state, params.only(leaves))
         del scaled
         by_path = dict(zip((flat := trees.flatten(updates)).paths, flat.leaves, strict=True))
         del flat, updates

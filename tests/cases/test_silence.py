@@ -45,6 +45,18 @@ def test_a5_gradients_that_vanish_later(mesh):
     assert list(warnings_by_step(trainer, torch.ones(()), torch.tensor([[1.0], [1], [0], [0]]))) == [3]
 
 
+def test_each_trainer_warns_and_an_error_filter_loses_no_state(mesh):
+    def step():
+        trainer = fz.zero(lambda w, x: w.sum() * 0, fz.optim.adamw(), mesh, donate=True)
+        return trainer.step(trainer.init(torch.ones(3)), torch.ones(3))
+
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        step(), step()
+    with warnings.catch_warnings(action="error"), pytest.raises(fz.TrainingWarning) as raised:
+        step()
+    assert (len(caught), fz.unshard(raised.value.state).step) == (2, 1)
+
+
 def test_a_loss_that_calls_the_module_itself(mesh):
     params, apply = fz.functional(model := nn.Linear(4, 2))
     trainer = fz.zero(lambda p, x: apply(p, x).sum() + model.weight.square().sum(), fz.optim.sgd(), mesh)
@@ -56,7 +68,7 @@ def test_a_leaf_that_never_gets_a_gradient(mesh):
     def loss_fn(p, x):
         return p["used"].sum() + (p["rare"].sum() if x[0] and fz.axis_index("data") == 1 else 0)
 
-    params = {name: torch.ones(3) for name in ("used", "rare", "unused", "frozen")}
+    params = {name: torch.ones(3) for name in ("used", "rare", "unused", "frozen")} | {"empty": torch.ones(0)}
     batches = torch.zeros(STEPS_WITHOUT_GRADIENT + 2, mesh.size).index_fill(0, torch.tensor(7), 1)
     said = warnings_by_step(fz.zero(loss_fn, fz.optim.sgd(), mesh, frozen="frozen"), params, batches)
     assert list(said) == [STEPS_WITHOUT_GRADIENT] and "steps: unused. " in said[STEPS_WITHOUT_GRADIENT]

@@ -76,11 +76,16 @@ def test_each_process_has_its_own_number_of_microbatches(mesh, stage):
         assert_close((metrics.loss, fz.unshard(grads)), reference.mean_loss_and_gradients(models.mse, params, batch, 1))
 
 
+def own_descent(lr):
+    return fz.optim.Transform(lambda p: (), lambda g, s, p: ({k: -lr * x for k, x in g.items()}, s), elementwise=True)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (lambda odd: {"optimizer": fz.optim.adamw(0.1 + odd)}, "lr=0.1.*\n.*lr=1.1"),
         (lambda odd: {"optimizer": fz.optim.sgd(lambda count: 0.1 + odd)}, "lr=0.1.*\n.*lr=1.1"),
+        (lambda odd: {"optimizer": own_descent(0.1 + odd)}, "checksum_of_operations"),
         (lambda odd: {"clip_norm": 1 + odd}, "clip_norm=1.*\n.*clip_norm=2"),
         (lambda odd: {"seed": int(odd)}, "seed 0.*\n.*seed 1"),
         (lambda odd: {"stage": 2 + odd}, "stage 2.*\n.*stage 3"),

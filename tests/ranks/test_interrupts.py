@@ -83,3 +83,19 @@ def test_the_programs_own_handler_is_left_alone(mesh):
     press_ctrl_c(0.1)
     result = fz.shard_map(lambda: time.sleep(0.4) or torch.ones(()), mesh, in_specs=(), out_specs=fz.P())()
     assert (seen, fz.unshard(result)) == (["asked to stop"], 1)
+
+
+def test_launched_ranks_can_save_after_ctrl_c_finds_one_between_calls():
+    def program(number):
+        trainer = fz.zero(models.mse, fz.optim.adamw(), fz.Mesh(device="cpu"), donate=True)
+        state = trainer.init(models.mlp())
+        press_ctrl_c(0.5)
+        try:
+            time.sleep(600 * number)  # loading data
+            trainer.step(state, models.regression())
+        except KeyboardInterrupt:
+            time.sleep(0.3)
+            state, _ = trainer.apply_gradients(state, fz.unshard(state.params))
+            return fz.unshard(state).step
+
+    assert launch(program, 2) == [1, 1]

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import signal
+import subprocess
 import threading
 import time
 
@@ -15,6 +16,7 @@ import fzero as fz
 from tests.faults.harness import hold_the_gil
 from tests.support import models
 from tests.support.launcher import NO_ANSWER, launch
+from tests.support.meshes import each_rank
 from tests.support.processes import output_of, python, survivors
 
 
@@ -186,3 +188,9 @@ print(psutil.Process().children(recursive=True), psutil.Process().net_connection
 """
     assert output_of(python("-c", program, cwd=tmp_path, env={"TMPDIR": str(tmp_path)})) == "3\n[] []\n"
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
+
+
+def test_what_a_worker_starts_ends_with_it():
+    with fz.Mesh(data=1, device="cpu") as mesh:
+        child = each_rank(mesh, lambda rank: subprocess.Popen(["sleep", "60"]).pid)
+    assert survivors(child) == []

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fzero as fz
-from fzero.ranks import job
+from fzero.ranks import job, muster
 from fzero.ranks.cards import Card, conflicts
 from fzero.ranks.grid import Grid
 from fzero.ranks.launch import choose_device, plan_workers, read_launch, read_master
@@ -44,7 +44,6 @@ def test_local_workers_take_all_gpus_or_else_all_cores():
         (lambda: choose_device(None, -1, 2), "LOCAL_RANK -1"),
         (lambda: choose_device("cuda", 0, 0), "0 are visible"),
         (lambda: plan_workers({"data": 2}, None, 1, 8), 'a GPU for each rank, and sees 1.*device="cpu"'),
-        (lambda: read_launch({"RANK": "2", "WORLD_SIZE": "2"}), "RANK is 2 and WORLD_SIZE is 2"),
         (lambda: read_launch({"RANK": "0", "WORLD_SIZE": "two"}), "WORLD_SIZE is 'two'"),
         (lambda: read_launch({"WORLD_SIZE": "2"}), "RANK is not set"),
         (lambda: read_master({"MASTER_ADDR": "127.0.0.1"}), "not MASTER_PORT"),
@@ -105,6 +104,7 @@ def make_mesh(change=lambda number: {}):
     ("environs", "change", "message"),
     [
         ([{}, {}, {"RANK": 1}], None, "RANK is 1 in pid .* and in pid"),
+        ([{}, {"RANK": 2}], None, "RANK is 2 and WORLD_SIZE is 2"),
         ([{}, {"RANK": 0}], None, "Rank 0 cannot listen on MASTER_PORT"),
         ([{}, {"WORLD_SIZE": 3}], None, "WORLD_SIZE is 2 on rank 0 .*, but 3 on rank 1"),
         ([{}, {}], lambda n: {"data": 2 + n}, r"rank 1 \(host .*Mesh\(data=3\) has 3 ranks, but WORLD_SIZE is 2"),
@@ -134,18 +134,45 @@ def total(mesh):
 
 def test_a_stranger_at_a_lifelines_port_is_ignored():
     def program(number):
-        dial = job.Lifelines.dial
+        dial = job.Lifelines.connect
 
         def dial_after_a_stranger(self, *args):
             with socket.create_connection(("127.0.0.1", self.port)) as stranger:
                 stranger.sendall(b'[0, "died", ""]\n')
-            dial(self, *args)
+            return dial(self, *args)
 
-        job.Lifelines.dial = dial_after_a_stranger
+        job.Lifelines.connect = dial_after_a_stranger
         with fz.Mesh(device="cpu") as mesh:
             return mesh._ranks.transport.watch._first_loss, total(mesh)
 
     assert launch(program, 2) == [(None, 2)] * 2
+
+
+@pytest.mark.parametrize(("victim", "at"), [(0, "conflicts"), (0, "connect"), (1, "connect"), (2, "_default_group")])
+def test_a_death_during_start_up_is_named(victim, at):
+    def doomed(number):
+        if number == victim:
+            owner = {"conflicts": muster, "connect": job.Lifelines}.get(at, job)
+            setattr(owner, at, lambda *args: (time.sleep(1), os.kill(os.getpid(), 9)))
+
+    outcomes = launch(make_mesh(doomed), 3)
+    del outcomes[victim]
+    assert all(f"rank {victim} died" in text and seconds < 6 for text, seconds in outcomes), outcomes
+
+
+def test_a_second_mesh_starts_beside_a_forked_child_and_a_live_traceback():
+    def program(number):
+        with fz.Mesh(device="cpu", timeout=float("inf")):
+            if not os.fork():
+                time.sleep(3)
+                os._exit(0)
+        try:
+            fz.Mesh(device="cpu", **{"model" if number else "data": 2})
+        except fz.MeshError:
+            with fz.Mesh(device="cpu", timeout=1e15) as mesh:
+                return total(mesh)
+
+    assert launch(program, 2) == [2, 2]
 
 
 def test_meshes_come_and_go_and_the_programs_own_group_stays():
