@@ -8,7 +8,6 @@ import argparse
 import copy
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from launching import relaunch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -152,12 +152,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.steps < 2:
         parser.error("--steps must be at least 2")
-    if "WORLD_SIZE" in os.environ:
-        race(arguments)
-        return
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launcher, f"--nproc-per-node={arguments.ranks}", __file__, *sys.argv[1:]]
-    sys.exit(subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}).returncode)
+    race(arguments) if "WORLD_SIZE" in os.environ else relaunch(arguments.ranks)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+"""Fine-tune a pretrained language model at stage 3, in full or with LoRA, in a run that survives being killed.
+
+Run it again with the same --out, on any number of ranks, and it goes on from its last checkpoint. At the end it
+exports the model, opens it with plain transformers, and compares the logits. It needs the `huggingface` extra.
+
+    python examples/finetune.py --out run --ranks 2 --die-after 5
+    python examples/finetune.py --out run --ranks 3
+"""
+
+import argparse
+import os
+import signal
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fzero as fz
+from fzero.demo.text import read_text
+
+ROWS, LENGTH = 6, 64
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the checkpoint and the result")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="default: Python's own help topics")
+    parser.add_argument("--ranks", type=int, default=int(os.environ.get("WORLD_SIZE", 2)))
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--save-every", type=int, default=4)
+    parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--precision", choices=["bf16", "fp16"])
+    parser.add_argument("--die-after", type=int, metavar="STEP", help="kill the program there, as a scheduler might")
+    return parser.parse_args()
+
+
+def batches_of(model: str, text: Path | None) -> Tensor:
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(read_text(text, 1), verbose=False)["input_ids"])
+    rows = tokens.unfold(0, LENGTH, LENGTH)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].unfold(0, ROWS, ROWS).mT
+
+
+def with_lora(model: Any) -> Any:
+    return peft.get_peft_model(model, peft.LoraConfig(r=8, task_type="CAUSAL_LM", target_modules="all-linear"))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    checkpoint, result = arguments.out / "checkpoint", arguments.out / "result"
+    batches = batches_of(arguments.model, arguments.text)
+    mesh = fz.Mesh(data=arguments.ranks, device=None if torch.cuda.device_count() >= arguments.ranks else "cpu")
+    torch.manual_seed(0)
+    adapt = with_lora if arguments.lora else None
+    params, apply = fz.from_pretrained(AutoModelForCausalLM, arguments.model, mesh, adapt=adapt)
+    forward = apply.eval()  # no dropout, so that the losses do not depend on the number of ranks
+
+    def loss_fn(params: dict[str, Tensor], tokens: Tensor) -> Tensor:
+        return forward(params, input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    rate = fz.optim.linear_schedule(1e-3 if arguments.lora else 1e-4, 0.0, arguments.steps)
+    optimizer = fz.optim.adamw(rate, mask=lambda path, leaf: leaf.ndim > 1)
+    trainer = fz.zero(loss_fn, optimizer, mesh, stage=3, clip_norm=1.0, precision=arguments.precision, donate=True)
+    run: dict[str, Any] = {"state": trainer.init(params, donate=True), "position": 0}
+    if (checkpoint / "manifest.json").exists():
+        run = fz.load(checkpoint, like=run)
+    state, start = run.pop("state"), run.pop("position")
+
+    for position in range(start, arguments.steps):
+        state, metrics = trainer.step(state, batches[position % len(batches)])
+        if mesh.process_index == 0:
+            print(f"step {position + 1:3}  loss {metrics.loss:.6f}  on {mesh}", flush=True)
+        if (position + 1) % arguments.save_every == 0:
+            fz.save(checkpoint, {"state": state, "position": position + 1})
+        if position + 1 == arguments.die_after:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fz.save_pretrained(result, state.params, apply)
+    logits = fz.evaluate(lambda p, tokens: forward(p, input_ids=tokens).logits)(state.params, batches[-1, :1])
+    mesh.close()
+    if mesh.process_index == 0:
+        reopened = AutoModelForCausalLM.from_pretrained(
+            arguments.model if arguments.lora else result, dtype=torch.float32
+        )
+        reopened = peft.PeftModel.from_pretrained(reopened, result) if arguments.lora else reopened
+        distance = (reopened(batches[-1, :1]).logits - logits).abs().max().item()
+        print(f"Largest difference from the logits of {result}, opened with transformers: {distance:.1e}")
+
+
+if __name__ == "__main__":
+    main()
