@@ -240,7 +240,8 @@ def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads
 
     def cast(leaf, value):
         stays = leaf.role in ("integer", "buffer") or (kept and value.ndim < 2)
-        return value if stays else value.to(compute)
+        # Rounded in forward only: the reference's own gradient should carry no 16-bit error.
+        return value if stays else value + (value.to(compute).float() - value).detach()
 
     # Adam would take a full step on the rounding of a gradient that is nearly zero.
     case = case._replace(optimizer="momentum", options=case.options | {"precision": precision})

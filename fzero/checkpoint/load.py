@@ -12,12 +12,12 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf, Manifest
-from fzero.checkpoint.save import as_path
+from fzero.checkpoint.save import as_path, settled
 from fzero.checkpoint.structure import Stored
 from fzero.errors import CheckpointError, UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, finish_pending, run
+from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
 from fzero.spmd.layout import Layout
 from fzero.spmd.sharded import Mark, Sharded, describe, from_block, layout_of_leaf, mark_of, marked
@@ -35,32 +35,32 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     >>> fz.load(folder, like={"w": fz.shard(torch.zeros(3, dtype=torch.int64), fz.P("data"), mesh), "epoch": 0})
     {'w': Sharded(int64[3], P('data')), 'epoch': 2}
     """
-    folder = as_path(path)
+    folder = settled(path)
     meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
     if len(meshes) > 1:
         raise UsageError("like has leaves on several meshes. Load once for each.")
-    if meshes:
-        finish_pending(meshes[0])
     try:
         reader, flat = _open(folder, Ellipsis if like is None else like)
         wanted = {p: x for p, x in enumerate(flat.leaves) if isinstance(x, Stored)}
-        plain = {x.index: x for x in wanted.values() if not isinstance(x.like, Sharded)}
-        tensors = {index: marked(reader.whole(index), reader.leaves[index].mark) for index in plain}
+        # Ties are those of `like`, and where it has `...`, the checkpoint's.
+        firsts: dict[tuple[int, int], int] = {}
+        places = {p: firsts.setdefault((x.index, id(x.like)), p) for p, x in wanted.items()}
+        distinct = {p: wanted[p] for p in firsts.values()}
+        loaded: dict[int, Any] = {
+            p: marked(reader.whole(x.index), reader.leaves[x.index].mark)
+            for p, x in distinct.items()
+            if not isinstance(x.like, Sharded)
+        }
     except CheckpointError as error:
         if meshes and meshes[0].process_count > 1:  # the other processes may see no fault, and be waiting
             run(meshes[0], "fz.load", _fail, error)
         raise
-    # One stored tensor gives one leaf for each layout, so ties survive.
-    targets = {
-        p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like))
-        for p, x in wanted.items()
-        if isinstance(x.like, Sharded)
-    }
-    keys = {p: (target.index, target.layout.spec) for p, target in targets.items()}
-    blocks = _sharded(meshes[0], reader, {keys[p]: target for p, target in targets.items()}) if meshes else {}
-    return flat.rebuild(
-        blocks[keys[p]] if p in keys else tensors[x.index] if p in wanted else x for p, x in enumerate(flat.leaves)
-    )
+    if meshes:
+        targets = {
+            p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like)) for p, x in distinct.items() if p not in loaded
+        }
+        loaded |= run(meshes[0], "fz.load", _read_blocks, reader, targets)
+    return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
 
 
 def export(
@@ -72,7 +72,7 @@ def export(
     `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
     """
     target, rule = as_path(file), rules.rule_from("only", "*" if only is None else only)
-    reader, _ = _open(as_path(checkpoint), None)
+    reader, _ = _open(settled(checkpoint), None)
     with manifest.reading(reader.folder):
         tree = structure.decode(reader.manifest.tree, (0, 1))
     stored = dict(zip((flat := trees.flatten(tree)).paths, flat.leaves, strict=True))
@@ -80,6 +80,8 @@ def export(
     for path in trees.written_order(tree):
         if isinstance(stored[path], Stored) and (name := trees.dotted(path)).startswith(prefix):
             found.setdefault(stored[path].index, name.removeprefix(prefix))
+    if len(set(found.values())) < len(found):
+        raise UsageError(f"Two tensors under {subtree!r} have one dotted name. Export a subtree that has only one.")
     if not found:
         raise UsageError(f"The checkpoint has no tensor under {subtree!r}. Its paths begin {flat.names[:3]}.")
     names, entries = list(found.values()), [reader.entry(index) for index in found]
@@ -166,13 +168,9 @@ class _Target(NamedTuple):
     mark: Mark
 
 
-def _sharded(mesh: Mesh, reader: _Reader, targets: dict[Any, _Target]) -> dict[Any, Sharded]:
-    return run(mesh, "fz.load", _read_blocks, reader, targets)
-
-
-def _read_blocks(rank: Rank, reader: _Reader, targets: dict[Any, _Target]) -> dict[Any, Sharded]:
+def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded]:
     rank.agreement.meet(
-        f"fz.load of {reader.manifest.files[0][0]} #{digest(list(targets)):x}",
+        f"fz.load of {reader.manifest.files[0][0]} #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}",
         hint="All ranks must call fz.load with a sharded like, on one checkpoint.",
     )
     loaded = {}

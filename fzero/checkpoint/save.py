@@ -1,5 +1,6 @@
 """`save`. Each rank writes a file under a new name, and whichever is last swaps in the manifest that names them."""
 
+import contextlib
 import copy
 import os
 import secrets
@@ -14,7 +15,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
-from fzero.errors import CheckpointError, MismatchError, UsageError, refuse
+from fzero.errors import CheckpointError, MeshError, MismatchError, UsageError, refuse
 from fzero.ranks.agreement import digest
 from fzero.ranks.grid import Grid
 from fzero.ranks.launch import read_launch
@@ -43,16 +44,16 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
     >>> fz.load(folder)
     {'w': tensor([0, 1, 2]), 'epoch': 2}
     """
-    folder = as_path(path)
+    folder = settled(path)
     leaves = trees.flatten(tree).leaves
     mesh = next((leaf.mesh for leaf in leaves if isinstance(leaf, Sharded)), None)
     if mesh is None:
         if any(isinstance(leaf, Local) for leaf in leaves) and (read_launch(os.environ) or (0, 1))[1] > 1:
             raise UsageError("fz.save needs a mesh to gather fz.local values. Save them beside a sharded leaf.")
         _save_alone(folder, tree)
-        return Saving(None, "")
+        return Saving(None, "", folder)
     finish_pending(mesh)
-    saving = Saving(mesh, run(mesh, "fz.save", _start, folder, tree, background))
+    saving = Saving(mesh, run(mesh, "fz.save", _start, folder, tree, background), folder)
     if not background:
         saving.wait()
     return saving
@@ -64,14 +65,27 @@ def as_path(path: Any) -> Path:
     return Path(path).expanduser().absolute()
 
 
+_unfinished: dict[Path, "Saving"] = {}
+
+
+def settled(path: Any) -> Path:
+    """The folder of a checkpoint, once any save to it that this program has begun is over."""
+    folder = as_path(path)
+    if (saving := _unfinished.pop(folder.resolve(), None)) is not None:
+        with contextlib.suppress(MeshError):  # then nothing is writing any more
+            saving.wait()
+    return folder
+
+
 class Saving:
     """What `save` returns."""
 
-    def __init__(self, mesh: Mesh | None, save_id: str) -> None:
-        self._mesh, self._id = mesh, save_id
+    def __init__(self, mesh: Mesh | None, save_id: str, folder: Path) -> None:
+        self._mesh, self._id, self._folder = mesh, save_id, folder.resolve()
         self._error: CheckpointError | None = None
         if mesh is not None:
             note_pending(mesh, self.wait, True)
+            _unfinished[self._folder] = self
 
     def wait(self) -> None:
         """Return once the checkpoint is on the disk, or raise why it is not. All launched ranks must call it."""
@@ -82,6 +96,7 @@ class Saving:
                 self._error = error
             self._mesh = None
             note_pending(mesh, self.wait, False)
+            _unfinished.pop(self._folder, None)
         if self._error is not None:
             raise self._error
 

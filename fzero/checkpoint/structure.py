@@ -143,6 +143,8 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
         if not wanted or stored is None:
             problems.append(f"{name}: the checkpoint has tensors there; put None to skip them, or ... to get them")
             return None
+    if has_grown and stored is not None and len(stored) > len(like):
+        problems.append(f"{name}: has {len(like)} items, and the checkpoint {len(stored)}; put None for those to skip")
     flat = trees.flatten(like, lambda each: each is not like, none_is_leaf=True)
     children = []
     for (key,), child in zip(flat.paths, flat.leaves, strict=True):

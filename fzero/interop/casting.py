@@ -15,10 +15,13 @@ _INPUTS_BY_NAME = ("input", "query", "key", "value", "hx")
 
 
 def cast_inputs(module: nn.Module) -> None:
-    weights = [x for x in torch_private.parameter_table(module).values() if x is not None and x.is_floating_point()]
-    if not weights or hasattr(module, "running_mean"):  # BatchNorm takes any dtype
+    table = torch_private.parameter_table(module)
+    dtypes = {name: x.dtype for name, x in table.items() if x is not None and x.is_floating_point()}
+    if not dtypes or hasattr(module, "running_mean"):  # BatchNorm takes any dtype
         return
-    dtype, forward = weights[0].dtype, module.forward
+    dtype, forward = next(iter(dtypes.values())), module.forward
+    # A bias that is kept in float32 follows its weight, as under autocast.
+    strays = [name for name in dtypes if dtypes[name] != dtype and name in ("bias", "in_proj_bias")]
 
     @functools.wraps(forward)
     def casting(*args: Any, **kwargs: Any) -> Any:
@@ -31,6 +34,11 @@ def cast_inputs(module: nn.Module) -> None:
                 return done[id(value)] if id(value) in done else done.setdefault(id(value), value.to(dtype))
             return value
 
-        return forward(*map(cast, args), **{k: cast(v) if k in _INPUTS_BY_NAME else v for k, v in kwargs.items()})
+        kept = {name: table[name] for name in strays}
+        table.update({name: bias.to(dtype) for name, bias in kept.items()})
+        try:
+            return forward(*map(cast, args), **{k: cast(v) if k in _INPUTS_BY_NAME else v for k, v in kwargs.items()})
+        finally:
+            table.update(kept)
 
     vars(module)["forward"] = casting

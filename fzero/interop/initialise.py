@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
-from fzero.errors import refuse
+from fzero.errors import UsageError, refuse
 from fzero.interop.skeleton import Skeleton
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
@@ -24,6 +24,7 @@ _UNSET_INTEGER = 111
 def run_initialisers(root: nn.Module, is_unset: Callable[[Tensor], bool]) -> None:
     """Children first, as when they were built. `is_unset(tensor)` says whether anything has written to it."""
     seen: set[nn.Module] = set()
+    configs = {name: c for each in root.modules() for name, c in vars(each).get("peft_config", {}).items()}
 
     def visit(module: nn.Module, done: bool) -> None:
         if module in seen:
@@ -39,7 +40,12 @@ def run_initialisers(root: nn.Module, is_unset: Callable[[Tensor], bool]) -> Non
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         if hasattr(module, "reset_lora_parameters"):  # peft, whose adapters must start as no change
             for adapter in {*module.lora_A, *module.lora_embedding_A}:  # type: ignore[misc]
-                module.reset_lora_parameters(adapter, True)  # type: ignore[operator]
+                method = configs[adapter].init_lora_weights if adapter in configs else True
+                if method not in (True, False, "gaussian"):
+                    raise UsageError(
+                        f"init_lora_weights={method!r} needs real weights. Use fz.from_pretrained(adapt=)."
+                    )
+                module.reset_lora_parameters(adapter, method)  # type: ignore[operator]
         elif not done or any(map(is_unset, own)):
             getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
 

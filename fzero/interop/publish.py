@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import hashlib
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from torch import Tensor
 
 from fzero import rules
@@ -56,13 +58,16 @@ def save_pretrained(path: str | os.PathLike[str], params: Mapping[str, Any], app
 def _adapter_names(module: Any, outlines: Mapping[str, Tensor]) -> dict[str, str]:
     """From peft's name for each tensor of the adapter, its name in params."""
     from peft import get_peft_model_state_dict
+    from transformers import AutoConfig
 
     if len(module.peft_config) != 1:
         raise UsageError(f"The module has several adapters, {list(module.peft_config)}, and only one can be saved.")
     names = {id(outline): name for name, outline in outlines.items()}
     ((adapter, config),) = module.peft_config.items()
-    # Left to itself, peft would ask the hub whether the vocabulary has grown.
     embeddings = any(layer in (config.target_modules or ()) for layer in ("embed_tokens", "lm_head"))
+    with contextlib.suppress(OSError, AttributeError, ValueError):  # left to itself, peft would ask the hub for this
+        base = AutoConfig.from_pretrained(module.config.name_or_path, local_files_only=True)
+        embeddings = embeddings or base.get_text_config().vocab_size != module.config.get_text_config().vocab_size
     saved = get_peft_model_state_dict(
         module, module.state_dict(keep_vars=True), adapter, save_embedding_layers=embeddings
     )
@@ -71,7 +76,8 @@ def _adapter_names(module: Any, outlines: Mapping[str, Tensor]) -> dict[str, str
             f"This kind of adapter computes {', '.join(computed)} when it is saved. "
             "Use apply.bind(fz.unshard(params)).save_pretrained(path)."
         )
-    return {key: names[id(tensor)] for key, tensor in saved.items()}
+    prefix = "base_model.model." if getattr(module, "_hf_peft_config_loaded", False) else ""  # from add_adapter
+    return {prefix + key: names[id(tensor)] for key, tensor in saved.items()}
 
 
 def _adapter_config(module: Any) -> Any:
@@ -122,6 +128,10 @@ def _write(
             config.save_pretrained(staging)
         new, ours = {*os.listdir(staging), file}, _written_before(folder)
         present = {name for name in os.listdir(folder) if name in new or _WEIGHTS.fullmatch(name)}
+        if other_kind := sorted(present - new):
+            raise CheckpointError(
+                f"{folder} has {', '.join(other_kind)}, which a loader could mix up with {file}. Use another folder."
+            )
         if foreign := sorted(name for name in present if _stamp(folder / name) not in ours.get(name, ())):
             raise CheckpointError(
                 f"{folder} has files that fzero did not write, or that have changed since: {', '.join(foreign)}. "
@@ -129,20 +139,15 @@ def _write(
             )
         files.write_tensors(staging / file, entries, {"format": "pt"}, tensors)
         # The record goes first, with both versions of each file, in case this is cut short.
-        record = {
-            name: [_stamp(at / name) for at in (staging, folder) if (at / name).exists()] for name in new | present
-        }
+        record = {name: [_stamp(at / name) for at in (staging, folder) if (at / name).exists()] for name in new}
         files.write_durably(staging / _RECORD, [json.dumps({"fzero": record}).encode()])
         for name in [_RECORD, *new]:
             files.rename_durably(staging / name, folder / name)
-        for name in present - new:
-            os.unlink(folder / name)
 
 
 def _stamp(path: Path) -> str:
-    """Enough to tell whether someone has replaced a file, also after the folder was copied."""
     with open(path, "rb") as file:
-        return f"{path.stat().st_size} {files.checksum(file.read(2 * files.CHUNK_BYTES))}"
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type, unused-ignore]
 
 
 def _written_before(folder: Path) -> dict[str, list[str]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fzero import rules
 from fzero.errors import UsageError, require_int, require_number
 from fzero.optim import recipes
-from fzero.optim.combine import chain, partition
+from fzero.optim.combine import chain, masked, partition
 from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Transform, per_leaf
 from fzero.optim.updates import add_decayed_weights, pair_of, scale, scale_by_adam, scale_by_learning_rate, trace
@@ -59,6 +59,7 @@ def muon(
         per_leaf(lambda param: (), orthogonalise, uses_params=False),
         add_decayed_weights(weight_decay),
         scale_by_learning_rate(lr),
+        masked(chain(), rule),  # which refuses a pattern that matches nothing
     )
     return partition(
         {"muon": matrices, "rest": rest or recipes.adamw(lr, weight_decay=weight_decay)},

@@ -41,20 +41,24 @@ def call_on_blocks(
 
     result, on_blocks, saw_sizes = run(args.leaves)
     if saw_sizes:  # that is harmless if it does the same with the global ones
-        outlines = [
-            x.new_empty(layouts[p].shape, device="meta")
-            if p in layouts and x.ndim
-            else x.clone()
-            if p in layouts
-            else x
-            for p, x in enumerate(args.leaves)
-        ]
+        outlines = [_outline(x, layouts[p]) if p in layouts else x for p, x in enumerate(args.leaves)]
         same = False
         with contextlib.suppress(Exception):
-            same = run(outlines)[1].trace == on_blocks.trace
+            rehearsed, on_wholes, _ = run(outlines)
+            same = (on_wholes.trace, _scalars(rehearsed)) == (on_blocks.trace, _scalars(result))
         if not same:
             refuse("depends on the shape of a leaf")
     return result, digest(on_blocks.trace)
+
+
+def _outline(block: Tensor, layout: Layout) -> Tensor:
+    return block.new_empty(layout.shape, device="meta") if block.ndim else block.clone()
+
+
+def _scalars(tree: Tree) -> list[str]:
+    """The numbers in `tree` that can be read without waiting for a GPU."""
+    leaves = [x.item() if isinstance(x, Tensor) and x.is_cpu and not x.ndim else x for x in trees.flatten(tree).leaves]
+    return [f"{leaf:.10g}" for leaf in leaves if isinstance(leaf, int | float)]
 
 
 class _Operations(torch_private.DispatchMode):
@@ -83,10 +87,7 @@ class _Operations(torch_private.DispatchMode):
             self.layouts[result] = _UNIFORM
             self.trace.append((name, [x for x in args if isinstance(x, int | float)]))
         elif touches_blocks:
-            scalars = [
-                x for x in given if isinstance(x, int | float) or (isinstance(x, Tensor) and x.is_cpu and not x.ndim)
-            ]
-            self.trace.append((name, [f"{x.item() if isinstance(x, Tensor) else x:.10g}" for x in scalars]))
+            self.trace.append((name, _scalars(given)))
             if not is_foreach:
                 self._follow(name, tensors, result)
             for i, output in enumerate((result or args[0]) if is_foreach else ()):

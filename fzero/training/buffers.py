@@ -44,10 +44,11 @@ class Buffers:
 
 
 def _summand(new: Tensor, old: Tensor, counted: bool) -> Tensor:
+    new = new.clone(memory_format=torch.contiguous_format)
     new = torch.view_as_real(new) if new.is_complex() else new
     if not new.is_floating_point():
-        return new.long() - old.long()
-    return new.to(torch.float64, copy=True) if counted else torch.zeros_like(new, dtype=torch.float64)
+        return (new.long() - old.long()).contiguous()
+    return new.double() if counted else torch.zeros_like(new, dtype=torch.float64)
 
 
 def _mean(total: Tensor, old: Tensor, ranks: Tensor) -> Tensor:

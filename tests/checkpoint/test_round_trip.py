@@ -210,3 +210,28 @@ def test_local_values_on_another_number_of_processes(tmp_path):
     assert fz.load(tmp_path, {"same": 0, "own": ...}) == {"same": 5, "own": [0, 1]}
     with pytest.raises(fz.CheckpointError, match="own: 2 processes saved their own"):
         fz.load(tmp_path, {"own": 0})
+
+
+def test_whatever_uses_a_folder_waits_for_a_background_save_to_it(mesh, tmp_path):
+    def start(number):
+        fz.save(tmp_path, {"x": fz.shard(torch.full((10**6,), number), fz.P("data"), mesh)}, background=True)
+
+    start(1)
+    assert fz.load(tmp_path)["x"][0] == 1
+    start(2)
+    fz.export(tmp_path, tmp_path / "out.safetensors")
+    assert load_file(tmp_path / "out.safetensors")["x"][0] == 2
+    start(3)
+    fz.save(tmp_path, {"x": 4})
+    assert fz.load(tmp_path) == {"x": 4}
+
+
+def test_ties_marks_and_lengths_are_those_of_like(mesh, tmp_path):
+    fz.save(tmp_path, {"both": [w := torch.ones(3), w], "a.b": torch.ones(1), "a": {"b": torch.zeros(1)}})
+    like = fz.shard([w, nn.Parameter(w.clone(), requires_grad=False)], fz.P("data"), mesh)
+    loaded = fz.unshard(fz.load(tmp_path, {"both": like})["both"])
+    assert [type(leaf) for leaf in loaded] == [torch.Tensor, nn.Parameter]
+    with pytest.raises(fz.CheckpointError, match="both: has 1 items, and the checkpoint 2"):
+        fz.load(tmp_path, {"both": like[:1]})
+    with pytest.raises(fz.UsageError, match="one dotted name"):
+        fz.export(tmp_path, tmp_path / "out.safetensors")

@@ -277,7 +277,7 @@ def test_bad_input(mesh):
 
 
 @pytest.mark.parametrize(
-    "precision", ["bf16", fz.Precision("fp16", loss_scale=64, keep_fp32="4.*")], ids=["bf16", "fp16"]
+    "precision", ["bf16", fz.Precision("fp16", loss_scale=64, keep_fp32=["4.*", "0.bias"])], ids=["bf16", "fp16"]
 )
 def test_a_convolutional_net_takes_float32_images_in_mixed_precision(mesh, stage, precision):
     torch.set_default_dtype(torch.float32)

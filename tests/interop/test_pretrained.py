@@ -125,6 +125,34 @@ def test_adapt_may_grow_the_vocabulary(mesh, tmp_path):
     torch.testing.assert_close(logits[..., :19], model(TOKENS).logits)
 
 
+@pytest.mark.parametrize("how", ["grown", "added"])
+def test_other_ways_to_an_adapter_give_a_folder_that_peft_opens(mesh, tmp_path, how):
+    def adapt(module):
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)
+        if how == "added":
+            return module.add_adapter(config) or module
+        module.resize_token_embeddings(23)
+        return peft.get_peft_model(module, config)
+
+    cls, model = saved("llama", tmp_path / "base")
+    params, apply = fz.from_pretrained(cls, tmp_path / "base", mesh, adapt=adapt)
+    fz.save_pretrained(tmp_path / "adapter", params, apply)
+    model.resize_token_embeddings(23 if how == "grown" else None)
+    torch.testing.assert_close(
+        peft.PeftModel.from_pretrained(model, tmp_path / "adapter")(TOKENS).logits, logits_of(apply, params)
+    )
+    with pytest.raises(fz.CheckpointError, match="Use another folder"):
+        fz.save_pretrained(tmp_path / "adapter", *fz.from_pretrained(cls, tmp_path / "base", mesh))
+
+
+def test_lora_on_the_meta_device_starts_as_its_config_says(mesh):
+    config = peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights="gaussian")
+    with torch.device("meta"):
+        model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(400, 4)), config)
+    a, b = (leaf for name, leaf in fz.unshard(fz.functional(model, mesh)[0]).items() if "lora" in name)
+    assert a.std().item() == pytest.approx(1 / 2, rel=0.2) and not b.any()
+
+
 def test_d7_a_new_head_and_rotary_buffers_under_bf16(mesh, tmp_path):
     _, model = saved("llama", tmp_path)
     params, apply = fz.from_pretrained(

@@ -100,12 +100,14 @@ def test_another_rate_for_the_head(mesh):
 @pytest.mark.parametrize(
     ("optimizer", "message"),
     [
+        (fz.optim.muon(mask="haed.*"), "mask has patterns that match no leaf"),
+        (fz.optim.Transform(lambda p: 1 / len(p["tall"]), print, elementwise=True), "depends on the shape"),
         (fz.optim.adamw(mask="haed.*"), "mask has patterns that match no leaf"),
         (fz.optim.partition({"a": fz.optim.sgd()}, {"head.*": "a"}), "no transform.*\n  norm: label None"),
         (fz.optim.partition({"a": fz.optim.sgd()}, {"haed.*": "a", "*": "a"}), "param_labels has patterns"),
     ],
 )
-def test_a_pattern_that_misses(mesh, optimizer, message):
+def test_what_init_refuses(mesh, optimizer, message):
     with pytest.raises(fz.UsageError, match=message):
         fz.zero(print, optimizer, mesh).init(parameters())
 

@@ -171,6 +171,16 @@ def test_autocast_around_a_call_reaches_the_ranks(mesh):
     assert fz.evaluate(lambda w, x: w @ w)(w, torch.ones(1)).dtype == torch.float32
 
 
+def test_a_buffer_may_be_replaced_by_a_transposed_tensor(mesh):
+    def loss_fn(params, x):
+        params["b"] = params["b"].T * 2
+        return params["w"].sum()
+
+    trainer, b = fz.zero(loss_fn, fz.optim.sgd(), mesh), torch.arange(4.0).view(2, 2)
+    state, _ = trainer.step(trainer.init({"w": torch.ones(1), "b": nn.Buffer(b)}), torch.ones(3))
+    assert_equal(fz.unshard(state.params["b"]), b.T * 2)
+
+
 def test_buffers_are_read_back_and_averaged(mesh, stage):
     def loss_fn(params, x):
         params["seen"] += x.mean()
