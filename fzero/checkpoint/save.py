@@ -215,7 +215,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     rank.agreement.meet("the start of writing")
     pool = ThreadPoolExecutor(1, "fzero save")
     _in_progress[f"{plan.id} {rank.index}"] = plan, pool.submit(plan.write, blocks)
-    pool.shutdown(wait=False)
+    pool.shutdown(wait=not background)  # blocks that were not copied may be donated as soon as this call ends
     return plan.id
 
 

@@ -49,9 +49,8 @@ class Updater(NamedTuple):
             scale *= min(1.0, self.clip_norm / (norm + 1e-6))
         params, opt_state = trees.flatten(state.params), trees.flatten(state.opt_state)
         with torch.no_grad(), noting() as used:
-            note(
-                checksum_of_counts=digest([checksum(x) for x in opt_state.leaves if not isinstance(x, Sharded)]) % 10**9
-            )
+            counts = [checksum(leaf) for leaf in opt_state.leaves if not isinstance(leaf, Sharded)]
+            note(checksum_of_counts=digest(counts) % 10**9)
             if isinstance(self.optimizer, Fused):
                 blocks, new_opt_state = self._fused(rank, params, opt_state, grads, scale, used)
             else:

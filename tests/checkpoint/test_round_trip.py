@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fzero as fz
-from fzero.checkpoint import files
+from fzero.checkpoint import files, save
 from fzero.ranks.mesh import run
 from tests.support import models, strategies
 from tests.support.checks import assert_close, assert_equal
@@ -169,11 +169,23 @@ def test_d6_export_weights_or_an_adapter_without_reading_the_moments(mesh, tmp_p
         fz.export(tmp_path, tmp_path / "other.safetensors", "weights")
 
 
-def test_a_background_save_returns_first_and_outlasts_close(tmp_path):
-    def slow_disk(rank):
-        write = files.write_tensors
-        files.write_tensors = lambda *args: (time.sleep(1), write(*args))
+def slow_disk(rank):
+    write = files.write_tensors
+    files.write_tensors = lambda *args: (time.sleep(1), write(*args))
 
+
+def test_a_save_that_ctrl_c_cut_short_does_not_read_donated_memory(tmp_path):
+    with fz.Mesh(data=2, device="cpu") as mesh:
+        run(mesh, "a test", slow_disk)
+        trainer = fz.zero(lambda w, x: w.sum(), fz.optim.adamw(), mesh, donate=True)
+        state = trainer.init(torch.ones(4))
+        save_id = run(mesh, "fz.save", save._start, tmp_path, state, False)  # Ctrl-C comes before the wait
+        trainer.step(state, torch.ones(2))
+        save.Saving(mesh, save_id, tmp_path).wait()
+    assert fz.load(tmp_path).params.tolist() == [1, 1, 1, 1]
+
+
+def test_a_background_save_returns_first_and_outlasts_close(tmp_path):
     with fz.Mesh(data=2, device="cpu") as mesh:
         run(mesh, "a test", slow_disk)
         saving = fz.save(tmp_path, fz.shard(torch.arange(4), fz.P("data"), mesh), background=True)
