@@ -38,7 +38,7 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
     launcher all ranks must call it. Values must then be equal on all, unless they are wrapped in `fz.local`.
 
     With `background=True` it returns once the blocks are copied, and training may go on, donation included. Call
-    `.wait()` on the result to hear how it ended; the next save or load, or closing the mesh, waits too.
+    `.wait()` on the result to hear how it ended; the next save, a load from `path`, or closing the mesh waits too.
 
     >>> fz.save(folder, {"w": fz.shard(torch.arange(3), fz.P("data"), mesh), "epoch": 2}).wait()
     >>> fz.load(folder)
@@ -214,7 +214,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     blocks = {key: x.to("cpu", copy=True) if background else x for key, x in _blocks(plan, arrays).items()}
     rank.agreement.meet("the start of writing")
     pool = ThreadPoolExecutor(1, "fzero save")
-    _in_progress[f"{plan.id} {rank.index}"] = plan, pool.submit(plan.write, blocks)
+    _in_progress[plan.id] = plan, pool.submit(plan.write, blocks)
     pool.shutdown(wait=not background)  # blocks that were not copied may be donated as soon as this call ends
     return plan.id
 
@@ -225,10 +225,10 @@ def _on_host(leaf: Any) -> Any:
 
 def _finish(rank: Rank, save_id: str) -> None:
     rank.agreement.meet(f"waiting for save {save_id}", hint="All ranks must call .wait(), not only rank 0.")
-    plan, writing = _in_progress[key := f"{save_id} {rank.index}"]
+    plan, writing = _in_progress[save_id]
     failure = writing.exception()
     everyone = rank.agreement.meet("the end of writing", failure is not None)
-    del _in_progress[key]
+    del _in_progress[save_id]
     try:
         if failure is not None:
             raise failure

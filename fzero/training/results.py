@@ -14,6 +14,7 @@ from fzero.ranks.grid import Grid
 from fzero.ranks.rank import Rank
 from fzero.training.batch import has_rows, is_strings
 from fzero.training.loss import Loss, checked_loss
+from fzero.training.precision import at_least_fp32
 from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Tree
 
@@ -123,7 +124,7 @@ def _mean(scalars: list[Any], weights: list[float]) -> Tensor:
     mean = sum((x.item() if hasattr(x, "item") else x) * weight for x, weight in counted) / (total or 1)
     like = counted[0][0] if counted else scalars[0]
     if isinstance(like, Tensor) and (like.is_floating_point() or like.is_complex()):
-        return torch.tensor(mean, dtype=torch.promote_types(like.dtype, torch.float32))
+        return torch.tensor(mean, dtype=at_least_fp32(like.dtype))
     return torch.tensor(mean, dtype=torch.complex128 if isinstance(mean, complex) else torch.float64)
 
 
