@@ -1,0 +1,50 @@
+"""Pack, unpack, cast and accumulate: many copies at once."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_WIDE = torch.float32, torch.float64
+
+
+def reference(target: Tensor, source: Tensor, *, accumulate: bool = False, factor: Tensor | None = None) -> None:
+    """What the kernel computes for one pair: in at least float32, rounding once on the store."""
+    wide = torch.promote_types(target.dtype, source.dtype)
+    if factor is not None or wide.is_floating_point or wide.is_complex:
+        wide = torch.promote_types(wide, torch.float32 if target.is_floating_point() else torch.float64)
+    value = source.to(wide)
+    if factor is not None:
+        value = torch.where(factor == 0, 0, value * factor)
+    target.copy_(target + value if accumulate else value)
+
+
+@torch.no_grad()
+def copy(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], *, accumulate: bool = False, factor: Tensor | None = None
+) -> None:
+    """`target = source` or `target += source` for each pair of equal shape, cast to the target's dtype.
+
+    `factor`, a 0-dim tensor, multiplies each source. Where it is 0 a source counts as zero, even if it holds NaN.
+    On a GPU the pairs are copied in no set order, so no target may overlap a tensor of another pair.
+    """
+    pairs = zip(targets, sources, strict=True)
+    number = 1.0 if factor is None else factor.item() if factor.is_cpu else None
+    if number == 1 and not accumulate:
+        for target, source in pairs:
+            target.copy_(source)
+    elif number == 0:
+        for target, _ in pairs:
+            if not accumulate:
+                target.zero_()
+    else:
+        for target, source in pairs:
+            # The first three need no temporary, and round as the reference does.
+            if number == 1 and target.is_floating_point() and source.is_floating_point():
+                target.add_(source)
+            elif number is not None and accumulate and target.dtype in _WIDE and source.is_floating_point():
+                target.add_(source, alpha=number)
+            elif number is not None and not accumulate and source.dtype == target.dtype in _WIDE:
+                torch.mul(source, number, out=target)
+            else:
+                reference(target, source, accumulate=accumulate, factor=factor)
