@@ -1,6 +1,5 @@
 """Adam and AdamW in one pass over memory, which also unscales and clips the gradients."""
 
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+
+from . import dispatch
 
 
 class Step(NamedTuple):
@@ -53,30 +54,27 @@ def reference(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, step: Step) -
 def update(
     params: Sequence[Tensor], grads: Sequence[Tensor], mus: Sequence[Tensor], nus: Sequence[Tensor], step: Step
 ) -> None:
-    """Update contiguous parameters and moments in place. The gradients may be overwritten."""
-    by_torch: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
-    for tensors in zip(params, grads, mus, nus, strict=True):
-        if tensors[0].numel() == 0:
+    """Update contiguous parameters and moments in place. The gradients may be overwritten.
+
+    On CUDA it is one launch for each combination of dtypes, and never waits for the GPU.
+    """
+    kinds = ((p.device, p.dtype, g.dtype, m.dtype, v.dtype) for p, g, m, v in zip(params, grads, mus, nus, strict=True))
+    for (device, dtype, grad_dtype, *_), positions in dispatch.positions_by_key(kinds).items():
+        if not (positions := [i for i in positions if params[i].numel()]):
             continue
-        if uses_triton(tensors[0].device, tensors[0].dtype):
+        p, g, m, v = ([column[i] for i in positions] for column in (params, grads, mus, nus))
+        if dispatch.uses_triton(device):
             from .adamw_triton import launch
 
-            launch(*tensors, step)
-        elif tensors[1].dtype != tensors[0].dtype:  # one at a time, since torch needs the gradient cast
-            _torch_fused([tensors], step)
-        else:
-            by_torch.setdefault(tensors[0].dtype, []).append(tensors)
-    for group in by_torch.values():
-        _torch_fused(group, step)
+            launch(p, g, m, v, step)
+        elif grad_dtype == dtype:
+            _torch_fused(p, g, m, v, step)
+        else:  # one at a time, since torch needs the gradient cast
+            for param, grad, mu, nu in zip(p, g, m, v, strict=True):
+                _torch_fused([param], [grad], [mu], [nu], step)
 
 
-def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
-    # Triton takes scalar arguments as float32, which is too coarse for float64.
-    return device.type == "cuda" and dtype != torch.float64 and importlib.util.find_spec("triton") is not None
-
-
-def _torch_fused(group: list[tuple[Tensor, ...]], step: Step) -> None:
-    params, grads, mus, nus = (list(column) for column in zip(*group, strict=True))
+def _torch_fused(params: list[Tensor], grads: list[Tensor], mus: list[Tensor], nus: list[Tensor], step: Step) -> None:
     dtype, device = params[0].dtype, params[0].device
     divisor = None
     if step.grad_scale != 1 and dtype == torch.float32 and 1e-30 < step.grad_scale < 1e30:
@@ -85,7 +83,7 @@ def _torch_fused(group: list[tuple[Tensor, ...]], step: Step) -> None:
         grads = [grad.to(torch.promote_types(grad.dtype, dtype)).mul_(step.grad_scale) for grad in grads]
     adam(
         params,
-        [grad.to(dtype) for grad in grads],
+        grads if grads[0].dtype == dtype else [grad.to(dtype) for grad in grads],
         mus,
         nus,
         [],

@@ -1,48 +1,102 @@
 """The Triton kernel for `adamw.reference`. Only CUDA runs import this file."""
 
+from collections.abc import Sequence
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .adamw import Step
-
-BLOCK = 1024
+from .table import (
+    BLOCK,
+    CHUNK,
+    TYPES,
+    Table,
+    aligned,
+    chunks,
+    find,
+    misalignment,
+    pointer,
+    split,
+    store,
+    to_read,
+    to_write,
+    upload,
+)
 
 
 @triton.jit
-def kernel(
-    param: tl.tensor,
-    grad: tl.tensor,
-    mu: tl.tensor,
-    nu: tl.tensor,
-    length: tl.tensor,
-    grad_scale: float,
-    l2: float,
-    beta1: float,
-    rest1: float,
-    beta2: float,
-    rest2: float,
-    shrink: float,
-    step_size: float,
-    nu_correction: float,
-    eps: float,
-    BLOCK: tl.constexpr,
+def _block(
+    param: tl.tensor, grad: tl.tensor, mu: tl.tensor, nu: tl.tensor, scalars: tl.tensor, at: tl.tensor, mask: tl.tensor
 ) -> None:
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offsets < length
-    p = tl.load(param + offsets, mask=inside).to(tl.float32)
-    g = tl.load(grad + offsets, mask=inside).to(tl.float32) * grad_scale + l2 * p
-    m = beta1 * tl.load(mu + offsets, mask=inside).to(tl.float32) + rest1 * g
-    v = beta2 * tl.load(nu + offsets, mask=inside).to(tl.float32) + rest2 * g * g
-    p = p * shrink - step_size * m / (tl.sqrt_rn(v) / nu_correction + eps)
-    tl.store(param + offsets, p, mask=inside)
-    tl.store(mu + offsets, m, mask=inside)
-    tl.store(nu + offsets, v, mask=inside)
+    grad_scale, l2, beta1, rest1, beta2, rest2, shrink, step_size, nu_correction, eps = scalars
+    p = tl.load(param + at, mask=mask).to(eps.dtype)
+    g = tl.load(grad + at, mask=mask).to(eps.dtype) * grad_scale + l2 * p
+    m = beta1 * tl.load(mu + at, mask=mask).to(eps.dtype) + rest1 * g
+    v = beta2 * tl.load(nu + at, mask=mask).to(eps.dtype) + rest2 * g * g
+    root = tl.sqrt(v) if eps.dtype == tl.float64 else tl.sqrt_rn(v)  # in float32, sqrt is approximate
+    store(param + at, p * shrink - step_size * m / (root / nu_correction + eps), mask)
+    store(mu + at, m, mask)
+    store(nu + at, v, mask)
 
 
-def launch(param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, step: Step) -> None:
+@triton.jit(do_not_specialize=["count"])
+def kernel(
+    table: tl.tensor,
+    count: tl.tensor,
+    numbers: tl.tensor,
+    PARAM: tl.constexpr,
+    GRAD: tl.constexpr,
+    MU: tl.constexpr,
+    NU: tl.constexpr,
+) -> None:
+    scalars = (
+        tl.load(numbers),
+        tl.load(numbers + 1),
+        tl.load(numbers + 2),
+        tl.load(numbers + 3),
+        tl.load(numbers + 4),
+        tl.load(numbers + 5),
+        tl.load(numbers + 6),
+        tl.load(numbers + 7),
+        tl.load(numbers + 8),
+        tl.load(numbers + 9),
+    )
+    column, chunk = find(table, count)
+    start = chunk * CHUNK
+    param = pointer(column + 2 * count, start, PARAM)
+    mu = pointer(column + 3 * count, start, MU)
+    nu = pointer(column + 4 * count, start, NU)
+    grad = pointer(column + 5 * count, start, GRAD)
+    misaligned = misalignment(param) | misalignment(grad) | misalignment(mu) | misalignment(nu)
+    whole, end = split(tl.load(column + count) - start, misaligned)
+    for offset in range(0, whole, BLOCK):
+        _block(aligned(param), aligned(grad), aligned(mu), aligned(nu), scalars, offset + tl.arange(0, BLOCK), None)
+    for offset in range(whole, end, BLOCK):
+        at = offset + tl.arange(0, BLOCK)
+        _block(param, grad, mu, nu, scalars, at, at < end)
+
+
+def launch(
+    params: Sequence[Tensor], grads: Sequence[Tensor], mus: Sequence[Tensor], nus: Sequence[Tensor], step: Step
+) -> None:
+    """Each of the four lists has one dtype."""
+    device, lengths = params[0].device, list(map(Tensor.numel, params))
+    grads = list(map(Tensor.contiguous, grads))
+    # The kernel sees only addresses, so a mistake here would overwrite other tensors.
+    if not all(map(Tensor.is_contiguous, [*params, *mus, *nus])):
+        raise ValueError("Parameters and moments must be contiguous.")
+    others = [*grads, *mus, *nus]
+    if list(map(Tensor.numel, others)) != 3 * lengths or set(map(Tensor.get_device, others)) != {
+        params[0].get_device()
+    }:
+        raise ValueError("A gradient and its moments must have their parameter's size and device.")
+    table = Table(chunks(lengths), [lengths, to_write(params), to_write(mus), to_write(nus), to_read(grads)], device)
     # 1 - beta is taken here, in float64: in float32, 1 - 0.999 is off by 1e-5 of itself.
     betas = step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2
     scalars = step.grad_scale, step.l2, *betas, step.shrink, step.step_size, step.nu_correction, step.eps
-    grid = (triton.cdiv(param.numel(), BLOCK),)
-    kernel[grid](param, grad, mu, nu, param.numel(), *map(float, scalars), BLOCK=BLOCK)
+    # As arguments they would be float32. Their dtype is the one that the kernel computes in.
+    numbers = upload(np.array(scalars, np.float64 if params[0].dtype == torch.float64 else np.float32), device)
+    table.launch(kernel, table.programs, numbers, *(TYPES[each[0].dtype] for each in (params, grads, mus, nus)))

@@ -1,9 +1,11 @@
 """Pack, unpack, cast and accumulate: many copies at once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+from . import dispatch
 
 _WIDE = torch.float32, torch.float64
 
@@ -15,7 +17,7 @@ def reference(target: Tensor, source: Tensor, *, accumulate: bool = False, facto
         wide = torch.promote_types(wide, torch.float32 if target.is_floating_point() else torch.float64)
     value = source.to(wide)
     if factor is not None:
-        value = torch.where(factor == 0, 0, value * factor)
+        value = torch.where(factor == 0, 0, value * factor.to(wide))
     target.copy_(target + value if accumulate else value)
 
 
@@ -28,7 +30,23 @@ def copy(
     `factor`, a 0-dim tensor, multiplies each source. Where it is 0 a source counts as zero, even if it holds NaN.
     On a GPU the pairs are copied in no set order, so no target may overlap a tensor of another pair.
     """
-    pairs = zip(targets, sources, strict=True)
+    pairs: Iterable[tuple[Tensor, Tensor]] = zip(targets, sources, strict=True)
+    if targets and _suits_triton(targets, factor):
+        from .copies_triton import launch
+
+        pairs = launch(pairs, targets[0].device, accumulate, factor)
+    _by_torch(pairs, accumulate, factor)
+
+
+def _suits_triton(targets: Sequence[Tensor], factor: Tensor | None) -> bool:
+    if not dispatch.uses_triton(device := targets[0].device):
+        return False
+    if factor is None:
+        return len(targets) > 1  # torch copies a lone pair in one launch, without a table
+    return factor.device == device
+
+
+def _by_torch(pairs: Iterable[tuple[Tensor, Tensor]], accumulate: bool, factor: Tensor | None) -> None:
     number = 1.0 if factor is None else factor.item() if factor.is_cpu else None
     if number == 1 and not accumulate:
         for target, source in pairs:
@@ -39,7 +57,7 @@ def copy(
                 target.zero_()
     else:
         for target, source in pairs:
-            # The first three need no temporary, and round as the reference does.
+            # The first three need no temporary. Torch would round `alpha` to 16 bits for a 16-bit target.
             if number == 1 and target.is_floating_point() and source.is_floating_point():
                 target.add_(source)
             elif number is not None and accumulate and target.dtype in _WIDE and source.is_floating_point():

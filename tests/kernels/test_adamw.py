@@ -1,18 +1,11 @@
-"""Without a GPU, the Triton kernel runs in Triton's interpreter and is compiled for real GPUs."""
-
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fzero.kernels import adamw
+from tests.kernels.harness import STEP, floats, lengths, offsets
 from tests.support.checks import assert_close
-
-needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 
 steps = st.builds(
     adamw.Step,
@@ -25,25 +18,9 @@ steps = st.builds(
     decoupled=st.booleans(),
     grad_scale=st.sampled_from([0.37, 1.0, 2.0**-16]),
 )
-lengths = st.sampled_from([1025, 1, 5, 1024, 3000])
-FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def check(run, length, dtype, step, device="cpu"):
-    """Against the reference, to a few roundings; and nothing past the end is written."""
-    wide = torch.promote_types(dtype, torch.float32)
-    columns = [torch.randn(length + 8, dtype=kind, device=device) for kind in (dtype, wide, dtype, dtype)]
-    columns[3].abs_().add_(0.1)
-    expected = [column.clone() for column in columns]
-    adamw.reference(*(column[:length] for column in expected), step)
-    run(*(column[:length] for column in columns), step)
-    bound = 4 * torch.finfo(dtype).eps
-    del columns[1], expected[1]
-    torch.testing.assert_close(columns, expected, rtol=bound, atol=bound)
-
-
-def update(param, grad, mu, nu, step):
-    adamw.update([param], [grad], [mu], [nu], step)
+# The length, the dtype, whether the gradient is wider, and where each of the four tensors starts in its buffer.
+starts = st.just((0, 0, 0, 0)) | st.tuples(offsets, offsets, offsets, offsets)
+leaves = st.lists(st.tuples(lengths, floats, st.booleans(), starts), max_size=4)
 
 
 @given(steps)
@@ -59,53 +36,38 @@ def test_the_reference_is_torchs_adam(step):
     assert_close((param, mu, nu), (leaf, state["exp_avg"], state["exp_avg_sq"]))
 
 
-@given(lengths, st.sampled_from([*FLOATS, torch.float64]), steps)
-def test_the_cpu_path(length, dtype, step):
-    check(update, length, dtype, step)
+@given(leaves, steps)
+def test_the_update_is_the_reference(device, leaves, step):
+    """To a few roundings; and nothing outside the tensors is written."""
+    columns, checks = ([], [], [], []), []
+    for length, dtype, wider, starts in leaves:
+        grad_dtype = torch.promote_types(dtype, torch.float32) if wider else dtype
+        buffers = [torch.randn(length + 16, dtype=kind, device=device) for kind in (dtype, grad_dtype, dtype, dtype)]
+        buffers[3].abs_().add_(0.1)
+        expected = [buffer.clone() for buffer in buffers]
+        adamw.reference(*(x[start : start + length] for x, start in zip(expected, starts, strict=True)), step)
+        for column, buffer, start in zip(columns, buffers, starts, strict=True):
+            column.append(buffer[start : start + length])
+        checks += [(buffers[i], expected[i], 4 * torch.finfo(dtype).eps) for i in (0, 2, 3)]
+    adamw.update(*columns, step)
+    for actual, expected, bound in checks:
+        torch.testing.assert_close(actual, expected, rtol=bound, atol=bound)
 
 
-@needs_triton
-def test_the_kernel_in_the_interpreter():
-    """In a process of its own, because Triton chooses between interpreter and compiler at import."""
-    program = f"import tests.conftest, {__name__} as tests; tests.interpreted()"
-    subprocess.run([sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+def test_leaves_of_one_dtype_share_a_launch(device):
+    shapes = [(0,), (3, 5), (), (0, 2), (0,), (9000,), (2, 1024), (0,)]
+    columns = [[torch.rand(shape, device=device) for shape in shapes] for _ in range(4)]
+    expected = [[x.clone() for x in column] for column in columns]
+    for tensors in zip(*expected, strict=True):
+        adamw.reference(*tensors, STEP)
+    adamw.update(*columns, STEP)
+    del columns[1], expected[1]
+    assert_close(columns, expected)
 
 
-@given(lengths, st.sampled_from(FLOATS), steps)
-def interpreted(length, dtype, step):
-    from fzero.kernels.adamw_triton import launch
-
-    check(launch, length, dtype, step)
-
-
-@needs_triton
-@pytest.mark.parametrize(("capability", "dtype"), [(80, "fp32"), (90, "fp32"), (90, "bf16")])
-def test_the_kernel_compiles_for_gpus(capability, dtype, tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    import triton
-    from fzero.kernels.adamw_triton import BLOCK, kernel
-    from triton.backends.compiler import GPUTarget
-
-    signature = dict.fromkeys(kernel.arg_names, "fp32") | dict.fromkeys(["param", "mu", "nu"], f"*{dtype}")
-    signature |= {"grad": "*fp32", "length": "i64", "BLOCK": "constexpr"}
-    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": BLOCK})
-    assert triton.compile(source, target=GPUTarget("cuda", capability, 32)).asm["cubin"].startswith(b"\x7fELF")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@given(lengths, st.sampled_from([*FLOATS, torch.float64]), steps)
-def test_the_cuda_path(length, dtype, step):
-    assert adamw.uses_triton(torch.device("cuda"), dtype) == (dtype != torch.float64)
-    check(update, length, dtype, step, "cuda")
-
-
-def test_the_cpu_path_needs_no_triton():
-    program = """
-import sys
-sys.modules["triton"] = None
-import torch, fzero.kernels.adamw as adamw
-param, *others = torch.ones(4, 3)
-adamw.update([param], *([x] for x in others), adamw.Step(1, 0.1, 0.9, 0.999, 1e-8, 0, True, 1.0))
-assert (param < 1).all()
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+def test_tensors_that_do_not_match_are_refused(triton_device):
+    param, grad, mu, nu = torch.ones(4, 2, 3, device=triton_device)
+    with pytest.raises(ValueError, match="size"):
+        adamw.update([param], [grad], [mu[:1]], [nu], STEP)
+    with pytest.raises(ValueError, match="contiguous"):
+        adamw.update([param.T], [grad.T], [mu.T], [nu.T], STEP)
