@@ -107,4 +107,6 @@ def _as_rows(target: Tensor, source: Tensor) -> tuple[int, int, int, int] | None
 
 
 def _has_rows(x: Tensor) -> bool:
-    return x.stride(1) == 1 if x.dim() == 2 else x[0].is_contiguous()
+    if x.dim() == 2:
+        return x.stride(1) == 1 or x.shape[1] == 1
+    return x.dim() > 2 and x[0].is_contiguous()

@@ -66,6 +66,7 @@ def test_a_sum_is_rounded_once(device, factor):
     assert torch.cat(targets).tolist() == [1 + 2**-7] * 6
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # from numpy, in the interpreter
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("factor", [0.0, 2.0])
 def test_a_factor_of_zero_hides_inf_and_nan(device, accumulate, factor):

@@ -39,13 +39,16 @@ def test_launches_do_not_grow_with_the_tensors(triton_device, monkeypatch, call,
 @pytest.mark.parametrize("call", CALLS)
 def test_no_call_waits_for_the_gpu(call):
     """On the last GPU, which is not the current one if there are several."""
-    columns = [list(torch.ones(3, 5000, device=torch.cuda.device_count() - 1)) for _ in range(4)]
+    on_cpu = torch.rand(4, 3, 5000)
+    on_gpu = on_cpu.to(torch.cuda.device_count() - 1)
+    expected = CALLS[call](*map(list, on_cpu))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        CALLS[call](*columns)
+        actual = CALLS[call](*map(list, on_gpu))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert call == "norms" or columns[0][0].isfinite().all()
+    written = [0, 2, 3]
+    torch.testing.assert_close((actual, on_gpu[written]), (expected, on_cpu[written]), check_device=False)
 
 
 @pytest.mark.parametrize("call", CALLS)
