@@ -1,6 +1,5 @@
 """Every private torch API that fzero uses. Each has a test in tests/test_torch_private.py."""
 
-import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -42,12 +41,6 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    """The 2-norm of each tensor, in at least float32, and in a few kernels for all."""
-    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
-    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
-
-
 def version(tensor: Tensor) -> int:
     """A count of the in-place operations on `tensor`."""
     return tensor._version
@@ -72,17 +65,32 @@ def backward_accumulates() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
-@contextlib.contextmanager
-def plain_operations() -> Iterator[None]:
-    """Hide fzero's own tensor work from the user's transforms, dispatch modes and autocast."""
-    with (
-        torch._C._DisableFuncTorch(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableAutocast(),
-    ):
-        yield
+class plain_operations:
+    """Hide fzero's own tensor work from the user's transforms, dispatch modes and autocast.
+
+    A step enters this for every view of a placeholder, so it holds torch's guards without their Python wrappers.
+    """
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = []
+        for guard in _GUARDS:
+            self._guards.append(guard())
+            self._guards[-1].__enter__()
+        self._grad_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._set_grad_enabled(self._grad_enabled)
+        while self._guards:
+            self._guards.pop().__exit__(None, None, None)
+
+
+_GUARDS = (
+    torch._C._DisableFuncTorch,
+    functools.partial(torch._C._InferenceMode, False),
+    torch._C._DisableTorchDispatch,
+    torch._C._DisableAutocast,
+)
 
 
 def next_node_number() -> int:

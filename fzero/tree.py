@@ -19,9 +19,12 @@ IsLeaf = Callable[[Any], bool]
 class Flat:
     """A tree's leaves, their paths, and the way back."""
 
-    paths: list[Path]
     leaves: list[Any]
     structure: optree.PyTreeSpec
+
+    @functools.cached_property
+    def paths(self) -> list[Path]:
+        return _paths(self.structure)
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -38,43 +41,40 @@ class Flat:
 
     def replacing(self, replacements: Mapping[int, Any]) -> Tree:
         """The tree with new leaves at some first places, and wherever those are tied."""
-        return self.rebuild(replacements.get(first, self.leaves[first]) for first in self.first_places)
+        return self.rebuild([replacements.get(first, self.leaves[first]) for first in self.first_places])
 
     def only(self, values: Mapping[int, Any]) -> Tree:
         """The tree with `values` at their positions, and None everywhere else."""
-        return self.rebuild(values.get(position) for position in range(len(self.leaves)))
+        return self.rebuild(map(values.get, range(len(self.leaves))))
 
 
 def flatten(tree: Tree, is_leaf: IsLeaf | None = None, *, none_is_leaf: bool = False) -> Flat:
     """Leaves come in the order of sorted keys, so ranks agree on it however their dicts were built."""
-    named_tuples = False  # optree's paths number their fields, and users know them by name
-
-    def visit(value: Any) -> bool:
-        nonlocal named_tuples
-        if type(value) not in _known_types:
-            _learn(type(value))
-        named_tuples = named_tuples or (isinstance(value, tuple) and type(value) is not tuple)
-        return is_leaf is not None and is_leaf(value)
-
-    paths, leaves, structure = optree.tree_flatten_with_path(
-        tree, visit, none_is_leaf=none_is_leaf, namespace=NAMESPACE
-    )
-    if named_tuples:
-        paths = _paths_with_field_names(structure)
-    return Flat(paths, leaves, structure)
+    while True:
+        leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=none_is_leaf, namespace=NAMESPACE)
+        if _known_types.issuperset(map(type, leaves)):
+            return Flat(leaves, structure)
+        for cls in set(map(type, leaves)) - _known_types:
+            _learn(cls)
 
 
-def _paths_with_field_names(structure: optree.PyTreeSpec) -> list[Path]:
+def _paths(structure: optree.PyTreeSpec) -> list[Path]:
+    """Optree's own paths number the fields of a named tuple, and users know them by name."""
     if structure.is_leaf():
         return [()]
-    keys = getattr(structure.type, "_fields", None) or structure.entries()
-    children = zip(keys, structure.children(), strict=True)
-    return [(key, *path) for key, child in children for path in _paths_with_field_names(child)]
+    keys = (
+        issubclass(structure.type or object, tuple) and getattr(structure.type, "_fields", None)
+    ) or structure.entries()
+    if structure.is_one_level():
+        return [(key,) for key in keys]
+    return [(key, *path) for key, child in zip(keys, structure.children(), strict=True) for path in _paths(child)]
 
 
 def listed(paths: list[Path], leaves: list[Any]) -> Flat:
     """Some leaves of another tree as a list, under the paths that they have there."""
-    return Flat(paths, leaves, flatten([0] * len(leaves)).structure)
+    flat = Flat(leaves, flatten([0] * len(leaves)).structure)
+    vars(flat)["paths"] = paths
+    return flat
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Tree, is_leaf: IsLeaf | None = None) -> Tree:
@@ -89,10 +89,10 @@ def zip_leaves(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return flat.rebuild([fn(*row) for row in zip(flat.leaves, *columns, strict=True)])
 
 
-def written_order(tree: Tree) -> list[Path]:
-    """Paths in the order of insertion, which for a module's parameters is close to the order of use."""
+def written_order(flat: Flat) -> list[int]:
+    """Positions in the order of insertion, which for a module's parameters is close to the order of use."""
     with optree.dict_insertion_ordered(True, namespace=NAMESPACE):
-        return flatten(tree).paths
+        return flatten(flat.rebuild(range(len(flat.leaves)))).leaves
 
 
 def dotted(path: Path) -> str:

@@ -134,11 +134,10 @@ def test_forward_attributes():
     assert [name for name, value in torch_private.forward_attributes(module).items() if value != vars(module)[name]]
 
 
-def test_detached_as_and_norms():
+def test_detached_as():
     kind, x = type("Kind", (torch.Tensor,), {}), torch.tensor([3.0, 4.0], requires_grad=True)
     twin = torch_private.detached_as(kind, x)
     assert (type(twin), twin.requires_grad, twin._is_view(), twin.data_ptr()) == (kind, False, False, x.data_ptr())
-    assert torch_private.norms([x, torch.ones(0), torch.tensor(-2.0)]) == [5, 0, 2]
 
 
 def test_a_dispatch_mode_sees_each_operator():

@@ -77,7 +77,7 @@ def export(
         tree = structure.decode(reader.manifest.tree, (0, 1))
     stored = dict(zip((flat := trees.flatten(tree)).paths, flat.leaves, strict=True))
     prefix, found = f"{subtree}." if subtree else "", dict[int, str]()
-    for path in trees.written_order(tree):
+    for path in (flat.paths[position] for position in trees.written_order(flat)):
         if isinstance(stored[path], Stored) and (name := trees.dotted(path)).startswith(prefix):
             found.setdefault(stored[path].index, name.removeprefix(prefix))
     if len(set(found.values())) < len(found):

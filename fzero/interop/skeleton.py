@@ -84,7 +84,18 @@ class Skeleton:
         cut = _Substitution(to_hole, enters=lambda value: True, copies=owned)
         self.classes = [_class_of(each) for each in modules.values()]
         self._attributes = list(map(cut, attributes))
-        self._rebuilt = cut.rebuilt
+        # Most of what a copy needs of its own is empty tables of hooks. Unless they are shared, a type stands in.
+        self._blanks: list[list[str]] = []
+        self._nested: list[list[str]] = []
+        rebuilt = {id(value): value for value in cut.rebuilt}
+        for each in self._attributes:
+            own = [name for name, value in each.items() if id(value) in rebuilt or type(value) is Hole]
+            blanks = [n for n in own if type(x := each[n]) in _MUTABLE and not x and id(x) not in cut.shared]
+            for name in blanks:
+                each[name] = type(rebuilt.pop(id(each[name])))
+            self._blanks.append(blanks)
+            self._nested.append([name for name in own if name not in blanks])
+        self._rebuilt = list(rebuilt.values())
 
     def fill(self, tensors: Mapping[str, Tensor]) -> list[nn.Module]:
         """New modules, the root first, that hold `tensors`."""
@@ -98,8 +109,15 @@ class Skeleton:
 
         rebuilt = set(map(id, self._rebuilt))
         fill = _Substitution(from_hole, enters=lambda value: id(value) in rebuilt, copies=rebuilt)
-        for module, attributes in zip(modules, self._attributes, strict=True):
-            vars(module).update(fill(attributes))
+        for module, attributes, blanks, nested in zip(
+            modules, self._attributes, self._blanks, self._nested, strict=True
+        ):
+            own = vars(module)
+            own.update(attributes)
+            for name in blanks:
+                own[name] = own[name]()
+            for name in nested:
+                own[name] = fill(own[name])
         return modules
 
 
@@ -126,11 +144,14 @@ class _Substitution:
         self._swap, self._enters, self._copies = swap, enters, copies
         self._done: dict[int, tuple[Any, Any]] = {}  # with the original, so that its id stays taken
         self.rebuilt: list[Any] = []
+        self.shared: set[int] = set()  # the results that were given out more than once
 
     def __call__(self, value: Any) -> Any:
         if (swapped := self._swap(value)) is not value or not self._enters(value):
             return swapped
-        if id(value) not in self._done:
+        if id(value) in self._done:
+            self.shared.add(id(self._done[id(value)][1]))
+        else:
             self._done[id(value)] = value, value  # for a cycle
             held, rebuild = _opened(value)
             new = list(map(self, held))

@@ -49,13 +49,13 @@ class Rank:
 
     def _reset(self) -> None:
         self.agreement.reset()
-        self.mixed_precision = False
+        self.mixed_precision = self.compiles = False
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
-        self._checks: list[tuple[Tensor, str]] = []
+        self._checks: list[tuple[Tensor, str, type[Error]]] = []
         self._keys = 0
 
     def call(self, name: str, job: Callable[[], T]) -> T:
@@ -110,18 +110,18 @@ class Rank:
         self._keys += 1
         return self.calls, self._keys
 
-    def check_later(self, failed: Tensor, message: str) -> None:
+    def check_later(self, failed: Tensor, message: str, kind: type[Error] = MismatchError) -> None:
         """Raise at the next `read` if the 0-dim `failed` is true. Looking now would stall a GPU."""
-        self._checks.append((failed, message))
+        self._checks.append((failed, message, kind))
 
     def read(self, values: Tensor | None = None) -> list[float]:
         """Bring a float64 vector to the host, along with the outcome of all checks so far."""
         checks, self._checks = self._checks, []
-        parts = [failed.double().reshape(1) for failed, _ in checks] + ([] if values is None else [values])
+        parts = [failed.double().reshape(1) for failed, _, _ in checks] + ([] if values is None else [values])
         numbers = self.transport.read(torch.cat(parts)) if parts else []
-        messages = [message for (_, message), failed in zip(checks, numbers, strict=False) if failed]
-        if messages:
-            raise MismatchError("\n".join(dict.fromkeys(messages)))
+        kinds = {message: kind for (_, message, kind), failed in zip(checks, numbers, strict=False) if failed}
+        if kinds:
+            raise next(iter(kinds.values()))("\n".join(kinds))
         return numbers[len(checks) :]
 
     def recall(self, program: Any) -> History:

@@ -49,6 +49,7 @@ class Transport:
         # Gloo's own gather and reduce-scatter are several times slower than pairwise exchanges.
         self.native = device.type == "cuda"
         self._in_flight: dict[Any, None] = {}
+        self._places: dict[Axes, tuple[Any, int, int]] = {}
         # The watch must time out first: it can name the rank, and NCCL's watchdog would kill the process.
         patience = timedelta(seconds=watch.timeout + _BACKEND_MARGIN_SECONDS)
 
@@ -180,7 +181,7 @@ class Transport:
         for group in self._all_groups():
             with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already gone with the default
                 dist.destroy_process_group(group)
-        self._groups, self._tiers, self._control = {}, [], None
+        self._groups, self._places, self._tiers, self._control = {}, {}, [], None
 
     def _all_groups(self) -> list[Any]:
         groups = [*self._groups.values(), *self._tiers, self._control]
@@ -191,8 +192,10 @@ class Transport:
             group.abort()
 
     def _place(self, axes: Axes) -> tuple[Any, int, int]:
-        axes = self.grid.active(axes)
-        return self._groups.get(axes), self.grid.index(self.rank, axes), self.grid.size(axes)
+        if axes not in self._places:
+            active = self.grid.active(axes)
+            self._places[axes] = self._groups.get(active), self.grid.index(self.rank, active), self.grid.size(active)
+        return self._places[axes]
 
     def _shift(self, send: Tensor, receive: Tensor, by: int, axes: Axes) -> Any:
         """Send to the rank `by` places ahead, and receive from the one as far behind, with no copy."""
@@ -223,9 +226,10 @@ class Transport:
 
 
 def _ends_soon(work: Any) -> bool:
-    with contextlib.suppress(RuntimeError):  # a real failure is raised again by the last wait
-        work.wait(_WAIT_SLICE)
-    return bool(work.is_completed())
+    try:
+        return bool(work.wait(_WAIT_SLICE))
+    except RuntimeError:  # a real failure is raised again by the last wait
+        return bool(work.is_completed())
 
 
 def header_tree(size: int) -> list[list[list[int]]]:

@@ -42,6 +42,7 @@ class Layout:
         self._dims = [tuple(a for a in axes if a in self.axes) for axes in axes_by_dim(spec, len(shape))]
         self.padded_block = tuple(-(-n // grid.size(axes)) for n, axes in zip(shape, self._dims, strict=True))
         self.row_length = math.prod(self.padded_block)
+        self.padded_size = self.ranks * self.row_length
 
         # Seen with each dimension unfolded into (its axes..., block), rows are a permutation of the whole.
         labels: list[Any] = [label for dim, axes in enumerate(self._dims) for label in (*axes, dim)]
@@ -49,6 +50,8 @@ class Layout:
         self._to_rows = [labels.index(label) for label in (*self.axes, *range(len(shape)))]
         self._from_rows = [self._to_rows.index(position) for position in range(len(labels))]
         self._padded = tuple(n * grid.size(a) for n, a in zip(self.padded_block, self._dims, strict=True))
+        # The usual case, which needs no permuting or padding: the rows, end to end, are the whole.
+        self._is_flat = self._padded == shape and self._dims[:1] in ([], [self.axes])
 
     def slices(self, rank: int) -> tuple[slice, ...]:
         """Where the block of `rank` lies in the whole."""
@@ -69,19 +72,24 @@ class Layout:
 
     def whole_to_rows(self, whole: Tensor) -> Tensor:
         """A row for each rank along `axes`. This is a view if dimension 0 splits evenly."""
+        if self._is_flat:
+            return whole.reshape(self.ranks, self.row_length)
         unfolded = padded(whole, self._padded).reshape(self._unfolded)
         return unfolded.permute(self._to_rows).reshape(self.ranks, self.row_length)
 
     def rows_to_whole(self, rows: Tensor) -> Tensor:
         """The inverse, as a contiguous tensor. This is a view if only dimension 0 is split."""
+        if self._is_flat:
+            return rows.reshape(self.shape).contiguous()
         unfolded = rows.reshape([self._unfolded[position] for position in self._to_rows])
         return _corner(unfolded.permute(self._from_rows).reshape(self._padded), self.shape)
 
     def block_to_row(self, block: Tensor) -> Tensor:
-        return padded(block, self.padded_block).reshape(self.row_length)
+        return (block if self._is_flat else padded(block, self.padded_block)).reshape(self.row_length)
 
     def row_to_block(self, row: Tensor, rank: int) -> Tensor:
-        return _corner(row.view(self.padded_block), self.block_shape(rank))
+        block = row.view(self.padded_block)
+        return block if self._is_flat else _corner(block, self.block_shape(rank))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.shape, self.spec, self.grid)

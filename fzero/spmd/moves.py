@@ -3,12 +3,14 @@
 These have no gradients and post no headers: the ranks must have agreed on the leaves.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+import fzero.kernels.copies as copies
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
@@ -16,65 +18,94 @@ from fzero.spmd.layout import Layout
 
 K = TypeVar("K")
 
-PACK_BELOW_BYTES = 64 * 1024  # for each rank; below this, a collective's latency costs more than a copy
+PACK_BELOW_BYTES = 512 * 1024  # below this, a collective of its own costs a leaf more than a copy does
 BUCKET_BYTES = 16 * 1024**2  # bounds the temporary memory of moving a whole tree
 
 
-def gather(rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> Pending[dict[K, Tensor]]:
-    """The whole of each leaf, in new memory of its own."""
-    arriving = []
-    for keys in _parcels(blocks, layouts):
-        layout = layouts[keys[0]]
-        rows = blocks[keys[0]].new_empty(layout.ranks, sum(layouts[key].row_length for key in keys))
-        mine = rows[rank.along(layout.axes)]
-        torch.cat([layouts[key].block_to_row(blocks[key]) for key in keys], out=mine)
-        arriving.append((keys, rank.transport.all_gather(rows, layout.axes)))
+def gather(
+    rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
+) -> Pending[dict[K, Tensor]]:
+    """The whole of each leaf, in new memory of its own. A cast to any `dtypes` comes first, so that less travels."""
+    parcels = _parcels({key: dtypes.get(key, block.dtype) for key, block in blocks.items()}, layouts)
+    buffers, targets, sources = [], list[Tensor](), []
+    for keys, axes, dtype in parcels:
+        lengths = [layouts[key].row_length for key in keys]
+        rows = torch.empty(layouts[keys[0]].ranks, sum(lengths), dtype=dtype, device=rank.device)
+        mine = rows[rank.along(axes)]
+        targets += mine.split_with_sizes(lengths) if len(keys) > 1 else [mine]
+        sources += [layouts[key].block_to_row(blocks[key]) for key in keys]
+        buffers.append((keys, axes, lengths, rows))
+    copies.copy(targets, sources)
+    arriving = [(keys, lengths, rank.transport.all_gather(rows, axes)) for keys, axes, lengths, rows in buffers]
 
     def unpack() -> dict[K, Tensor]:
-        wholes = {}
-        for keys, pending in arriving:
-            parts = pending.wait().split([layouts[key].row_length for key in keys], dim=1)
-            for key, part in zip(keys, parts, strict=True):
-                own = part if len(keys) == 1 else part.clone(memory_format=torch.contiguous_format)
-                wholes[key] = layouts[key].rows_to_whole(own)
-        return wholes
+        arrived, packed = {}, {}
+        for keys, lengths, pending in arriving:
+            if len(keys) == 1:
+                arrived[keys[0]] = pending.wait()
+            else:
+                packed.update(zip(keys, pending.wait().split_with_sizes(lengths, dim=1), strict=True))
+        apart = {key: part.new_empty(part.shape) for key, part in packed.items()}
+        copies.copy(list(apart.values()), list(packed.values()))
+        return {key: layouts[key].rows_to_whole(rows) for key, rows in (arrived | apart).items()}
 
     return Pending(unpack)
 
 
 def reduce_scatter(rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> Pending[dict[K, Tensor]]:
     """This rank's block of each leaf's sum over the ranks."""
-    arriving = []
-    for keys in _parcels(wholes, layouts):
+    buffers, targets, sources = [], list[Tensor](), []
+    for keys, axes, _ in _parcels({key: whole.dtype for key, whole in wholes.items()}, layouts):
         parts = [layouts[key].whole_to_rows(wholes[key]) for key in keys]
-        rows = parts[0].contiguous() if len(keys) == 1 else torch.cat(parts, dim=1)
-        arriving.append((keys, rank.transport.reduce_scatter(rows, layouts[keys[0]].axes)))
+        lengths = [layouts[key].row_length for key in keys]
+        if len(keys) == 1:
+            rows = parts[0].contiguous()
+        else:
+            rows = parts[0].new_empty(len(parts[0]), sum(lengths))
+            targets += rows.split_with_sizes(lengths, dim=1)
+            sources += parts
+        buffers.append((keys, axes, lengths, rows))
+    copies.copy(targets, sources)
+    arriving = [(keys, lengths, rank.transport.reduce_scatter(rows, axes)) for keys, axes, lengths, rows in buffers]
 
     def unpack() -> dict[K, Tensor]:
         return {
             key: layouts[key].row_to_block(row, rank.index)
-            for keys, pending in arriving
-            for key, row in zip(keys, pending.wait().split([layouts[k].row_length for k in keys]), strict=True)
+            for keys, lengths, pending in arriving
+            for key, row in zip(keys, pending.wait().split_with_sizes(lengths), strict=True)
         }
 
     return Pending(unpack)
 
 
-def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: str = "sum") -> None:
+def start_all_reduce(
+    rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: str = "sum"
+) -> Pending[Mapping[K, Tensor]]:
     """Reduce contiguous tensors in place."""
-    if rank.grid.size(axes) == 1:
-        return
-    for bucket in buckets({key: tensor.nbytes for key, tensor in tensors.items()}):
-        arriving = []
-        for keys in _group((key, tensors[key].dtype, tensors[key].nbytes) for key in bucket):
-            parts = [tensors[key].view(-1) for key in keys]
-            flat = parts[0] if len(parts) == 1 else torch.cat(parts)
-            arriving.append((parts, rank.transport.all_reduce(flat, axes, operation)))
-        for parts, pending in arriving:
-            total = pending.wait()
-            if len(parts) > 1:
-                for part, reduced in zip(parts, total.split([len(part) for part in parts]), strict=True):
-                    part.copy_(reduced)
+    buffers, packed, parts = [], list[Tensor](), []
+    for keys in _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items()):
+        flats = [tensors[key].view(-1) for key in keys]
+        buffers.append(flats[0] if len(keys) == 1 else flats[0].new_empty(sum(map(len, flats))))
+        if len(keys) > 1:
+            packed += buffers[-1].split_with_sizes([len(flat) for flat in flats])
+            parts += flats
+    copies.copy(packed, parts)
+    arriving = [rank.transport.all_reduce(buffer, axes, operation) for buffer in buffers]
+
+    def unpack() -> Mapping[K, Tensor]:
+        for pending in arriving:
+            pending.wait()
+        copies.copy(parts, packed)
+        return tensors
+
+    return Pending(unpack)
+
+
+def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: str = "sum") -> None:
+    """The same, a bucket at a time, and to the end."""
+    if rank.grid.size(axes) > 1:
+        for bucket in buckets({key: tensor.nbytes for key, tensor in tensors.items()}):
+            start_all_reduce(rank, {key: tensors[key] for key in bucket}, axes, operation).wait()
 
 
 def gather_in_buckets(
@@ -84,12 +115,10 @@ def gather_in_buckets(
     for key, block in blocks.items():
         if block.is_meta:
             yield key, block.new_empty(layouts[key].shape)
-    sizes = {k: layouts[k].row_length * layouts[k].ranks * b.itemsize for k, b in blocks.items() if not b.is_meta}
+    sizes = {k: layouts[k].padded_size * b.itemsize for k, b in blocks.items() if not b.is_meta}
     for bucket in buckets(sizes):
         with rank.agreement.committed():
-            wholes = gather(
-                rank, {key: blocks[key].to(dtypes.get(key, blocks[key].dtype)) for key in bucket}, layouts
-            ).wait()
+            wholes = gather(rank, {key: blocks[key] for key in bucket}, layouts, dtypes).wait()
         for key in bucket:
             yield key, wholes.pop(key)
 
@@ -107,11 +136,14 @@ def buckets(sizes: Mapping[K, int]) -> Iterator[list[K]]:
         yield bucket
 
 
-def _parcels(tensors: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> list[list[K]]:
-    return _group((k, (layouts[k].axes, t.dtype), layouts[k].row_length * t.itemsize) for k, t in tensors.items())
+def _parcels(dtypes: Mapping[K, torch.dtype], layouts: Mapping[K, Layout]) -> list[tuple[list[K], Axes, torch.dtype]]:
+    """A leaf that is not split goes nowhere, so packing would only copy it twice."""
+    sizes = {k: layouts[k].padded_size * d.itemsize if layouts[k].axes else math.inf for k, d in dtypes.items()}
+    groups = _group((key, (layouts[key].axes, dtypes[key]), size) for key, size in sizes.items())
+    return [(keys, layouts[keys[0]].axes, dtypes[keys[0]]) for keys in groups]
 
 
-def _group(leaves: Iterable[tuple[K, Any, int]]) -> list[list[K]]:
+def _group(leaves: Iterable[tuple[K, Any, float]]) -> list[list[K]]:
     """From (key, kind, bytes): the keys that share each collective."""
     parcels: dict[Any, list[K]] = {}
     for key, kind, size in leaves:

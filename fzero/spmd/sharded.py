@@ -143,11 +143,8 @@ def describe(leaf: Any) -> str:
 
 def distinct(flat: Flat) -> dict[int, Sharded]:
     """The sharded leaves by position, with a tied one at its first place only."""
-    return {
-        position: leaf
-        for position, leaf in enumerate(flat.leaves)
-        if isinstance(leaf, Sharded) and flat.first_places[position] == position
-    }
+    leaves = flat.leaves
+    return {position: leaves[position] for position in flat.first_places if isinstance(leaves[position], Sharded)}
 
 
 def identity(flat: Flat) -> str:
@@ -158,6 +155,9 @@ def identity(flat: Flat) -> str:
 
 def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False) -> None:
     """Refuse leaves that are on another mesh, were donated, or have no values."""
+    blocks = [x._block if x.mesh is rank.mesh else None for x in flat.leaves if isinstance(x, Sharded)]
+    if all(block is not None and not block.is_meta for block in blocks):
+        return
     leaves = {flat.names[position]: leaf for position, leaf in distinct(flat).items()}
     refuse(
         f"{name} has leaves that live on another mesh",

@@ -12,9 +12,11 @@ from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import describe
 from fzero.training.axis_types import require_typed
-from fzero.training.loss import Loss
+from fzero.training.loss import Loss, Weight, as_number
 from fzero.training.stages import batch_axes, user_axes
 from fzero.training.sweep import Sweep
+
+_WEIGHT_RANGE = 1e9  # the squares of gradients times such a weight still fit float32
 
 
 class Backward:
@@ -28,10 +30,29 @@ class Backward:
             hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
             rank.cleanup.callback(hook.remove)
 
+    def usable(self, weight: Weight) -> Weight:
+        """A weight on a GPU stays there if it can multiply the gradients afterwards, as they are added up.
+
+        It cannot if they cross ranks during backward, or if their sums have float16's narrow range.
+        """
+        if isinstance(weight, float):
+            return weight
+        if self._rank.coupled or torch.float16 in self._sweep.gradients.dtypes.values():
+            return as_number(self._rank.transport.read(weight))
+        self._rank.check_later(
+            (weight != 0) & ~((weight >= 1 / _WEIGHT_RANGE) & (weight <= _WEIGHT_RANGE)),
+            f"A Loss's weight must be one finite number of at least 0. On a GPU it must be 0, or between "
+            f"{1 / _WEIGHT_RANGE:g} and {_WEIGHT_RANGE:g}; give any other as a Python float.",
+            UsageError,
+        )
+        return weight
+
     def run(self, loss: Loss, piece_rows: int, rows: int, loss_scale: float) -> None:
         """Hand the gradients of the weighted loss, over `sweep.unit`, to the sweep as backward makes them."""
         rank, sweep = self._rank, self._sweep
-        axes = batch_axes(rank.grid)
+        axes, factor = batch_axes(rank.grid), None
+        if isinstance(loss.weight, Tensor):
+            loss, factor = loss._replace(weight=piece_rows), loss.weight / piece_rows
         # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
         feeds_others = not rank.coupled.isdisjoint(axes)
         if not loss.value.requires_grad or not (loss.weight or rank.coupled):
@@ -47,11 +68,12 @@ class Backward:
         graph, strangers = self._survey(loss.value)
         self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
         counts = bool(loss.weight) or feeds_others
-        sweep.turn(digest((graph, counts)), loss.weight / piece_rows)
+        sweep.turn(digest((graph, counts, sweep.is_last)), loss.weight / piece_rows)
         cotangent = loss_scale * loss.weight / sweep.unit(rows)
 
         saved = [stranger.grad for stranger in strangers]
-        sweep.weights.collect = sweep.gradients.add if counts else lambda grads: None
+        add = functools.partial(sweep.gradients.add, last=sweep.is_last, factor=factor)
+        sweep.weights.collect = add if counts else lambda grads: None
         rank.varying = axes
         try:
             for stranger in strangers:

@@ -38,7 +38,8 @@ class Piece(NamedTuple):
 
         def copy(leaf: Any) -> Any:
             if isinstance(leaf, Tensor):
-                return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
+                moved = leaf.detach().to(device, copy=True, non_blocking=device.type == "cuda")
+                return moved.requires_grad_(leaf.requires_grad)
             return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
         return trees.map_leaves(copy, self.batch)

@@ -45,7 +45,7 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
         with weights.pinned(positions) as wholes:
             # A transform's graph cannot be reached from here, so let it save placeholders.
             if torch_private.in_transform() or torch_private.in_dual_level():
-                weights.keep_together(positions)
+                weights.shelf.keep_together(positions)
                 return f(*args, **kwargs)
             lazy = list({id(placeholder): placeholder for placeholder in found}.values())
             return _call_with_real(f, args, kwargs, weights, lazy, wholes)
@@ -129,7 +129,7 @@ def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
 
     def unpack(handle: Any) -> Tensor:
         if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
-            weights.keep_together(unit)
+            weights.shelf.keep_together(unit)
             return handle
         return handle.within(weights.refetch(handle.position, unit))
 

@@ -1,10 +1,12 @@
 """From the whole gradients that backward makes, to each rank's block of their sum."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+import fzero.kernels.copies as copies
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
@@ -13,6 +15,8 @@ from fzero.training.stages import batch_axes
 
 POOL_BYTES = 256 * 1024  # small gradients wait until there are this many bytes of them
 
+Tensors = Mapping[int, Tensor]
+
 
 class Gradients:
     def __init__(
@@ -20,80 +24,110 @@ class Gradients:
         rank: Rank,
         layouts: Mapping[int, Layout],
         dtypes: Mapping[int, torch.dtype],
-        ask: Callable[[tuple[int, ...]], object] | None,
+        ask: Callable[[tuple[int, ...]], object],
+        sharded: bool,
     ) -> None:
-        """`dtypes` are those of the sums. `ask` reduces some once the ranks agree to; without it, all wait."""
-        self._rank, self._layouts, self._ask = rank, layouts, ask
-        self._dtypes = dtypes
+        """`dtypes` are those of the sums. `ask` reduces some once the ranks agree to.
+
+        If `sharded`, a split leaf's gradient goes as soon as it is made. Others add up until the last microbatch.
+        """
+        self._rank, self._layouts, self._ask, self._sharded = rank, layouts, ask, sharded
+        self.dtypes, self._axes = dtypes, batch_axes(rank.grid)
         self._wholes: dict[int, Tensor] = {}
+        self._borrowed: set[int] = set()  # wholes whose memory autograd may still be using
         self._blocks: dict[int, Tensor] = {}
         self._pool: dict[int, None] = {}
         self._pooled_bytes = 0
-        self._in_flight: Pending[dict[int, Tensor]] | None = None
+        self._in_flight: deque[tuple[Pending[Tensors], int]] = deque()
 
-    def add(self, grads: Mapping[int, Tensor]) -> None:
-        """Take gradients of this rank's loss. Several at once are a unit, and travel together."""
-        for position, grad in grads.items():
-            grad = grad.detach().to_dense().to(self._dtypes[position])
-            self._wholes[position] = self._wholes[position] + grad if position in self._wholes else grad
-        moving = [position for position in grads if self._layouts[position].ranks > 1]
-        if self._ask is None or not moving:
-            return
-        if len(moving) > 1 or self._wholes[moving[0]].nbytes >= POOL_BYTES:
+    def add(self, grads: Tensors, *, last: bool, factor: Tensor | None) -> None:
+        """Take gradients of this rank's loss, times any `factor`. Several at once are a unit, and travel together."""
+        self._accumulate({position: grad.detach().to_dense() for position, grad in grads.items()}, factor)
+        moving = [p for p in grads if self._axes and (last or (self._sharded and self._layouts[p].axes))]
+        size = sum(self._wholes[position].nbytes for position in moving)
+        if size >= POOL_BYTES:
             self._ask(tuple(sorted(moving)))
             return
-        self._pool[moving[0]] = None
-        self._pooled_bytes += self._wholes[moving[0]].nbytes
+        self._pool.update(dict.fromkeys(moving))
+        self._pooled_bytes += size
         if self._pooled_bytes >= POOL_BYTES:
             self.flush()
 
     def flush(self) -> None:
         waiting = tuple(sorted(position for position in self._pool if position in self._wholes))
         self._pool, self._pooled_bytes = {}, 0
-        if waiting and self._ask is not None:
+        if waiting:
             self._ask(waiting)
 
-    def start_reduce(self, positions: Collection[int]) -> Pending[dict[int, Tensor]]:
-        """Send what this rank has of these leaves, or zeros. One reduction is in flight at a time."""
-        self._land()
+    def unsent(self) -> list[int]:
+        """Leaves that only an earlier microbatch reached."""
+        return sorted(self._wholes) if self._axes else []
+
+    def start_reduce(self, positions: Collection[int]) -> Pending[Tensors]:
+        """Send what this rank has of these leaves, or zeros.
+
+        The reduction before this one stays in flight unless it is large, so a small one holds up no computation.
+        """
+        while len(self._in_flight) > 1 or (self._in_flight and self._in_flight[0][1] > moves.BUCKET_BYTES):
+            self._land()
+        unsplit = [position for position in positions if not self._layouts[position].axes]
+        self._own(unsplit)
         wholes = {p: self._wholes.pop(p) if p in self._wholes else self._zeros(p, whole=True) for p in positions}
-        self._in_flight = moves.reduce_scatter(self._rank, wholes, self._layouts)
-        return self._in_flight
+        size = sum(whole.nbytes for whole in wholes.values())
+        summed = moves.start_all_reduce(self._rank, {p: wholes.pop(p) for p in unsplit}, self._axes)
+        scattered = moves.reduce_scatter(self._rank, wholes, self._layouts)
+        self._in_flight.append((Pending(lambda: {**summed.wait(), **scattered.wait()}), size))
+        return self._in_flight[-1][0]
 
-    def finish(self) -> dict[int, Tensor]:
-        """Reduce whatever is left, on all ranks together. An unused leaf gets zeros."""
-        rank = self._rank
-        if self._ask is None:
-            sharded = {p: self._layouts[p] for p in self._dtypes if self._layouts[p].ranks > 1}
-            sizes = {p: x.ranks * x.row_length * self._dtypes[p].itemsize for p, x in sharded.items()}
-            for bucket in moves.buckets(sizes):
-                self.start_reduce(bucket)
-        self._land()
-        self._blocks.update(_unaliased(self._wholes))  # of leaves that are not split
+    def finish(self, unsent: Iterable[int]) -> dict[int, Tensor]:
+        """Reduce what any rank had `unsent`, on all ranks together. An unused leaf gets zeros."""
+        for bucket in moves.buckets({p: self._layouts[p].padded_size * self.dtypes[p].itemsize for p in unsent}):
+            self.start_reduce(bucket)
+        while self._in_flight:
+            self._land()
+        self._blocks.update(_unaliased(self._wholes))  # of a rank that has the whole batch
         self._wholes = {}
-        blocks = {p: self._blocks.pop(p) if p in self._blocks else self._zeros(p, whole=False) for p in self._dtypes}
+        blocks = {p: self._blocks.pop(p) if p in self._blocks else self._zeros(p, whole=False) for p in self.dtypes}
 
-        copies: dict[tuple[str, ...], dict[int, Tensor]] = {}
+        copied: dict[tuple[str, ...], dict[int, Tensor]] = {}
         for position, block in blocks.items():
-            along = tuple(axis for axis in batch_axes(rank.grid) if axis not in self._layouts[position].axes)
-            copies.setdefault(along, {})[position] = block
-        for along, tensors in copies.items():
-            moves.all_reduce(rank, tensors, along)
+            if (split := self._layouts[position].axes) and split != self._axes:
+                copied.setdefault(tuple(axis for axis in self._axes if axis not in split), {})[position] = block
+        for along, tensors in copied.items():
+            moves.all_reduce(self._rank, tensors, along)
         return blocks
 
+    def _accumulate(self, grads: Tensors, factor: Tensor | None) -> None:
+        if again := [position for position in grads if position in self._wholes]:
+            self._own(again)
+            copies.copy([self._wholes[p] for p in again], [grads[p] for p in again], accumulate=True, factor=factor)
+        fresh = {position: grad for position, grad in grads.items() if position not in self._wholes}
+        self._wholes.update(fresh)
+        self._borrowed.update(fresh)
+        self._own([p for p, grad in fresh.items() if factor is not None or grad.dtype != self.dtypes[p]], factor)
+
+    def _own(self, positions: list[int], factor: Tensor | None = None) -> None:
+        """Move those that are borrowed to contiguous memory that may be written to, in the dtype of the sums."""
+        if lent := {p: self._wholes[p] for p in positions if p in self._borrowed and p in self._wholes}:
+            own = {p: grad.new_empty(grad.shape, dtype=self.dtypes[p]) for p, grad in lent.items()}
+            copies.copy(list(own.values()), list(lent.values()), factor=factor)
+            self._wholes.update(own)
+            self._borrowed.difference_update(own)
+
     def _land(self) -> None:
-        if self._in_flight is not None:
-            blocks, self._in_flight = self._in_flight.wait(), None
-            for position, block in blocks.items():
-                self._blocks[position] = self._blocks[position].add_(block) if position in self._blocks else block
+        blocks = self._in_flight.popleft()[0].wait()
+        again = [position for position in blocks if position in self._blocks]
+        copies.copy([self._blocks[p] for p in again], [blocks[p] for p in again], accumulate=True)
+        for position, block in blocks.items():
+            self._blocks.setdefault(position, block)
 
     def _zeros(self, position: int, whole: bool) -> Tensor:
         layout = self._layouts[position]
         shape = layout.shape if whole else layout.block_shape(self._rank.index)
-        return torch.zeros(shape, dtype=self._dtypes[position], device=self._rank.device)
+        return torch.zeros(shape, dtype=self.dtypes[position], device=self._rank.device)
 
 
-def _unaliased(grads: Mapping[int, Tensor]) -> dict[int, Tensor]:
+def _unaliased(grads: Tensors) -> dict[int, Tensor]:
     """Autograd may give two leaves views of one tensor, and these are about to be written to."""
     owned, storages = {}, set()
     for position, grad in grads.items():

@@ -64,7 +64,7 @@ class _OnBlocks:
         sharded = {position: leaf for position, leaf in enumerate(flat.leaves) if isinstance(leaf, Sharded)}
         # The user's function gets copies, in case it writes to them.
         blocks = {p: block_of(leaf) if trusted else private_copy(block_of(leaf)) for p, leaf in sharded.items()}
-        given = trees.Flat(flat.paths, [blocks.get(p, leaf) for p, leaf in enumerate(flat.leaves)], flat.structure)
+        given = trees.Flat([blocks.get(p, leaf) for p, leaf in enumerate(flat.leaves)], flat.structure)
         if trusted:
             return interruptible(fn, *given.rebuild(given.leaves))
         layouts = {position: layout_of_leaf(leaf) for position, leaf in sharded.items()}

@@ -11,6 +11,8 @@ from fzero.errors import UsageError
 from fzero.ranks.rank import running_rank
 from fzero.tree import Tree
 
+Weight = float | Tensor  # a 0-dim float64 tensor if it is on a GPU, where reading it would make the host wait
+
 
 class Loss(NamedTuple):
     """A piece's mean loss, its weight in the mean over pieces, and anything else to report.
@@ -30,8 +32,8 @@ class Loss(NamedTuple):
     aux: Tree = None
 
 
-def checked_loss(returned: Any, rows: float) -> Loss:
-    """A Loss with a 0-dim tensor for its value and a float for its weight."""
+def checked_loss(returned: Any, rows: Weight) -> Loss:
+    """A Loss with a 0-dim tensor for its value, and a `Weight`."""
     value, weight, aux = returned if isinstance(returned, Loss) else Loss(returned)
     if isinstance(value, Real):
         value = torch.tensor(float(value), dtype=torch.float64)
@@ -45,8 +47,16 @@ def checked_loss(returned: Any, rows: float) -> Loss:
             f"The loss must be a floating-point scalar, but it is {value.dtype} of shape {tuple(value.shape)}. "
             "Reduce it to the mean over the piece, for example with .mean()."
         )
+    weight, rank = rows if weight is None else weight, running_rank("Loss")
+    is_scalar = isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_complex()
+    if is_scalar and rank.transport.native and weight.device == rank.device:
+        return Loss(value, weight.detach().reshape(()).to(torch.float64, copy=True), aux)
+    return Loss(value, as_number(weight), aux)
+
+
+def as_number(weight: Any) -> float:
     if isinstance(weight, Tensor) and weight.numel() == 1:
-        weight = running_rank("Loss").transport.read(weight.detach().reshape(()))
-    if weight is not None and not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
+        weight = weight.item() if weight.is_cpu else running_rank("Loss").transport.read(weight.reshape(()))
+    if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):
         raise UsageError(f"A Loss's weight must be one finite number of at least 0, not {weight!r}.")
-    return Loss(value, float(rows if weight is None else weight), aux)
+    return float(weight)

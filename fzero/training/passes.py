@@ -1,7 +1,7 @@
 """ZeRO's forward and backward passes, as one rank runs them, at every stage.
 
 The stage decides only when data moves. `Weights` gathers the compute copies, for the whole step or on each
-use. `Gradients` reduces each gradient to the rank that owns it, at the end or as backward makes it.
+use. `Gradients` reduces each gradient to the rank that owns it as backward makes it, in every microbatch or the last.
 """
 
 from collections.abc import Callable
@@ -19,11 +19,12 @@ from fzero.training.buffers import Buffers
 from fzero.training.loss import checked_loss
 from fzero.training.precision import Precision
 from fzero.training.randomness import keeping_rng
-from fzero.training.results import as_numbers, join, output_of
+from fzero.training.results import as_numbers, in_batch_order, join, on_their_way, output_of
 from fzero.training.silence import Signs, signs_of
 from fzero.training.stages import STAGES
 from fzero.training.sweep import Sweep
 from fzero.training.totals import PieceLoss, read_totals
+from fzero.training.tuning import Tuning
 from fzero.tree import Flat, Tree
 
 
@@ -33,6 +34,7 @@ class Objective(NamedTuple):
     trainable: list[int]  # positions in the flattened parameters
     seed: int
     precision: Precision | None
+    tuning: Tuning
 
 
 class Passed(NamedTuple):
@@ -48,10 +50,9 @@ class Passed(NamedTuple):
 def forward_and_backward(
     rank: Rank, objective: Objective, params: Flat, step: int, loss_scale: float, share: Share, consts: tuple[Any, ...]
 ) -> Passed:
-    loss_fn, stage, trainable, seed, precision = objective
-    sweep = Sweep(
-        rank, f"a stage {stage} step", params, trees.flatten(consts), STAGES[stage], trainable, loss_fn, precision
-    )
+    loss_fn, stage, trainable, seed, precision, tuning = objective
+    title = f"a stage {stage} step"
+    sweep = Sweep(rank, title, params, trees.flatten(consts), STAGES[stage], trainable, loss_fn, precision, tuning)
     rows = sweep.open(
         share, f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
     )
@@ -64,19 +65,24 @@ def forward_and_backward(
         for piece in sweep.pieces(share, (seed, step)):
             buffers.hand_out()
             loss = checked_loss(weights.call(loss_fn, piece.on(rank.device)), piece.rows)
+            loss = loss._replace(weight=backward.usable(loss.weight))
             outputs.append(output_of(loss.aux, 0.0 if loss.aux is None else loss.weight))
-            if loss.weight:
+            if isinstance(loss.weight, Tensor) or loss.weight:
                 losses.append(PieceLoss(loss.value.detach().clone(), loss.weight, loss.value.requires_grad))
-                buffers.read_back()
+                buffers.read_back(loss.weight)
             backward.run(loss, piece.rows, rows, loss_scale)
             del loss  # with what is left of its graph
-    outputs, outsiders = sweep.close(outputs, backward.outsiders)
+    has_aux = any(output.tree is not None for output in outputs)
+    ends = sweep.close((has_aux, sweep.gradients.unsent(), sorted(backward.outsiders)))
+    any_aux, unsent, outsiders = zip(*ends, strict=True)
 
     with rank.agreement.committed():
-        grads, averaged = sweep.gradients.finish(), buffers.average()
+        grads, averaged = sweep.gradients.finish(sorted(set().union(*unsent))), buffers.average()
+    outputs = on_their_way(outputs)
     totals = read_totals(rank, params, grads, losses, averaged)
+    outputs = in_batch_order(rank.grid, rank.agreement.meet("the aux of its pieces", outputs)) if any(any_aux) else []
     loss_value, scale = 0.0, 1.0
     if totals.weight:  # backward had to guess it
         loss_value, scale = totals.weighted_loss / totals.weight, sweep.unit(rows) / totals.weight / loss_scale
-    aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, outsiders)
+    aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, set().union(*outsiders))
     return Passed(loss_value, totals.grad_norm * scale, aux, grads, scale, averaged, signs)

@@ -108,7 +108,7 @@ class _Flattened:
             with self._ambient.replayed() if results else contextlib.nullcontext(), mode:
                 result = trees.flatten(self.call(*tensors[:count]))
             outline = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in result.leaves]
-            results[:] = [trees.Flat(result.paths, outline, result.structure)]
+            results[:] = [trees.Flat(outline, result.structure)]
             return tuple(leaf for leaf in result.leaves if isinstance(leaf, Tensor))
 
         self._start_over()

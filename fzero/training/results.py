@@ -13,7 +13,7 @@ from fzero.errors import MismatchError, UsageError, refuse
 from fzero.ranks.grid import Grid
 from fzero.ranks.rank import Rank
 from fzero.training.batch import has_rows, is_strings
-from fzero.training.loss import Loss, checked_loss
+from fzero.training.loss import Loss, Weight, as_number, checked_loss
 from fzero.training.precision import at_least_fp32
 from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Tree
@@ -23,10 +23,10 @@ class Output(NamedTuple):
     """What one piece returned, and its weight."""
 
     tree: Tree
-    weight: float
+    weight: Weight
 
 
-def output_of(tree: Tree, weight: float) -> Output:
+def output_of(tree: Tree, weight: Weight) -> Output:
     """Copy `tree`, so that it holds neither the autograd graph nor a gathered weight."""
 
     def kept(leaf: Any) -> Any:
@@ -39,6 +39,11 @@ def output_of(tree: Tree, weight: float) -> Output:
 
 def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
     return trees.map_leaves(lambda leaf: rank.transport.to_host(leaf) if isinstance(leaf, Tensor) else leaf, outputs)
+
+
+def on_their_way(outputs: list[Output]) -> list[Output]:
+    """`for_sending`, without waiting for a GPU: they may be looked at only after the rank's next read."""
+    return trees.map_leaves(lambda x: x.to("cpu", non_blocking=True) if isinstance(x, Tensor) else x, outputs)
 
 
 def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
@@ -73,7 +78,7 @@ def join(outputs: Sequence[Output], name: str, pad_value: float | None = None) -
         "Return the same tree for every piece; fz.Loss(0.0, weight=0) stands for a value that a piece lacks.",
     )
     columns = [dict(zip(flat.paths, flat.leaves, strict=True)) for flat in flats]
-    weights = [output.weight for output in outputs]
+    weights = [as_number(output.weight) for output in outputs]
     return flats[0].rebuild(
         _join_leaf([column[path] for column in columns], weights, ".".join(map(str, (name, *path))), pad_value)
         for path in flats[0].paths
@@ -99,7 +104,7 @@ def _is_scalar(leaf: Any) -> bool:
 
 def _join_leaf(leaves: list[Any], weights: list[float], name: str, pad_value: float | None) -> Any:
     if all(isinstance(leaf, Loss) for leaf in leaves):
-        weights = [leaf.weight for leaf in leaves]
+        weights = [as_number(leaf.weight) for leaf in leaves]
         aux = join([Output(leaf.aux, leaf.weight) for leaf in leaves], f"{name}.aux", pad_value)
         total = torch.tensor(sum(weights), dtype=torch.float64)
         return Loss(_mean([leaf.value for leaf in leaves], weights), total, aux)

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from fzero import tree as trees
 from fzero.ranks.agreement import Request, digest
 from fzero.ranks.rank import Rank
 from fzero.ranks.requests import GATHER, REDUCE, Requests
@@ -16,10 +15,12 @@ from fzero.training.batch import Piece, Share, global_rows
 from fzero.training.gradients import Gradients
 from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.randomness import seed_rng
-from fzero.training.results import Output, for_sending, in_batch_order
 from fzero.training.stages import Stage, batch_axes
+from fzero.training.tuning import Tuning
 from fzero.training.weights import Weights
 from fzero.tree import Flat
+
+T = TypeVar("T")
 
 _FORWARD, _TURN, _BACKWARD = range(3)
 _LEVEL_OF_ONE = 2000  # levels are exponents of two, kept above 0
@@ -38,32 +39,32 @@ class Sweep:
         trainable: Collection[int],
         fn: Any,
         precision: Precision | None,
+        tuning: Tuning,
     ) -> None:
         """`title` says what is being done with `fn`, and is the same from step to step."""
         require_usable(rank, params, "params")
         require_usable(rank, consts, "consts")
         self._rank, self._stage, self._trainable = rank, stage, trainable
         self._subject = f"{title} on {identity(params)} and consts {identity(consts)}"
-        self.weights = Weights(rank, params, consts, self._gather, precision)
+        self.weights = Weights(rank, params, consts, self._gather, precision, tuning.keep_gathered)
         rank.cleanup.callback(self._forget)
         leaves, cast = self.weights.leaves, self.weights.cast
         self._is_coarse = any(self.weights.dtypes[position].itemsize < 4 for position in trainable)
-        rank.mixed_precision = precision is not None
+        rank.mixed_precision, rank.compiles = precision is not None, tuning.compile
         if precision is not None:
             self._subject += f" in {precision.compute}, {precision.grads} #{digest(sorted(cast)):x}"
         self.gradients = Gradients(
             rank,
             self.weights.layouts,
             {p: precision.grads if precision and p in cast else at_least_fp32(leaves[p].dtype) for p in trainable},
-            self._reduce if stage.shards_gradients else None,
+            self._reduce,
+            stage.shards_gradients,
         )
         # A window's requests are positions, so they hold only for trees like this one.
-        placed = tuple((position, layout.axes) for position, layout in self.weights.layouts.items())
-        self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed
+        placed = tuple(self.weights.layouts), tuple(self.weights.layouts.values()), tuple(self.weights.dtypes.values())
+        self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed, tuning
         self._requests = Requests(rank.agreement, self._start, rank.recall(self._program))
-        written = {path: place for place, path in enumerate(trees.written_order(params.rebuild(params.leaves)))}
-        self._places = {position: written[path] for position, path in enumerate(params.paths)}
-        self._microbatch, self._phase = 0, _FORWARD
+        self._microbatch, self._phase, self.is_last = 0, _FORWARD, True
 
     def open(self, share: Share, detail: str) -> int:
         """Meet the other ranks, and return the rows of the global batch."""
@@ -80,6 +81,7 @@ class Sweep:
         for self._microbatch, piece in enumerate(share.pieces):
             if piece.rows:
                 self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
+                self.is_last = self._microbatch == len(share.pieces) - 1
                 rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
                 seed_rng(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
                 yield piece
@@ -100,14 +102,14 @@ class Sweep:
         self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN), level)
         self._phase = _BACKWARD
 
-    def close(self, outputs: list[Output], remarks: Collection[str] = ()) -> tuple[list[Output], list[str]]:
-        """Serve the other ranks until all are done, and return all outputs, in batch order, and all remarks."""
+    def close(self, detail: T) -> list[T]:
+        """Serve the other ranks until all are done, and return each one's `detail`."""
         rank = self._rank
         self.weights.release()
-        everyone = rank.agreement.meet("the end of its last piece", (for_sending(rank, outputs), sorted(remarks)))
+        everyone = rank.agreement.meet("the end of its last piece", detail)
         rank.agreement.server, rank.phase = None, ""
         rank.remember(self._program, self._requests.recorded)
-        return in_batch_order(rank.grid, [sent for sent, _ in everyone]), [r for _, said in everyone for r in said]
+        return everyone
 
     def _forget(self) -> None:
         """Break the cycles through this object, so that memory is freed now and not by the collector."""
@@ -124,7 +126,7 @@ class Sweep:
 
     def _order(self, positions: tuple[int, ...], last: int) -> tuple[int, ...]:
         """Ranks that are behind go first. This never depends on an earlier step, or sums would."""
-        place = min(self._places.get(position, position) for position in positions)
+        place = min(self.weights.places[position] for position in positions)
         return self._microbatch, self._phase, place if self._phase == _FORWARD else -place, last
 
     def _start(self, request: Request) -> Pending[Any]:

@@ -1,5 +1,6 @@
 """The numbers that a step brings to the host, with one read: the loss, its weight and the gradient's norm."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fzero import torch_private
+import fzero.kernels.norms as kernel
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import layout_of_leaf
+from fzero.training.loss import Weight
 from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Flat
 
@@ -28,7 +30,7 @@ class Totals(NamedTuple):
 
 class PieceLoss(NamedTuple):
     value: Tensor
-    weight: float
+    weight: Weight
     has_graph: bool
 
 
@@ -41,14 +43,18 @@ def read_totals(
 ) -> Totals:
     """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy."""
     grid, theirs = rank.grid, user_axes(rank.grid)
-    copied_along = {p: grid.others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
+    others = functools.cache(grid.others)
+    is_first = functools.cache(lambda axes: rank.along(axes) == 0)
+    copied_along = {p: others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
     sums = torch.zeros(3, dtype=torch.float64, device=rank.device)
     for value, weight, has_graph in losses:
-        sums[0] += value.to(sums) * weight
+        counts = weight != 0
+        sums[0] += (value.to(sums) if counts is True else value.to(sums).where(counts, 0)) * weight
         sums[1] += weight
-        sums[2] += has_graph
-    counted = [grad if rank.along(copied_along[p]) == 0 else grad.new_zeros(1) for p, grad in grads.items()]
-    squares = [torch.stack(torch_private.norms(counted)).double() ** 2] if counted else []
+        sums[2] += counts & has_graph
+    nothing = torch.empty(0, dtype=torch.float32, device=rank.device)
+    counted = [grad if is_first(copied_along[p]) else nothing for p, grad in grads.items()]
+    squares = [kernel.squared_norms(counted)] if counted else []
 
     with rank.agreement.committed():
         if theirs:

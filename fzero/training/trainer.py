@@ -21,6 +21,7 @@ from fzero.training.precision import Precision, precision_from
 from fzero.training.silence import Silence
 from fzero.training.stages import STAGES, STATE_AXIS
 from fzero.training.state import Metrics, State
+from fzero.training.tuning import tuning_from
 from fzero.training.update import Updater
 from fzero.tree import Flat, Tree
 
@@ -40,6 +41,7 @@ def zero(
     compile: bool = False,
     donate: bool = False,
     seed: int = 0,
+    keep_gathered: float = 0,
 ) -> "Trainer":
     """A trainer whose steps are those of `optimizer` on the mean of `loss_fn(params, batch, *consts)`.
 
@@ -55,9 +57,12 @@ def zero(
         frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
             is shown a meta tensor.
         precision: "bf16", "fp16" or a `Precision`: compute in 16 bits, from master weights in float32.
-        offload, compile: reserved; only their defaults are accepted.
+        offload: reserved; only None is accepted.
+        compile: run a module's repeated blocks, and functions wrapped in `gathered`, through `torch.compile`.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
         seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
+        keep_gathered: bytes a rank may spend on keeping gathered weights after use, so that backward and later
+            microbatches need not gather them again. With `math.inf`, stage 3 gathers each weight once a step.
 
     >>> trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.5), mesh)
     >>> state, metrics = trainer.step(trainer.init(torch.zeros(2)), torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
@@ -72,23 +77,17 @@ def zero(
         raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
     if not isinstance(donate, bool):
         raise UsageError(f"donate must be True or False, not {donate!r}.")
-    _refuse_reserved(offload=offload, compile=compile or None)
+    if offload is not None:
+        raise UsageError(f"This version of fzero does not have offload={offload!r}. Leave it out.")
+    tuning = tuning_from(keep_gathered, compile)
     clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
     return Trainer(
         mesh,
-        Objective(loss_fn, int(stage), [], require_int("seed", seed), precision_from(precision)),
+        Objective(loss_fn, int(stage), [], require_int("seed", seed), precision_from(precision), tuning),
         Updater(optimizer, int(stage), clip_norm, donate, seed),
         specs,
         require_int("microbatches", microbatches, 1),
         rules.rule_from("frozen", frozen),
-    )
-
-
-def _refuse_reserved(**options: Any) -> None:
-    refuse(
-        "This version of fzero does not have these options",
-        [f"{name}={value!r}" for name, value in options.items() if value is not None],
-        "Leave them out.",
     )
 
 

@@ -1,6 +1,8 @@
 """The compute copies of sharded leaves, for one step. They are gathered from the masters, so none is stale."""
 
 import contextlib
+import functools
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -15,10 +17,12 @@ from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
 from fzero.spmd.sharded import Mark, block_of, distinct, layout_of_leaf, mark_of, private_copy
+from fzero.spmd.specs import axes_of
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
 from fzero.training.precision import Precision, cast_positions
-from fzero.training.stages import batch_axes
+from fzero.training.shelf import Shelf
+from fzero.training.stages import STATE_AXIS, batch_axes
 from fzero.tree import Flat, Tree
 
 Wholes = dict[int, Tensor]
@@ -38,8 +42,9 @@ class Weights:
         consts: Flat,
         ask: Callable[[tuple[int, ...]], Wholes],
         precision: Precision | None,
+        budget: float,
     ) -> None:
-        """`ask` gathers leaves once the ranks agree to."""
+        """`ask` gathers leaves once the ranks agree to. Up to `budget` bytes of them are kept after use."""
         self._rank, self._params, self._consts = rank, params, consts
         self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
         self._offset = len(params.leaves)
@@ -47,7 +52,8 @@ class Weights:
         axes = batch_axes(rank.grid)
         self.layouts = {p: layout_of_leaf(leaf).within(axes, rank.index) for p, leaf in self.leaves.items()}
         self.buffers = [p for p, leaf in self.leaves.items() if mark_of(leaf) is Mark.BUFFER]
-        self._names = params.names + [f"consts.{name}" for name in consts.names]
+        written = [*trees.written_order(params), *(self._offset + p for p in trees.written_order(consts))]
+        self.places = {position: place for place, position in enumerate(written)}
         self.cast = {
             *cast_positions(precision, params),
             *(self._offset + p for p in cast_positions(precision, consts, 1)),
@@ -58,21 +64,28 @@ class Weights:
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
-        self._recent: Wholes = {}  # kept until the next gather, which is often for the same leaves
-        self._units: dict[int, Collection[int]] = {}
+        self._budget, self.shelf = budget, Shelf(budget, {})
 
     def hand_out(self, on_use: bool, trainable: Collection[int]) -> None:
         """Gather the params now, or, if `on_use`, stand placeholders in for them. Consts always wait for use."""
-        now, buffers = {}, set(self.buffers)
+        now, sizes, buffers = [], {}, set(self.buffers)
         for position, leaf in self.leaves.items():
-            if self.layouts[position].ranks == 1:
-                self.copies[position] = guarded(private_copy(self._block(position)))
-            elif position in buffers or not (on_use or position >= self._offset):
-                now[position] = block_of(leaf)
-            else:
+            layout, dtype = self.layouts[position], self.dtypes[position]
+            # A lone rank has nothing to gather, but need not hold casts of all its weights at once.
+            is_split = layout.axes or STATE_AXIS in axes_of(leaf.spec)
+            if not layout.axes and dtype == leaf.dtype:
+                self.copies[position] = guarded(private_copy(block_of(leaf)))
+            elif is_split and position not in buffers and (on_use or position >= self._offset):
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
-        for position, whole in moves.gather_in_buckets(self._rank, now, self.layouts, self.dtypes):
-            self.copies[position] = guarded(whole)
+                sizes[position] = layout.padded_size * dtype.itemsize
+            else:
+                now.append(position)
+        self.shelf = Shelf(self._budget, {position: sizes[position] for position in self.places if position in sizes})
+        # All buckets set off at once, so that one is unpacked while the next travels.
+        buckets = moves.buckets({p: self.layouts[p].padded_size * self.dtypes[p].itemsize for p in now})
+        arriving = deque(map(self.start_gather, buckets))
+        while arriving:
+            self.copies.update({position: guarded(whole) for position, whole in arriving.popleft().wait().items()})
         for position in trainable:
             self.copies[position].requires_grad_()
         self._versions = {p: torch_private.version(x) for p, x in self.copies.items() if p not in buffers}
@@ -82,7 +95,7 @@ class Weights:
         consts = {p - self._offset: copy for p, copy in self.copies.items() if p >= self._offset}
         for position, leaf in enumerate(self._consts.leaves):
             if isinstance(leaf, Tensor):
-                moved = leaf.detach().to(self._rank.device)
+                moved = leaf.detach().to(self._rank.device, non_blocking=self._rank.device.type == "cuda")
                 consts[position] = private_copy(moved) if moved.layout == torch.strided else moved.clone()
         params = self._params.replacing(self.copies)
         result = interruptible(fn, params, batch, *self._consts.replacing(consts))
@@ -99,17 +112,17 @@ class Weights:
         """The whole of each leaf, with one gather for those that are not at hand."""
         self.require_open(next(iter(positions)))
         assert self._ask is not None
-        if any(p not in self._pinned and p not in self._recent for p in positions):
-            wanted = {other for p in positions for other in self._units.get(p, [p]) if other not in self._pinned}
-            self._recent = {p: whole for p, whole in self._recent.items() if p in wanted}
+        if any(p not in self._pinned and p not in self.shelf for p in positions):
+            missing = self.shelf.make_room(positions) - self._pinned.keys()
             with torch_private.plain_operations():
-                gathered = self._ask(tuple(sorted(wanted - self._recent.keys())))
-            self._recent = {p: self._recent[p] if p in self._recent else gathered[p] for p in wanted}
-        return {p: self._pinned[p] if p in self._pinned else self._recent[p] for p in positions}
+                gathered = self._ask(request := tuple(sorted(missing)))
+            for position in request:
+                self.shelf.put(position, gathered[position])
+        return {p: self._pinned[p] if p in self._pinned else self.shelf.take(p) for p in positions}
 
     def refetch(self, position: int, unit: Collection[int]) -> Tensor:
         """One leaf, along with the rest of its `unit` if it has to be gathered."""
-        at_hand = position in self._pinned or position in self._recent
+        at_hand = position in self._pinned or position in self.shelf
         return self.fetch([position] if at_hand else unit)[position]
 
     @contextlib.contextmanager
@@ -122,23 +135,17 @@ class Weights:
         finally:
             self._pinned = before
 
-    def keep_together(self, positions: Collection[int]) -> None:
-        """From now on, gather all of these when one is needed."""
-        self._units.update(dict.fromkeys(positions, positions))
-
-    def start_gather(self, positions: tuple[int, ...]) -> Pending[Wholes]:
-        return moves.gather(self._rank, {p: self._block(p) for p in positions}, self.layouts)
-
-    def _block(self, position: int) -> Tensor:
-        """Cast before it is gathered: half as much travels, and autograd has no cast copy to save."""
-        return block_of(self.leaves[position]).to(self.dtypes[position])
+    def start_gather(self, positions: Collection[int]) -> Pending[Wholes]:
+        return moves.gather(self._rank, {p: block_of(self.leaves[p]) for p in positions}, self.layouts, self.dtypes)
 
     def outline(self, position: int) -> Tensor:
         """A meta tensor like the whole leaf."""
-        return torch.empty(self.layouts[position].shape, dtype=self.dtypes[position], device="meta")
+        return _outline(self.layouts[position].shape, self.dtypes[position])
 
     def name(self, position: int) -> str:
-        return self._names[position]
+        if position < self._offset:
+            return self._params.names[position]
+        return f"consts.{self._consts.names[position - self._offset]}"
 
     def require_open(self, position: int) -> None:
         if self._ask is None:
@@ -150,10 +157,17 @@ class Weights:
     def release(self) -> None:
         """Free the compute copies. Gathers for other ranks can still be served."""
         self._ask = self.collect = None
-        self.copies, self._recent = {}, {}
+        self.copies = {}
+        self.shelf.clear()
 
     def forget(self) -> None:
         """Let go of the state, which a placeholder that the user kept would otherwise hold."""
         self.release()
         self.leaves = {}
-        self._params = self._consts = trees.flatten(())
+        self._params, self._consts = (Flat([], flat.structure) for flat in (self._params, self._consts))
+
+
+@functools.lru_cache(maxsize=4096)
+def _outline(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    with torch_private.plain_operations():
+        return torch.empty(shape, dtype=dtype, device="meta")

@@ -20,10 +20,11 @@ from fzero.training.batch import Share, cutter
 from fzero.training.buffers import Buffers
 from fzero.training.precision import Precision, precision_from
 from fzero.training.randomness import keeping_rng
-from fzero.training.results import join, output_of
+from fzero.training.results import for_sending, in_batch_order, join, output_of
 from fzero.training.stages import STAGES
 from fzero.training.sweep import Sweep
 from fzero.training.trainer import prepare_consts
+from fzero.training.tuning import Tuning, tuning_from
 from fzero.tree import Tree
 
 
@@ -35,12 +36,15 @@ def evaluate(
     frozen: rules.Selector = None,
     seed: int = 0,
     pad_value: float | None = None,
+    keep_gathered: float = 0,
+    compile: bool = False,
 ) -> Callable[..., Tree]:
     """`fn(params, batch, *consts)` under `torch.no_grad`, for sharded `params`, which are gathered on use.
 
     The batch is cut as in a step. In the result, scalars are averaged like a loss, into CPU tensors; a `Loss`
     keeps its summed weight. Tensors and lists of strings are concatenated in batch order. Where their rows
     differ in length, as generated tokens do, `pad_value` fills them out. Changes to buffers are dropped.
+    The other options are `zero`'s. Generation is much faster if `keep_gathered` has room for the whole model.
 
     >>> w = fz.shard(torch.tensor([1.0, 10.0]), fz.P("data"), mesh)
     >>> fz.evaluate(lambda w, x: {"y": x @ w, "mean": (x @ w).mean()})(w, torch.eye(2))
@@ -49,7 +53,7 @@ def evaluate(
     require_callable("evaluate's fn", fn)
     require_int("microbatches", microbatches, 1)
     require_int("seed", seed)
-    policy = precision_from(precision)
+    options = seed, pad_value, precision_from(precision), tuning_from(keep_gathered, compile)
     rules.rule_from("frozen", frozen)  # nothing trains here, but options can be shared with `zero`
     if pad_value is not None and not isinstance(pad_value, Real):
         raise UsageError(f"pad_value must be a number, not {pad_value!r}.")
@@ -60,7 +64,7 @@ def evaluate(
         mesh = mesh_of(flat, "The params given to fz.evaluate")
         specs = {p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)}
         placing.require_gatherable(flat, specs, grid_of(mesh))
-        arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), seed, pad_value, policy
+        arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), *options
         return run(mesh, "fz.evaluate", _evaluate, *arguments, own=cutter(batch, mesh, microbatches))
 
     return evaluated
@@ -75,8 +79,10 @@ def _evaluate(
     seed: int,
     pad_value: float | None,
     precision: Precision | None,
+    tuning: Tuning,
 ) -> Tree:
-    sweep = Sweep(rank, "fz.evaluate", trees.flatten(params), trees.flatten(consts), STAGES[3], (), fn, precision)
+    flats = trees.flatten(params), trees.flatten(consts)
+    sweep = Sweep(rank, "fz.evaluate", *flats, STAGES[3], (), fn, precision, tuning)
     if not sweep.open(share, f"with seed {seed}"):
         raise UsageError("fz.evaluate got a batch with no rows, so there is no result. Skip empty batches.")
     buffers, outputs = Buffers(rank, sweep.weights, sweep.weights.buffers), []
@@ -84,4 +90,4 @@ def _evaluate(
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
             outputs.append(output_of(sweep.weights.call(fn, piece.on(rank.device)), piece.rows))
-    return join(sweep.close(outputs)[0], "the result", pad_value)
+    return join(in_batch_order(rank.grid, sweep.close(for_sending(rank, outputs))), "the result", pad_value)

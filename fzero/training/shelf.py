@@ -1,0 +1,74 @@
+"""Which gathered leaves stay after use, and which are gathered along with their neighbours."""
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Collection, Iterable, Mapping
+
+from torch import Tensor
+
+# A collective for each small leaf costs little until there are hundreds. They then travel in runs of neighbours.
+SMALL_BYTES = 16 * 1024
+MANY_LEAVES = 256
+SHORTEST_RUN, LONGEST_RUN = 16, 64
+RUNS_KEPT = 4  # a loss may go through several lists at once, such as weights and biases
+
+
+class Shelf:
+    """It holds the latest gather, which is often needed again at once, and up to `budget` bytes of earlier ones."""
+
+    def __init__(self, budget: float, sizes: Mapping[int, int]) -> None:
+        """`sizes` has the bytes of each leaf that may be gathered, in the order in which they were written."""
+        self._budget, self._sizes, self._held = budget, sizes, 0
+        self._wholes: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
+        self._together: dict[int, Collection[int]] = {}
+        self._runs = {position: run for run in small_runs(sizes) for position in run}
+        self._recent_runs: deque[Collection[int]] = deque(maxlen=RUNS_KEPT)
+
+    def __contains__(self, position: int) -> bool:
+        return position in self._wholes
+
+    def take(self, position: int) -> Tensor:
+        self._wholes.move_to_end(position)
+        return self._wholes[position]
+
+    def keep_together(self, positions: Collection[int]) -> None:
+        """From now on, gather all of these when one is needed."""
+        self._together.update(dict.fromkeys(positions, positions))
+
+    def make_room(self, positions: Iterable[int]) -> set[int]:
+        """Let go of what the budget has no room for, and return what to gather so as to have `positions`."""
+        wanted = {other for position in positions for other in self._together.get(position, [position])}
+        for run in dict.fromkeys(self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._wholes):
+            self._recent_runs.append(run)
+            wanted.update(run)
+        spared = wanted.union(*self._recent_runs)
+        excess = self._held - sum(self._sizes[p] for p in spared if p in self._wholes) - self._budget
+        leaving = []
+        for position in self._wholes:
+            if excess <= 0:
+                break
+            if position not in spared:
+                leaving.append(position)
+                excess -= self._sizes[position]
+        for position in leaving:
+            del self._wholes[position]
+            self._held -= self._sizes[position]
+        return {position for position in wanted if position not in self._wholes}
+
+    def put(self, position: int, whole: Tensor) -> None:
+        self._wholes[position] = whole
+        self._held += self._sizes[position]
+
+    def clear(self) -> None:
+        self._wholes.clear()
+        self._held = 0
+
+
+def small_runs(sizes: Mapping[int, int]) -> list[tuple[int, ...]]:
+    """Runs of consecutive small leaves, or none if there are few. A block's own bias or norm is in no run."""
+    if len(sizes) <= MANY_LEAVES:
+        return []
+    stretches = [tuple(keys) for small, keys in itertools.groupby(sizes, lambda p: sizes[p] <= SMALL_BYTES) if small]
+    long = [stretch for stretch in stretches if len(stretch) >= SHORTEST_RUN]
+    runs = [stretch[start : start + LONGEST_RUN] for stretch in long for start in range(0, len(stretch), LONGEST_RUN)]
+    return runs if sum(map(len, runs)) > MANY_LEAVES else []
