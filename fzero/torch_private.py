@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch.autograd.graph import Node
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -34,6 +35,21 @@ def detached_as(cls: type[T], tensor: Tensor) -> T:
 def uncompiled(fn: F) -> F:
     """`torch.compiler.disable`, without importing the compiler until `fn` is called."""
     return cast(F, torch._disable_dynamo(fn))
+
+
+def guarding_module_hooks() -> Any:
+    """A context in which compiled code checks a module's hooks. By default one block's hooks would pass for all."""
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+
+
+def compiling_for_subclasses() -> Any:
+    """A context without the check of custom operators in compiled code's first call, which fails on a subclass."""
+    return functorch_config.patch(check_custom_op_aliasing=False)
+
+
+def foreach(name: str) -> Callable[..., list[Tensor]]:
+    """The operator `name` over lists of tensors, as torch.optim uses it."""
+    return getattr(torch, f"_foreach_{name}")
 
 
 def copy_on_write(tensor: Tensor) -> Tensor:

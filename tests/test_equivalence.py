@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fzero as fz
 from tests.support import optimizers, programs, reference, strategies, strict_backend
 from tests.support.checks import assert_equal
+from tests.support.compiler import fresh_compiler
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
@@ -79,6 +80,7 @@ def cases(draw, dtypes):
         "microbatches": draw(st.integers(1, 3)),
         "clip_norm": draw(st.sampled_from([None, 0.05, 100.0])),
         "donate": draw(st.booleans()),
+        "keep_gathered": draw(st.sampled_from([0, 100, math.inf])),
     }
     return Case(
         axes=axes,
@@ -246,6 +248,15 @@ def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads
     # Adam would take a full step on the rounding of a gradient that is nearly zero.
     case = case._replace(optimizer="momentum", options=case.options | {"precision": precision})
     check_case(case, cast, BOUNDS[compute] / 4)
+
+
+@settings(max_examples=settings().max_examples // 5)
+@given(cases([torch.float64]))
+def test_compiled_training_equals_unsharded(case):
+    layers = [layer._replace(wrapper="gathered") if layer.wrapper == "plain" else layer for layer in case.layers]
+    case = case._replace(layers=layers, resume=None, options=case.options | {"compile": True})
+    with fresh_compiler(shared_mesh(case.strict, **case.axes)):
+        check_case(case)
 
 
 @given(cases([torch.float64, torch.float32]))

@@ -153,3 +153,25 @@ def test_a_dispatch_mode_sees_each_operator():
 def test_uncompiled():
     inner = torch_private.uncompiled(lambda x: x + torch.compiler.is_compiling())
     assert torch.compile(lambda x: inner(x + 2 * torch.compiler.is_compiling()), backend="eager")(torch.zeros(())) == 2
+
+
+def test_foreach():
+    first, second = torch_private.foreach("add")([torch.ones(1), torch.ones(2)], 2)
+    assert (first.tolist(), second.tolist()) == ([3], [3, 3])
+
+
+def test_guarding_module_hooks():
+    plain, hooked = nn.Sequential(nn.Identity()), nn.Sequential(nn.Identity())
+    hooked[0].register_forward_hook(lambda module, args, result: 2 * result)
+    with torch_private.guarding_module_hooks():
+        call = torch.compile(lambda module, x: module(x) + 1, backend="eager")
+        assert [call(module, torch.ones(())) for module in (plain, hooked)] == [2, 3]
+
+
+def test_compiling_for_subclasses():
+    class Bare(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+    with torch_private.compiling_for_subclasses():
+        square = torch.compile(lambda x: x @ x, backend="aot_eager")
+        assert square(torch_private.detached_as(Bare, torch.full((1, 1), 3.0))) == 9

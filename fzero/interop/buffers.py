@@ -24,6 +24,7 @@ class WriteThrough(dict[str, Any]):
         torch_private.set_buffer_table(module, self)
         self.update({attribute: leaf.detach() for attribute, leaf in self._leaves.items() if _is_plain(leaf)})
 
+    @torch_private.uncompiled
     def __setitem__(self, attribute: str, value: Any) -> None:
         leaf = self._leaves.get(attribute)
         if leaf is not None and value is not self.get(attribute):

@@ -7,6 +7,7 @@ is, and with it the targets.
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
@@ -25,20 +26,29 @@ def cast_inputs(module: nn.Module) -> None:
 
     @functools.wraps(forward)
     def casting(*args: Any, **kwargs: Any) -> Any:
-        done: dict[int, Tensor] = {}  # attention is faster when its query is its key
-
-        def cast(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(cast, value))
-            if isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype:
-                return done[id(value)] if id(value) in done else done.setdefault(id(value), value.to(dtype))
-            return value
-
+        done: list[tuple[Tensor, Tensor]] = []  # attention is faster when its query is its key
+        args = _cast(args, dtype, done)
+        kwargs = {k: _cast(v, dtype, done) if k in _INPUTS_BY_NAME else v for k, v in kwargs.items()}
         kept = {name: table[name] for name in strays}
-        table.update({name: bias.to(dtype) for name, bias in kept.items()})
+        for name, bias in kept.items():
+            table[name] = bias.to(dtype)
         try:
-            return forward(*map(cast, args), **{k: cast(v) if k in _INPUTS_BY_NAME else v for k, v in kwargs.items()})
+            return forward(*args, **kwargs)
         finally:
-            table.update(kept)
+            for name, bias in kept.items():
+                table[name] = bias
 
     vars(module)["forward"] = casting
+
+
+def _cast(value: Any, dtype: torch.dtype, done: list[tuple[Tensor, Tensor]]) -> Any:
+    """In Python plain enough for torch.compile to trace: it cannot follow `id`."""
+    if type(value) is tuple:
+        return tuple(_cast(item, dtype, done) for item in value)
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == dtype:
+        return value
+    for given, result in done:
+        if given is value:
+            return result
+    done.append((value, value.to(dtype)))
+    return done[-1][1]

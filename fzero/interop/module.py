@@ -144,7 +144,7 @@ class Apply:
             for module in modules if running_rank("apply").mixed_precision else ():
                 cast_inputs(module)
             for index, slots in self._units.items():
-                vars(modules[index])["forward"] = gathering(modules[index].forward, modules, slots)
+                vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
         return modules
 
     def _require_fit(self, params: Mapping[str, Tensor]) -> None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fzero import torch_private
-from fzero.training.gathered import gathered
+from fzero.training.compiling import compiled
+from fzero.training.gathered import call_gathered
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -48,24 +49,28 @@ def find_units(root: nn.Module) -> dict[int, list[Slot]]:
     return {position: slots for position, slots in units.items() if slots}
 
 
-def gathering(forward: Callable[..., Any], modules: list[nn.Module], slots: list[Slot]) -> Callable[..., Any]:
-    """`forward`, with real weights in the slots while it runs."""
+def gathering(unit: nn.Module, modules: list[nn.Module], slots: list[Slot]) -> Callable[..., Any]:
+    """The unit's `forward`, with real weights in the slots while it runs."""
+    forward = unit.forward
+    # One of torch's own layers is a single kernel already.
+    is_block = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
     tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
 
     def install(weights: list[Tensor]) -> None:
         for (table, attribute), weight in zip(tables, weights, strict=True):
             table[attribute] = weight
 
+    @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> Any:
         sharded = [table[attribute] for table, attribute in tables]
 
         def run(weights: list[Tensor]) -> Any:
             install(weights)
             try:
-                return forward(*args, **kwargs)
+                return (compiled(forward) if is_block else forward)(*args, **kwargs)
             finally:  # a checkpoint inside the block recomputes with the placeholders
                 install(sharded)
 
-        return gathered(run)(sharded)
+        return call_gathered(run, (sharded,), {})
 
     return functools.wraps(forward)(call)

@@ -6,6 +6,7 @@ import torch
 
 from fzero import tree as trees
 from fzero.errors import UsageError, require_number
+from fzero.optim.many import map_many
 from fzero.optim.transform import Transform, Trusted, note
 from fzero.tree import Tree, map_leaves, zip_leaves
 
@@ -25,7 +26,7 @@ def ema(decay: float, debias: bool = True) -> Transform:
 
     def update(updates: Tree, state: EmaState, params: Tree = None) -> tuple[Tree, Tree]:
         note(ema=decay)
-        count, mean = state.count + 1, zip_leaves(lambda u, m: m.lerp(u, 1 - decay), updates, state.ema)
+        count, mean = state.count + 1, map_many(lambda u, m: m.lerp(u, 1 - decay), updates, state.ema)
         return map_leaves(lambda m: m / (1 - decay**count), mean) if debias else mean, EmaState(count, mean)
 
     return Trusted(lambda params: EmaState(0, map_leaves(torch.zeros_like, params)), update)

@@ -8,9 +8,10 @@ import torch
 from fzero import rules
 from fzero.errors import UsageError, require_number
 from fzero.optim.combine import masked
+from fzero.optim.many import map_many
 from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Transform, Trusted, note
-from fzero.tree import Tree, map_leaves, zip_leaves
+from fzero.tree import Tree, map_leaves
 
 
 class ScheduleState(NamedTuple):
@@ -32,7 +33,7 @@ def scale(step_size: float) -> Transform:
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         note(step_size=step_size)
-        return map_leaves(lambda u: u * step_size, updates), state
+        return map_many(lambda u: u * step_size, updates), state
 
     return Trusted(lambda params: (), update)
 
@@ -44,7 +45,7 @@ def scale_by_learning_rate(learning_rate: Rate) -> Transform:
     def update(updates: Tree, state: ScheduleState, params: Tree = None) -> tuple[Tree, Tree]:
         rate = rate_at(learning_rate, state.count)
         note(lr=rate)
-        return map_leaves(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
+        return map_many(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
 
     return Trusted(lambda params: ScheduleState(0), update)
 
@@ -58,7 +59,7 @@ def add_decayed_weights(weight_decay: float = 0.0, mask: rules.Selector = None) 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         if weight_decay:
             note(weight_decay=weight_decay)
-            updates = zip_leaves(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
+            updates = map_many(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
         return updates, state
 
     return Trusted(lambda params: (), update)
@@ -70,8 +71,8 @@ def trace(decay: float, nesterov: bool = False) -> Transform:
 
     def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, Tree]:
         note(momentum=decay, nesterov=nesterov)
-        traced = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, state.trace)
-        ahead = zip_leaves(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
+        traced = map_many(lambda u, t: u.add(t, alpha=decay), updates, state.trace)
+        ahead = map_many(lambda u, t: u.add(t, alpha=decay), updates, traced) if nesterov else traced
         return ahead, TraceState(traced)
 
     return Trusted(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update)
@@ -89,9 +90,9 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
     def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
         note(beta1=b1, beta2=b2, eps=eps)
         count = state.count + 1
-        mu = zip_leaves(lambda u, m: b1 * m + (1 - b1) * u, updates, state.mu)
-        nu = zip_leaves(lambda u, v: b2 * v + (1 - b2) * u * u, updates, state.nu)
-        scaled = zip_leaves(lambda m, v: m / (1 - b1**count) / ((v / (1 - b2**count)).sqrt() + eps), mu, nu)
+        mu = map_many(lambda u, m: b1 * m + (1 - b1) * u, updates, state.mu)
+        nu = map_many(lambda u, v: b2 * v + (1 - b2) * u * u, updates, state.nu)
+        scaled = map_many(lambda m, v: m / (1 - b1**count) / ((v / (1 - b2**count)).sqrt() + eps), mu, nu)
         return scaled, AdamState(count, mu, nu)
 
     return Trusted(init, update)
@@ -104,8 +105,8 @@ def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
 
     def update(updates: Tree, state: TraceState, params: Tree = None) -> tuple[Tree, Tree]:
         note(beta1=b1, beta2=b2)
-        signs = zip_leaves(lambda u, m: u.lerp(m, b1).sign(), updates, state.trace)
-        return signs, TraceState(zip_leaves(lambda u, m: u.lerp(m, b2), updates, state.trace))
+        signs = map_many(lambda u, m: u.lerp(m, b1).sign(), updates, state.trace)
+        return signs, TraceState(map_many(lambda u, m: u.lerp(m, b2), updates, state.trace))
 
     return Trusted(lambda params: TraceState(map_leaves(torch.zeros_like, params)), update)
 

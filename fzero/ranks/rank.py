@@ -49,7 +49,7 @@ class Rank:
 
     def _reset(self) -> None:
         self.agreement.reset()
-        self.mixed_precision = self.compiles = False
+        self.mixed_precision = self.compiles = self.has_compiled = False
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd

@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from fzero.ranks import namespaces
 from fzero.ranks.transport import host_memory
 
 Key = tuple[int, int]
@@ -31,10 +32,10 @@ class Resident:
         raise NotImplementedError
 
 
-def dumps(value: Any, refer: Callable[[Any], Any] | None = None) -> bytes:
+def dumps(value: Any, refer: Callable[[Any], Any] | None = None, *, to_workers: bool = False) -> bytes:
     """Pickle `value`. Where `refer` returns a reference, that travels in the object's place."""
     file = io.BytesIO()
-    _Pickler(file, refer).dump(value)
+    _Pickler(file, refer, to_workers).dump(value)
     return file.getvalue()
 
 
@@ -55,9 +56,9 @@ def _referent(reference: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None, to_workers: bool) -> None:
         super().__init__(file, protocol=5)
-        self._refer = refer
+        self._refer, self._to_workers = refer, to_workers
 
     def reducer_override(self, value: Any) -> Any:
         if self._refer is not None and (reference := self._refer(value)) is not None:
@@ -72,29 +73,40 @@ class _Pickler(cloudpickle.Pickler):
         if _is_special_module(value):
             return importlib.import_module, (value.__name__,)
         reduction = super().reducer_override(value)
-        if reduction is not NotImplemented and isinstance(value, types.FunctionType) and _is_installed(value):
+        if reduction is NotImplemented:
+            return reduction
+        if isinstance(value, type) and self._to_workers and len(reduction) > 2:
+            return namespaces.kept_class, reduction[:2], *reduction[2:]
+        if not isinstance(value, types.FunctionType) or not _is_of_a_module(value):
+            return reduction
+        if _is_installed(value):
             # cloudpickle would give it copies of its library's globals, such as context variables and registries.
             state = {name: getattr(value, name) for name in _FUNCTION_STATE}, value.__closure__ or ()
             return _closure, (value.__code__, value.__globals__["__name__"]), state, None, None, _fill_closure
+        if self._to_workers:
+            scope = value.__globals__
+            attributes = {name: scope[name] for name in namespaces.MODULE_ATTRIBUTES if name in scope}
+            return namespaces.function_in, (value.__code__, attributes), *reduction[2:]
         return reduction
 
 
 _FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 
 
+def _is_of_a_module(function: types.FunctionType) -> bool:
+    return getattr(sys.modules.get(function.__globals__.get("__name__", "")), "__dict__", None) is function.__globals__
+
+
 def _is_installed(function: types.FunctionType) -> bool:
-    name = function.__globals__.get("__name__", "__main__")
-    if name == "__main__" or getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__:
-        return False
-    by_value = name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
+    name = function.__globals__["__name__"]
+    by_value = name == "__main__" or name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
     return not by_value and any(
         folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages")
     )
 
 
 def _closure(code: types.CodeType, module: str) -> types.FunctionType:
-    cells = tuple(types.CellType() for _ in code.co_freevars)
-    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+    return namespaces.empty_function(code, importlib.import_module(module))
 
 
 def _fill_closure(function: types.FunctionType, state: tuple[dict[str, Any], tuple[types.CellType, ...]]) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, shipping
+from fzero.ranks import interrupts, namespaces, shipping
 from fzero.ranks.cards import own_card
 from fzero.ranks.job import join
 from fzero.ranks.mesh import mesh_of_worker
@@ -108,6 +108,7 @@ class Worker:
         except Error as error:
             return shipping.dumps(error)
         finally:
+            namespaces.end_call(shipping.Resident)
             sys.stdout.flush()
             sys.stderr.flush()
         self._residents.update(made)

@@ -161,7 +161,7 @@ class Workers:
 
     def _pickle(self, name: str, value: Any) -> bytes:
         try:
-            return shipping.dumps(value, self._refer)
+            return shipping.dumps(value, self._refer, to_workers=True)
         except Error:
             raise
         except Exception as error:

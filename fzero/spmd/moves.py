@@ -39,7 +39,7 @@ def gather(
     arriving = [(keys, lengths, rank.transport.all_gather(rows, axes)) for keys, axes, lengths, rows in buffers]
 
     def unpack() -> dict[K, Tensor]:
-        arrived, packed = {}, {}
+        arrived, packed = {}, dict[K, Tensor]()
         for keys, lengths, pending in arriving:
             if len(keys) == 1:
                 arrived[keys[0]] = pending.wait()

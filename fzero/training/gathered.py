@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
+from fzero.training.compiling import compiled
 from fzero.training.guarded import Guarded, changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
 from fzero.training.weights import Weights, Wholes
@@ -24,7 +25,7 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
 
     Without this, each stage 3 leaf is gathered by the operation that uses it. Inside `f` they are real tensors,
     which custom kernels can read; under a torch.func transform they stay placeholders. Backward gathers again
-    those that it needs. With plain tensors this is just `f`.
+    those that it needs. With plain tensors this is just `f`. A step with `compile=True` compiles `f`.
 
     >>> layer = fz.gathered(lambda p, x: x @ p["w"] + p["b"])
     >>> layer({"w": torch.eye(2), "b": torch.ones(2)}, torch.ones(2))
@@ -35,22 +36,26 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
     @functools.wraps(f, updated=())
     @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> T:
-        found = list(_placeholders((args, kwargs)))
-        if not found:
-            return f(*args, **kwargs)
-        for placeholder in found:
-            placeholder.source.require_open(placeholder.position)
-        weights = cast(Weights, found[0].source)
-        positions = {placeholder.position for placeholder in found}
-        with weights.pinned(positions) as wholes:
-            # A transform's graph cannot be reached from here, so let it save placeholders.
-            if torch_private.in_transform() or torch_private.in_dual_level():
-                weights.shelf.keep_together(positions)
-                return f(*args, **kwargs)
-            lazy = list({id(placeholder): placeholder for placeholder in found}.values())
-            return _call_with_real(f, args, kwargs, weights, lazy, wholes)
+        return call_gathered(compiled(f), args, kwargs)
 
     return call
+
+
+def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+    found = list(_placeholders((args, kwargs)))
+    if not found:
+        return f(*args, **kwargs)
+    for placeholder in found:
+        placeholder.source.require_open(placeholder.position)
+    weights = cast(Weights, found[0].source)
+    positions = {placeholder.position for placeholder in found}
+    with weights.pinned(positions) as wholes:
+        # A transform's graph cannot be reached from here, so let it save placeholders.
+        if torch_private.in_transform() or torch_private.in_dual_level():
+            weights.shelf.keep_together(positions)
+            return f(*args, **kwargs)
+        lazy = list({id(placeholder): placeholder for placeholder in found}.values())
+        return _call_with_real(f, args, kwargs, weights, lazy, wholes)
 
 
 def _placeholders(tree: Any) -> Iterator[Placeholder]:

@@ -48,8 +48,8 @@ def checked_loss(returned: Any, rows: Weight) -> Loss:
             "Reduce it to the mean over the piece, for example with .mean()."
         )
     weight, rank = rows if weight is None else weight, running_rank("Loss")
-    is_scalar = isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_complex()
-    if is_scalar and rank.transport.native and weight.device == rank.device:
+    on_device = rank.transport.native and getattr(weight, "device", None) == rank.device
+    if on_device and isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_complex():
         return Loss(value, weight.detach().reshape(()).to(torch.float64, copy=True), aux)
     return Loss(value, as_number(weight), aux)
 

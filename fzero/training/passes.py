@@ -73,8 +73,8 @@ def forward_and_backward(
             backward.run(loss, piece.rows, rows, loss_scale)
             del loss  # with what is left of its graph
     has_aux = any(output.tree is not None for output in outputs)
-    ends = sweep.close((has_aux, sweep.gradients.unsent(), sorted(backward.outsiders)))
-    any_aux, unsent, outsiders = zip(*ends, strict=True)
+    ends = sweep.close((has_aux, sweep.gradients.unsent(), sorted(backward.outsiders), rank.has_compiled))
+    any_aux, unsent, outsiders, has_compiled = zip(*ends, strict=True)
 
     with rank.agreement.committed():
         grads, averaged = sweep.gradients.finish(sorted(set().union(*unsent))), buffers.average()
@@ -85,4 +85,5 @@ def forward_and_backward(
     if totals.weight:  # backward had to guess it
         loss_value, scale = totals.weighted_loss / totals.weight, sweep.unit(rows) / totals.weight / loss_scale
     aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, set().union(*outsiders))
+    signs = signs._replace(nothing_compiled=tuning.compile and rows > 0 and not any(has_compiled))
     return Passed(loss_value, totals.grad_norm * scale, aux, grads, scale, averaged, signs)

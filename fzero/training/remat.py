@@ -20,6 +20,7 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
 from fzero.spmd.sharded import private_copy
+from fzero.training.compiling import compile_within, eagerly
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -38,6 +39,7 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
     require_callable("remat's argument", f)
 
     @functools.wraps(f, updated=())
+    @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> T:
         # Dual numbers are gone by the time of backward, so `f` could not be run again on them.
         if not torch_private.in_transform() and (not torch.is_grad_enabled() or torch_private.in_dual_level()):
@@ -49,8 +51,10 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
             except RuntimeError as error:
                 if "saved tensor hooks" not in str(error):  # else `f` itself uses torch.func
                     raise
-        return flat.through_function()
+        with eagerly():  # the watch must see each operation
+            return flat.through_function()
 
+    compile_within(call, remat, f)
     return call
 
 

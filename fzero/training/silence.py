@@ -23,6 +23,7 @@ class Signs(NamedTuple):
     why_all_zero: str  # empty unless it was
     outsiders: list[str]  # parameters that the loss used, and that are not in params
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
+    nothing_compiled: bool = False
 
 
 def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
@@ -68,6 +69,12 @@ class Silence:
                 "outsiders",
                 f"The loss uses parameters from outside params, which get no gradient: {_listed(signs.outsiders)}. "
                 "Call apply(params, ...) and not the module itself. If they are meant to stay fixed, detach them.",
+            )
+        if signs.nothing_compiled:
+            self._warn(
+                "compile",
+                "compile=True compiled nothing. It applies to a module's repeated blocks and to functions wrapped in "
+                "fz.gathered, outside torch.func's transforms. Wrap the layers of the loss_fn in fz.gathered.",
             )
         if why := signs.why_all_zero:
             leaves = f" The leaves are {_listed(signs.zero)}." if signs.zero else ""

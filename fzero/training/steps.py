@@ -52,10 +52,8 @@ def gradients(
 ) -> tuple[State, Metrics, Tree, Signs]:
     state, passed, metrics = _passes(rank, share, objective, state, consts)
     params = trees.flatten(state.params)
-    grads = {}
-    for position, block in passed.grads.items():
-        leaf = params.leaves[position]
-        grads[position] = with_block(rank, leaf, private_copy(rescaled(block, passed.scale, leaf.dtype)))
+    blocks = rescaled(passed.grads, passed.scale, params)
+    grads = {p: with_block(rank, params.leaves[p], private_copy(block)) for p, block in blocks.items()}
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))

@@ -12,6 +12,7 @@ from fzero.ranks.requests import GATHER, REDUCE, Requests
 from fzero.ranks.transport import Pending
 from fzero.spmd.sharded import identity, require_usable
 from fzero.training.batch import Piece, Share, global_rows
+from fzero.training.compiling import prepare_compiler
 from fzero.training.gradients import Gradients
 from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.randomness import seed_rng
@@ -50,7 +51,8 @@ class Sweep:
         rank.cleanup.callback(self._forget)
         leaves, cast = self.weights.leaves, self.weights.cast
         self._is_coarse = any(self.weights.dtypes[position].itemsize < 4 for position in trainable)
-        rank.mixed_precision, rank.compiles = precision is not None, tuning.compile
+        rank.mixed_precision = precision is not None
+        prepare_compiler(rank, tuning.compile)
         if precision is not None:
             self._subject += f" in {precision.compute}, {precision.grads} #{digest(sorted(cast)):x}"
         self.gradients = Gradients(

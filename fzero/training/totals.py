@@ -49,7 +49,7 @@ def read_totals(
     sums = torch.zeros(3, dtype=torch.float64, device=rank.device)
     for value, weight, has_graph in losses:
         counts = weight != 0
-        sums[0] += (value.to(sums) if counts is True else value.to(sums).where(counts, 0)) * weight
+        sums[0] += (value.to(sums).where(counts, 0) if isinstance(counts, Tensor) else value.to(sums)) * weight
         sums[1] += weight
         sums[2] += counts & has_graph
     nothing = torch.empty(0, dtype=torch.float32, device=rank.device)

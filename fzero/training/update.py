@@ -1,12 +1,16 @@
 """The optimizer's half of a step: each rank updates the blocks that it owns."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import fzero.kernels.copies as copies
+from fzero import torch_private
 from fzero import tree as trees
+from fzero.optim.many import map_many
 from fzero.optim.transform import Fused, Transform, note, noting
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
@@ -66,15 +70,20 @@ class Updater(NamedTuple):
     ) -> tuple[dict[int, Tensor], Tree]:
         assert isinstance(self.optimizer, Fused)
         claimed: set[int] = set()
+        targets, sources = list[Tensor](), []
 
         def writable(leaf: Sharded) -> Tensor:
             # The user may have put one leaf in two places, such as both moments.
-            reusable = self.donate and id(leaf) not in claimed
-            claimed.add(id(leaf))
-            return block_of(leaf) if reusable else block_of(leaf).clone()
+            if self.donate and id(leaf) not in claimed:
+                claimed.add(id(leaf))
+                return block_of(leaf)
+            sources.append(block_of(leaf))
+            targets.append(torch.empty_like(sources[-1]))
+            return targets[-1]
 
         blocks = {position: writable(params.leaves[position]) for position in grads}
         moments = opt_state.rebuild(writable(x) if isinstance(x, Sharded) else x for x in opt_state.leaves)
+        copies.copy(targets, sources)
         overwrite = self.optimizer.in_place(
             params.only({p: params.leaves[p] for p in grads}),
             list(blocks.values()),
@@ -91,16 +100,15 @@ class Updater(NamedTuple):
         self, rank: Rank, params: Flat, state: State, grads: dict[int, Tensor], scale: float, used: Collection[str]
     ) -> tuple[dict[int, Tensor], Tree]:
         leaves = {position: params.leaves[position] for position in grads}
-        scaled = {p: with_block(rank, leaf, rescaled(grads.pop(p), scale, leaf.dtype)) for p, leaf in leaves.items()}
+        scaled = {p: with_block(rank, leaves[p], block) for p, block in rescaled(grads, scale, params).items()}
         optimizer = self._lifted(rank, state.step)
         updates, opt_state = optimizer.update(params.only(scaled), state.opt_state, params.only(leaves))
         del scaled
         by_path = dict(zip((flat := trees.flatten(updates)).paths, flat.leaves, strict=True))
         del flat, updates
-        blocks = {
-            p: (block_of(leaf) + block_of(by_path.pop(params.paths[p]))).to(leaf.dtype).contiguous()
-            for p, leaf in leaves.items()
-        }
+        changes = {p: block_of(by_path.pop(params.paths[p])) for p in leaves}
+        sums = map_many(operator.add, {p: block_of(leaf) for p, leaf in leaves.items()}, changes)
+        blocks = {p: sums.pop(p).to(leaf.dtype).contiguous() for p, leaf in leaves.items()}
         self._agree(rank, used)
         return blocks, opt_state
 
@@ -115,6 +123,10 @@ class Updater(NamedTuple):
         )
 
 
-def rescaled(grad: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    """`grad * scale`, using up `grad`. The product is taken in the wider dtype, which has room for it."""
-    return grad.to(torch.promote_types(grad.dtype, dtype)).mul_(scale).to(dtype)
+def rescaled(grads: dict[int, Tensor], scale: float, params: Flat) -> dict[int, Tensor]:
+    """`grads * scale` in the parameters' dtypes, using up `grads`. The product is taken in the wider dtype."""
+    dtypes = {p: torch.promote_types(grad.dtype, params.leaves[p].dtype) for p, grad in grads.items()}
+    wide = {p: grads.pop(p).to(dtype) for p, dtype in dtypes.items()}
+    if wide:
+        torch_private.foreach("mul_")(list(wide.values()), scale)
+    return {p: wide.pop(p).to(params.leaves[p].dtype) for p in list(wide)}

@@ -3,6 +3,7 @@
 The equivalence property also runs half its cases on the strict backend.
 """
 
+import math
 import threading
 
 import pytest
@@ -43,13 +44,55 @@ def test_the_replay_shows_ranks_that_launch_in_different_orders():
         strict_backend.assert_one_order([([first, second], 0), ([second, first], 0)])
 
 
+WIDE = 200  # a layer's gradients are then enough for a reduction of their own, and are packed into one
+
+
+def second_step(params, batch, loss_fn=layered, **options):
+    """The collectives of a step that knows the order."""
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh := shared_mesh(True, data=2), **options)
+    state, _ = trainer.step(trainer.init(params), batch)
+    return launches_of(lambda: trainer.step(state, batch), mesh)
+
+
 def test_native_collectives_and_the_next_gather_before_each_reduction():
-    mesh, batch = shared_mesh(True, data=2), models.regression()
-    trainer = fz.zero(layered, fz.optim.sgd(), mesh)
-    state, _ = trainer.step(trainer.init(models.mlp(4)), batch)
     # The last layer is still at hand when backward starts, and the first is not needed again.
     backward = ["all_gather", "reduce_scatter", "all_gather", *["reduce_scatter"] * 3]
-    assert launches_of(lambda: trainer.step(state, batch), mesh) == [*["all_gather"] * 4, *backward, "all_reduce"]
+    launches = second_step(models.mlp(4, WIDE), models.regression(width=WIDE))
+    assert launches == [*["all_gather"] * 4, *backward, "all_reduce"]
+
+
+@pytest.mark.parametrize(("layers_kept", "gathers"), [(0, 18), (2, 8), (3, 4), (math.inf, 4)])
+def test_kept_weights_are_not_gathered_again(layers_kept, gathers):
+    def loss_fn(weights, h):
+        for weight in weights:
+            h = fz.gathered(torch.matmul)(h, weight)
+        return h.mean()
+
+    weights, budget = list(torch.randn(4, 8, 8)), layers_kept * 8 * 8 * 8
+    launches = second_step(weights, torch.randn(6, 8), loss_fn, microbatches=3, keep_gathered=budget)
+    assert launches.count("all_gather") == gathers
+
+
+def test_hundreds_of_small_leaves_travel_in_a_few_collectives(stage):
+    def loss_fn(params, batch):
+        return models.forward(params, batch["x"]).mean()
+
+    params, batch = models.mlp(300), models.regression()
+    assert len(second_step(params, batch, loss_fn, stage=stage)) < len(params) / 20
+    assert_gradients_match(loss_fn, params, batch, shared_mesh(True, data=2), stage=stage)
+
+
+def test_reductions_set_off_before_backward_ends(stage):
+    def loss_fn(params, batch):
+        before = len(strict_backend.launches)
+
+        def at_the_end(grad):
+            assert any("reduce" in name for name, _ in strict_backend.launches[before:])
+
+        batch["x"].requires_grad_().register_hook(at_the_end)
+        return layered(params, batch)
+
+    assert second_step(models.mlp(4, WIDE), models.regression(width=WIDE), loss_fn, stage=stage)
 
 
 @pytest.mark.parametrize("axes", [{"data": 3}, {"replica": 2, "data": 2}], ids=str)
@@ -72,17 +115,22 @@ def test_one_order_and_no_lost_handle_when_a_rank_leaves_a_window(axes, stage):
     assert launches_of(steps, mesh)
 
 
-def test_a_step_makes_no_communicator_and_reads_the_device_once(stage):
+def weighted(params, batch):
+    return fz.Loss(layered(params, batch), weight=(batch["y"] > 0).sum(), aux={"largest": batch["x"].max()})
+
+
+@pytest.mark.parametrize("loss_fn", [layered, weighted])
+def test_a_step_makes_no_communicator_and_reads_the_device_once(stage, loss_fn):
     def watch(rank):
-        rank.reads, rank.groups, read = [], dist.get_pg_count(), rank.transport.read
-        rank.transport.read = lambda tensor: rank.reads.append(len(tensor)) or read(tensor)
+        rank.reads, rank.groups, read = [], dist.get_pg_count(), rank.transport.to_host
+        rank.transport.to_host = lambda tensor: rank.reads.append(tensor.shape) or read(tensor)
 
     def stop(rank):
-        del rank.transport.read
+        del rank.transport.to_host
         return len(rank.reads), dist.get_pg_count() - rank.groups
 
     mesh = shared_mesh(True, replica=2, data=2)
-    trainer = fz.zero(layered, fz.optim.adamw(), mesh, stage=stage, clip_norm=1.0, microbatches=2)
+    trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, clip_norm=1.0, microbatches=2)
     state = trainer.init(models.mlp())
     run(mesh, "a test", watch)
     trainer.step(state, models.regression())

@@ -103,6 +103,28 @@ def test_settings_and_closures_are_those_of_the_moment(mesh):
         assert on_ranks(mesh, f) == [dtype.itemsize * factor] * 3
 
 
+SHARED = None
+
+
+def test_globals_are_those_of_the_moment_and_keep_no_block_alive(mesh, monkeypatch):
+    for value in (1, 2):
+        globals()["SHARED"] = value
+        assert on_ranks(mesh, lambda: SHARED) == [value] * 3
+    globals()["SHARED"] = {"x": fz.shard(torch.ones(6), fz.P("data"), mesh)}
+    each_rank(mesh, lambda rank: setattr(rank, "watched", weakref.ref(block_of(SHARED["x"]).untyped_storage())))
+    globals()["SHARED"] = 3
+    assert each_rank(mesh, lambda rank: rank.watched() is None) == [True] * 3
+    assert on_ranks(mesh, lambda: SHARED) == [3] * 3
+    monkeypatch.delitem(globals(), "SHARED")
+    with pytest.raises(fz.RankError, match="NameError"):
+        on_ranks(mesh, lambda: SHARED)
+
+
+def test_a_function_that_outlives_its_call_keeps_its_globals(mesh):
+    each_rank(mesh, lambda rank: setattr(rank, "hook", lambda: os.getpid()))
+    assert each_rank(mesh, lambda rank: rank.hook()) == each_rank(mesh, lambda rank: os.getpid())
+
+
 def test_what_cannot_be_sent_raises_and_the_mesh_goes_on(mesh):
     lock = threading.Lock()
     with pytest.raises(fz.UsageError, match=r"could not send.*lock"):

@@ -16,6 +16,7 @@ from fzero.ranks.mesh import run
 from fzero.spmd import moves
 from fzero.spmd.sharded import block_of
 from tests.support import models
+from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
 
 WIDTH = 256  # so that each matrix's gradient travels alone
@@ -30,14 +31,14 @@ def watch(rank):
         live[tensor.untyped_storage()] = kind
         peaks[kind] = max(peaks.get(kind, 0), sum(s.nbytes() for s, k in live.items() if k == kind))
 
-    def gather(rank, blocks, layouts, real=moves.gather):
+    def gather(*arguments, real=moves.gather):
         def finish(pending):
             wholes = pending.wait()
             for whole in wholes.values():
                 note("gathered", whole)
             return wholes
 
-        pending = real(rank, blocks, layouts)
+        pending = real(*arguments)
         return type(pending)(lambda: finish(pending))
 
     def all_gather(rows, axes, real=rank.transport.all_gather):
@@ -45,7 +46,7 @@ def watch(rank):
         return real(rows, axes)
 
     def stop():
-        moves.gather = gather.__defaults__[0]
+        moves.gather = gather.__kwdefaults__["real"]
         del rank.transport.all_gather
         return peaks, len(live)
 
@@ -91,6 +92,21 @@ def test_d1_gathered_bytes_do_not_grow_with_depth(loss):
     assert MATRIX <= shallow == deep < 3.1 * MATRIX
 
 
+def test_compiled_blocks_keep_no_weight_for_backward():
+    batch = models.regression(8, WIDTH)
+    with fresh_compiler(shared_mesh(True, data=2)) as graphs:
+        peaks = step_peaks(LOSSES["gathered"], models.mlp(16, WIDTH), batch, compile=True)
+        assert graphs() and peaks["gathered"] < 3.1 * MATRIX
+
+
+@pytest.mark.parametrize("loss", ["bare", "gathered"])
+@pytest.mark.parametrize("matrices", [2, 8])
+def test_kept_weights_stay_within_their_budget(loss, matrices):
+    arguments = LOSSES[loss], models.mlp(16, WIDTH), models.regression(width=WIDTH)
+    least, peak = (step_peaks(*arguments, keep_gathered=budget)["gathered"] for budget in (0, matrices * MATRIX))
+    assert least < peak <= least + matrices * MATRIX
+
+
 def test_the_count_sees_the_whole_model_at_stage_2():
     peaks = step_peaks(models.mse, models.mlp(16, WIDTH), models.regression(width=WIDTH), stage=2)
     assert peaks["gathered"] > 16 * MATRIX
@@ -123,8 +139,9 @@ def test_from_stage_2_each_whole_gradient_is_freed_as_backward_makes_it(stage, f
         fz.ranks.rank.running_rank("a test").cleanup.enter_context(NoteGradients())
         return models.forward(params, batch["x"], gather(models.layer)).mean()
 
-    held = step_peaks(loss_fn, models.mlp(12, WIDTH), models.regression(width=WIDTH), stage=stage)["gradients"]
-    assert held <= 3 * MATRIX if frees else held == 12 * MATRIX
+    arguments = loss_fn, models.mlp(12, WIDTH), models.regression(width=WIDTH)
+    held = step_peaks(*arguments, stage=stage, microbatches=2)["gradients"]
+    assert held <= 3 * MATRIX if frees else held >= 12 * MATRIX
 
 
 def test_a_state_holds_its_share_and_donation_reuses_it(stage):

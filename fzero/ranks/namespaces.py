@@ -1,0 +1,73 @@
+"""Where a local worker keeps the code that it is sent by value.
+
+A notebook's functions and classes are sent anew with each call, so that they are never stale. `torch.compile` knows a
+function by the identity of its code and of its globals, and a module by that of its class. So these three stay from
+call to call, and only what they hold is replaced.
+"""
+
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from fzero import tree as trees
+
+T = TypeVar("T")
+
+MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+_MOST_KEPT = 4096
+
+_modules: dict[str, types.ModuleType] = {}
+_kept: OrderedDict[Any, Any] = OrderedDict()
+_sent: set[tuple[str, str]] = set()  # each module and name that this call's code mentions
+
+
+def function_in(code: types.CodeType, attributes: dict[str, Any]) -> types.FunctionType:
+    """An empty function, whose globals stand for those of the module that has these attributes."""
+    name = attributes["__name__"]
+    if name not in _modules:
+        # The compiler imports a function's globals by name, and the real module may hold other values here.
+        alias = name if name == "__main__" else f"{name}:sent"
+        _modules[name] = sys.modules[alias] = types.ModuleType(alias)
+        vars(_modules[name]).update(attributes, __name__=alias)
+    for mentioned in _names(code):
+        if (name, mentioned) not in _sent and not mentioned.startswith("__"):
+            _sent.add((name, mentioned))
+            vars(_modules[name]).pop(mentioned, None)  # it follows, unless the program has deleted it
+    return empty_function(code, _modules[name])
+
+
+def empty_function(code: types.CodeType, module: types.ModuleType) -> types.FunctionType:
+    code = _keep((code, code.co_filename, module), code)
+    return types.FunctionType(code, vars(module), closure=tuple(types.CellType() for _ in code.co_freevars))
+
+
+def kept_class(make: Callable[..., type], args: tuple[Any, ...]) -> type:
+    """Cloudpickle reuses a class only while it is alive."""
+    made = make(*args)
+    return _keep(id(made), made)
+
+
+def end_call(fleeting: type) -> None:
+    """Drop the globals that hold a `fleeting` value. Others stay, for a function that outlives its call."""
+    while _sent:
+        module, name = _sent.pop()
+        scope = vars(_modules[module])
+        if any(isinstance(leaf, fleeting) for leaf in trees.flatten(scope.get(name)).leaves):
+            del scope[name]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _keep(key: Any, value: T) -> T:
+    value = _kept.setdefault(key, value)
+    _kept.move_to_end(key)
+    if len(_kept) > _MOST_KEPT:
+        _kept.popitem(last=False)
+    return value
