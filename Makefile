@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-long lint bench
+.PHONY: demo test test-long lint bench gpu
 
 demo: .venv/.core
 	$(BIN)/python -m fzero.demo
@@ -11,7 +11,7 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
-test-long: .venv/.dev
+test-long: .venv/.dev .venv/.bench
 	$(BIN)/python -m pytest -q -m long
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
 
@@ -20,8 +20,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.core
-	$(BIN)/python benchmarks/race.py
+bench: .venv/.bench
+	$(BIN)/python benchmarks/targets.py
+
+gpu: .venv/.dev
+	$(BIN)/python benchmarks/gpu.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -32,4 +35,8 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/.bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[bench]'
 	@touch $@

@@ -5,7 +5,6 @@ files to the disk, and each save goes to a new folder. Loads come from the page 
 """
 
 import argparse
-import os
 import shutil
 import statistics
 import tempfile
@@ -16,7 +15,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from launching import relaunch
+from launching import launched
+from tables import parser_with, print_table, ratios, with_quartiles
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -59,22 +59,21 @@ def race(arguments: argparse.Namespace) -> None:
                 shutil.rmtree(folder / name)
     if mesh.process_index == 0:
         folder.rmdir()
-        print(f"{sum(x.nbytes for x in plain.values()) / 1e6:.0f} MB in {len(plain)} tensors, on {mesh.size} ranks\n")
-        print("| | fzero, ms | DCP, ms | Speed / DCP (quartiles) |\n|---|--:|--:|--:|")
+        print(f"{sum(x.nbytes for x in plain.values()) / 1e6:.0f} MB in {len(plain)} tensors, on {mesh.size} ranks.")
+        rows = []
         for column, action in enumerate(("Save", "Load")):
             own, peer = ([row[column] for row in times[name][1:]] for name in engines)
-            low, middle, high = statistics.quantiles([b / a for a, b in zip(own, peer, strict=True)], n=4)
-            medians = " | ".join(f"{1000 * statistics.median(each):.0f}" for each in (own, peer))
-            print(f"| {action} | {medians} | {middle:.2f} ({low:.2f} to {high:.2f}) |")
+            medians = [f"{1000 * statistics.median(each):.0f}" for each in (own, peer)]
+            rows.append((action, *medians, with_quartiles(ratios(peer, own))))
+        print_table(["", "fzero, ms", "DCP, ms", "Speed / DCP (quartiles)"], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"ranks": 2, "rounds": 10, "layers": 8, "width": 512}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser = parser_with(__doc__, ranks=2, rounds=10, layers=8, width=512)
     parser.add_argument("--folder", help="on the disk to measure; default: the temporary folder")
     arguments = parser.parse_args()
-    race(arguments) if "WORLD_SIZE" in os.environ else relaunch(arguments.ranks)
+    with launched(arguments.ranks) as ranks:
+        ranks.each(race, arguments)
 
 
 if __name__ == "__main__":

@@ -1,158 +1,129 @@
-"""Race fzero against DDP and FSDP2 on one GPT, taking turns step by step: `python benchmarks/race.py`.
+"""Race fzero against its peers on one GPT, taking turns step by step: `python benchmarks/race.py`.
 
-All engines start from the same weights and see the same batches, in fp32, with fused AdamW and clipping at 1.
-A step's time is the slowest rank's, between barriers. Ratios are medians of the per-round ratios.
+All engines start from the same weights and see the same batches. A step's time is the slowest rank's, and ratios are
+medians of the rounds' ratios. Bytes are those that the loopback interface counted, so keep it otherwise quiet.
 """
 
-import argparse
-import copy
-import os
+import contextlib
 import statistics
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
-from unittest import mock
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import engines
+import psutil
 import torch
-import torch.distributed as dist
-from launching import relaunch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from engines import LIMIT, Workload
+from launching import launched
+from tables import parser_with, print_table, ratios, with_quartiles
 
 import fzero as fz
-from fzero.demo.gpt import GPT, next_token_loss
-from fzero.ranks.mesh import run
 
-Step = Callable[[Tensor], float]  # from this rank's rows to a loss, whose mean over the ranks is the step's
-
-LR, CLIP, VOCABULARY, WARM_UP = 3e-4, 1.0, 4096, 3
-LOSS_TOLERANCE = 1e-4
-UNCHECKED = "fzero stage 3, no headers"
-
-
-def torch_step(model: nn.Module) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
-
-    def step(rows: Tensor) -> float:
-        loss = next_token_loss(model(rows[:, :-1]), rows[:, 1:])
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return step
+WARM_UP = 3
+ON_WORKERS, UNCHECKED = "fzero 3, local workers", "fzero 3, no headers"
+PEERS = [LIMIT, "DDP", "FSDP2", "FSDP2, compiled", "DeepSpeed 1", "DeepSpeed 2", "DeepSpeed 3"]
+OURS = [
+    "fzero 1",
+    "fzero 2",
+    "fzero 3",
+    "fzero 3, weights kept",
+    "fzero 3, compiled",
+    UNCHECKED,
+    ON_WORKERS,
+]
 
 
-def ddp(model: GPT) -> Step:
-    return torch_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+class Lap(NamedTuple):
+    seconds: float
+    loss: float
+    sent: int  # bytes, by all ranks
 
 
-def fsdp2(model: GPT, device: torch.device) -> Step:
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for block in model.blocks:
-        fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    fully_shard(model, mesh=mesh)  # by default the root stays gathered, which is its faster setting
-    return torch_step(model)
+class Race(dict[str, list[Lap]]):
+    def times(self, name: str) -> list[float]:
+        return [lap.seconds for lap in self[name][WARM_UP:]]
+
+    def milliseconds(self, name: str) -> float:
+        return 1000 * statistics.median(self.times(name))
+
+    def speed(self, name: str, peer: str) -> float:
+        return statistics.median(ratios(self.times(peer), self.times(name)))
+
+    def sent(self, name: str) -> float:
+        return statistics.median(lap.sent for lap in self[name][WARM_UP:])
 
 
-def fzero(model: GPT, mesh: fz.Mesh, stage: int) -> Step:
-    params, apply = fz.functional(model)
-
-    def loss_fn(params: Any, rows: Tensor) -> Tensor:
-        return next_token_loss(apply(params, rows[:, :-1]), rows[:, 1:])
-
-    trainer = fz.zero(loss_fn, fz.optim.adamw(LR), mesh, stage=stage, clip_norm=CLIP, donate=True)
-    state = trainer.init(params)
-
-    def step(rows: Tensor) -> float:
-        nonlocal state
-        state, metrics = trainer.step(state, fz.local(rows))
-        return metrics.loss
-
-    return step
-
-
-def without_headers(step: Step, mesh: fz.Mesh) -> Step:
-    """`step` with each rank assuming that the others agree, as they do here. This shows what agreement costs."""
-    transport = run(mesh, "the benchmark", lambda rank: rank.transport)
-
-    def unchecked(rows: Tensor) -> float:
-        with mock.patch.object(transport, "maximum_of_headers", lambda header: header):
-            return step(rows)
-
-    return unchecked
+def race(workload: Workload, names: Sequence[str], steps: int) -> Race:
+    laps = Race({name: [] for name in names})
+    with launched(workload.ranks) as ranks, contextlib.ExitStack() as stack:
+        on_workers = _on_workers(workload, stack) if ON_WORKERS in names else None
+        for name in names:
+            if name != ON_WORKERS:
+                ranks.each(engines.build_on_rank, name, workload)
+        for turn in range(WARM_UP + steps):
+            for name in [*names[turn % len(names) :], *names[: turn % len(names)]]:
+                before = _bytes_sent()
+                if on_workers and name == ON_WORKERS:
+                    results = [on_workers(turn)]
+                else:
+                    results = ranks.each(engines.step_on_rank, name, workload, turn)
+                seconds, losses = zip(*results, strict=True)
+                laps[name].append(Lap(max(seconds), statistics.mean(losses), _bytes_sent() - before))
+    _report(workload, laps)
+    return laps
 
 
-def timed(step: Step, rows: Tensor) -> tuple[float, float]:
-    """The seconds and the loss of one step."""
-    dist.all_reduce(torch.zeros(1))
-    start = time.perf_counter()
-    loss = step(rows)
-    if rows.is_cuda:
-        torch.cuda.synchronize()
-    seconds, losses = torch.tensor([time.perf_counter() - start]), torch.tensor([loss], dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    dist.all_reduce(losses)
-    return seconds.item(), losses.item() / dist.get_world_size()
+def _on_workers(workload: Workload, stack: contextlib.ExitStack) -> Callable[[int], tuple[float, float]]:
+    """As in a notebook. The time includes sending the function and the batch, and getting the result back."""
+    torch.set_num_threads(1)
+    mesh = stack.enter_context(fz.Mesh(data=workload.ranks, device=workload.device))
+    step = engines.build(ON_WORKERS, workload, mesh)
+
+    def timed(turn: int) -> tuple[float, float]:
+        batch, start = workload.batch(turn), time.perf_counter()
+        loss = step(batch)
+        return time.perf_counter() - start, loss
+
+    return timed
 
 
-def race(arguments: argparse.Namespace) -> None:
-    mesh = fz.Mesh(device=arguments.device)
-    device = torch.device(arguments.device)
-    torch.manual_seed(0)
-    model = GPT(VOCABULARY, arguments.tokens, arguments.width, arguments.layers, heads=8).to(device)
-    engines = {"DDP": ddp(copy.deepcopy(model)), "FSDP2": fsdp2(copy.deepcopy(model), device)}
-    engines |= {f"fzero stage {stage}": fzero(model, mesh, stage) for stage in sorted({*arguments.stages, 3})}
-    engines[UNCHECKED] = without_headers(fzero(model, mesh, 3), mesh)
-
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in engines}
-    names = list(engines)
-    for turn in range(WARM_UP + arguments.steps):
-        batch = torch.randint(VOCABULARY, (mesh.size, arguments.tokens + 1))
-        rows = batch[mesh.process_index, None].to(device)
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            results[name].append(timed(engines[name], rows))
-
-    if mesh.process_index == 0:
-        count = sum(parameter.numel() for parameter in model.parameters())
-        print(f"GPT of {count / 1e6:.1f}M parameters, {arguments.tokens} tokens a rank, {mesh.size} {device} ranks")
-        print(f"torch {torch.__version__}, {arguments.steps} steps after {WARM_UP} to warm up\n")
-        report(results)
+def _bytes_sent() -> int:
+    counters = psutil.net_io_counters(pernic=True)
+    return (counters.get("lo") or counters["lo0"]).bytes_sent
 
 
-def report(results: dict[str, list[tuple[float, float]]]) -> None:
-    print("| Engine | ms a step | Speed / FSDP2 (quartiles) | Speed / DDP | Last loss |\n|---|--:|--:|--:|--:|")
-    times = {name: [seconds for seconds, _ in steps[WARM_UP:]] for name, steps in results.items()}
-    for name, own in times.items():
-        over = {peer: [a / b for a, b in zip(times[peer], own, strict=True)] for peer in ("FSDP2", "DDP")}
-        low, middle, high = statistics.quantiles(over["FSDP2"], n=4)
-        print(
-            f"| {name} | {1000 * statistics.median(own):.0f} | {middle:.2f} ({low:.2f} to {high:.2f}) "
-            f"| {statistics.median(over['DDP']):.2f} | {results[name][-1][1]:.5f} |"
-        )
-    added = [100 * (a / b - 1) for a, b in zip(times["fzero stage 3"], times[UNCHECKED], strict=True)]
-    low, middle, high = statistics.quantiles(added, n=4)
-    print(f"\nAgreement adds {middle:.1f}% to a stage 3 step (quartiles {low:.1f} to {high:.1f})")
-    losses = torch.tensor([[loss for _, loss in steps] for steps in results.values()], dtype=torch.float64)
-    gap = (losses - losses[0]).abs().max().item()
-    print(f"Largest difference from DDP's loss at any step: {gap:.1e}")
-    if not gap <= LOSS_TOLERANCE:
+def _report(workload: Workload, laps: Race) -> None:
+    print(f"{workload}. Torch {torch.__version__}, {len(next(iter(laps.values()))) - WARM_UP} rounds.")
+    first = "FSDP2" if "FSDP2" in laps else next(iter(laps))
+    print_table(
+        ["Engine", "ms a step", f"Speed / {first} (quartiles)", "MB sent"],
+        [
+            (
+                name,
+                f"{laps.milliseconds(name):,.0f}",
+                with_quartiles(ratios(laps.times(first), laps.times(name))),
+                f"{laps.sent(name) / 1e6:.0f}",
+            )
+            for name in laps
+        ],
+    )
+    if {"fzero 3", UNCHECKED} <= laps.keys():
+        print(f"Time with agreement / without: {with_quartiles(ratios(laps.times('fzero 3'), laps.times(UNCHECKED)))}")
+    losses = torch.tensor([[lap.loss for lap in laps[name]] for name in laps if name != LIMIT], dtype=torch.float64)
+    gap = (losses - losses[:1]).abs().max().item()
+    print(f"The largest difference between the engines' losses at any step: {gap:.1e}\n", flush=True)
+    if not gap <= workload.tolerance:
         sys.exit("The engines' losses differ, so their times cannot be compared.")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, default in {"ranks": 2, "steps": 20, "layers": 8, "width": 512, "tokens": 128}.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
-    parser.add_argument("--stages", type=int, nargs="+", default=[1, 2, 3], help="default: 1 2 3; 3 always runs")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    arguments = parser.parse_args()
-    if arguments.steps < 2:
+    parser = parser_with(__doc__, ranks=2, steps=20, layers=8, width=512, tokens=128)
+    parser.add_argument("--engines", nargs="+", default=PEERS + OURS, help=f"default: {'; '.join(PEERS + OURS)}")
+    given = parser.parse_args()
+    if given.steps < 2:
         parser.error("--steps must be at least 2")
-    race(arguments) if "WORLD_SIZE" in os.environ else relaunch(arguments.ranks)
+    race(Workload(given.layers, given.width, given.tokens, given.ranks), given.engines, given.steps)
 
 
 if __name__ == "__main__":

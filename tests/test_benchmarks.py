@@ -1,13 +1,27 @@
+import re
+
 import pytest
 
 from tests.support.processes import ROOT, output_of, python
 
 
 @pytest.mark.long
-def test_the_race_runs_and_all_engines_reach_one_loss():
-    output = output_of(python(ROOT / "benchmarks/race.py", "--steps=3", "--layers=2", "--width=64"))
-    assert all(engine in output for engine in ("| DDP |", "| FSDP2 |", "| fzero stage 3 |"))
-    assert float(output.split()[-1]) < 1e-4
+def test_every_engine_reaches_one_loss_and_fzero_sends_the_papers_bytes(tmp_path):
+    """The benchmarks fail by themselves if losses differ."""
+    chart = tmp_path / "chart.svg"
+    output = output_of(python(ROOT / "benchmarks/targets.py", "--tiny", "--steps=5", "--chart", chart), 600)
+    assert all(f"| {engine} |" in output for engine in ("DDP", "FSDP2", "DeepSpeed 3", "fzero 3, compiled"))
+    ratios = dict(re.findall(r"Bytes: fzero (\d) / DDP \| (\S+)", output))
+    assert [float(ratios[stage]) for stage in "12"] == pytest.approx([1, 1], abs=0.05)
+    assert 1 < float(ratios["3"]) <= 1.5
+    assert "DeepSpeed 3" in chart.read_text()
+
+
+@pytest.mark.long
+def test_the_gpu_benchmark_runs_on_the_cpu():
+    sizes = "--layers=2", "--width=64", "--tokens=8", "--steps=2"
+    output = output_of(python(ROOT / "benchmarks/gpu.py", "--device=cpu", *sizes), 600)
+    assert "| The update's bandwidth" in output and "| Memory: fzero 3 / FSDP2 |" in output
 
 
 @pytest.mark.long

@@ -95,7 +95,7 @@ def test_the_search_for_a_scale_does_not_warn(mesh):
     ],
 )
 def test_the_bytes_a_parameter_at_the_end_of_backward(grads, stage, replicated, sharded):
-    """Counted on every storage that the rank's tensors hold, when the batch gets its gradient."""
+    """Counted on every storage that the rank's tensors hold, when the first microbatch gets its gradient."""
 
     def held():
         tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not x.is_meta]
@@ -104,17 +104,19 @@ def test_the_bytes_a_parameter_at_the_end_of_backward(grads, stage, replicated, 
 
     def loss_fn(params, x):
         rank = fz.ranks.rank.running_rank("a test")
-        x.requires_grad_().register_hook(lambda grad: setattr(rank, "held", held()))
+        x.requires_grad_().register_hook(lambda grad: vars(rank).setdefault("held", []).append(held()))
         return models.forward(params, x.bfloat16(), fz.gathered(models.layer)).float().mean()
 
     with fz.Mesh(data=2, device="cpu") as mesh:
         idle = each_rank(mesh, lambda rank: held())[0]
         precision = fz.Precision("bf16", grads=grads)
-        trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, precision=precision, donate=True)
+        trainer = fz.zero(
+            loss_fn, fz.optim.adamw(), mesh, stage=stage, precision=precision, donate=True, microbatches=2
+        )
         state = trainer.init(params := models.mlp(24, 256))
         for _ in range(2):
-            state, _ = trainer.step(state, torch.randn(2, 256))
-        measured = (max(each_rank(mesh, lambda rank: rank.held)) - idle) / sum(x.numel() for x in params.values())
+            state, _ = trainer.step(state, torch.randn(4, 256))
+        measured = (max(each_rank(mesh, lambda rank: rank.held[-2])) - idle) / sum(x.numel() for x in params.values())
     bound, in_flight = replicated + sharded / 2, 0.5  # a layer or two of the 24 are on their way
     assert bound - 1.2 < measured < bound + in_flight * (stage == 2) + 0.01
 
