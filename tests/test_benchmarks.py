@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, output_of, python
 def test_every_engine_reaches_one_loss_and_fzero_sends_the_papers_bytes(tmp_path):
     """The benchmarks fail by themselves if losses differ."""
     chart = tmp_path / "chart.svg"
-    output = output_of(python(ROOT / "benchmarks/targets.py", "--tiny", "--steps=5", "--chart", chart), 600)
+    output = output_of(python(ROOT / "benchmarks/targets.py", "--tiny", "--steps=5", "--chart", chart))
     assert all(f"| {engine} |" in output for engine in ("DDP", "FSDP2", "DeepSpeed 3", "fzero 3, compiled"))
     ratios = dict(re.findall(r"Bytes: fzero (\d) / DDP \| (\S+)", output))
     assert [float(ratios[stage]) for stage in "12"] == pytest.approx([1, 1], abs=0.05)
@@ -20,7 +20,7 @@ def test_every_engine_reaches_one_loss_and_fzero_sends_the_papers_bytes(tmp_path
 @pytest.mark.long
 def test_the_gpu_benchmark_runs_on_the_cpu():
     sizes = "--layers=2", "--width=64", "--tokens=8", "--steps=2"
-    output = output_of(python(ROOT / "benchmarks/gpu.py", "--device=cpu", *sizes), 600)
+    output = output_of(python(ROOT / "benchmarks/gpu.py", "--device=cpu", *sizes))
     assert "| The update's bandwidth" in output and "| Memory: fzero 3 / FSDP2 |" in output
 
 

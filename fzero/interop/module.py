@@ -1,8 +1,9 @@
 """Any nn.Module as a pure function of its parameters."""
 
 import copy
+import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -145,6 +146,7 @@ class Apply:
                 cast_inputs(module)
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
+            running_rank("apply").after_use.callback(_empty, list(map(weakref.ref, modules)))
         return modules
 
     def _require_fit(self, params: Mapping[str, Tensor]) -> None:
@@ -156,6 +158,19 @@ class Apply:
         problems = [f"{name}: missing" for name in self._names if name not in params]
         problems += [f"{name}: unexpected" for name in params if name not in known]
         refuse("params do not match the module", problems, "Use the names that fz.functional gave.")
+
+
+def _empty(modules: list[weakref.ref[nn.Module]]) -> None:
+    """Modules sit in reference cycles, and their weights must not wait for the collector."""
+    for reference in modules:
+        if (module := reference()) is not None:
+            vars(module).clear()
+            nn.Module.__init__(module)
+            vars(module)["forward"] = _refuse_late_call
+
+
+def _refuse_late_call(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError("This module was kept from an earlier step, and its weights went with that step. Bind it again.")
 
 
 def _scratch(constant: Tensor) -> Tensor:

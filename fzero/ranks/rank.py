@@ -41,6 +41,7 @@ class Rank:
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
+        self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
         self._histories: OrderedDict[Any, History] = OrderedDict()
         self._reset()
         self._lock = threading.Lock()
@@ -77,6 +78,7 @@ class Rank:
             _thread.rank = None
             self.calls -= self.agreement.withdrew
             self.transport.watch.begin("")
+            self.after_use.close()
             self.cleanup.close()
             torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
             self._reset()

@@ -128,15 +128,23 @@ def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
     # By id, since the hooks outlive the call and must not hold the storages.
     owners = {id(whole.untyped_storage()): position for position, whole in wholes.items()}
     unit: set[int] = set()
+    unused: set[int] = set()  # the handles, by id, that backward has yet to ask for
 
     def pack(saved: Tensor) -> Placeholder:
-        return Placeholder(weights, owners[id(saved.untyped_storage())], saved, saved.device)
+        handle = Placeholder(weights, owners[id(saved.untyped_storage())], saved, saved.device)
+        weights.shelf.claim(handle.position)
+        unused.add(id(handle))
+        return handle
 
     def unpack(handle: Any) -> Tensor:
         if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
             weights.shelf.keep_together(unit)
             return handle
-        return handle.within(weights.refetch(handle.position, unit))
+        whole = weights.refetch(handle.position, unit)
+        if id(handle) in unused:
+            unused.remove(id(handle))
+            weights.shelf.settle_claim(handle.position)
+        return handle.within(whole)
 
     for node in nodes:
         for slot in torch_private.saved_tensors(node):

@@ -1,7 +1,7 @@
 """Which gathered leaves stay after use, and which are gathered along with their neighbours."""
 
 import itertools
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor
@@ -21,6 +21,7 @@ class Shelf:
         self._budget, self._sizes, self._held = budget, sizes, 0
         self._wholes: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._together: dict[int, Collection[int]] = {}
+        self._claims: Counter[int] = Counter()
         self._runs = {position: run for run in small_runs(sizes) for position in run}
         self._recent_runs: deque[Collection[int]] = deque(maxlen=RUNS_KEPT)
 
@@ -34,6 +35,17 @@ class Shelf:
     def keep_together(self, positions: Collection[int]) -> None:
         """From now on, gather all of these when one is needed."""
         self._together.update(dict.fromkeys(positions, positions))
+
+    def claim(self, position: int) -> None:
+        """Note that backward will need this leaf once more."""
+        self._claims[position] += 1
+
+    def settle_claim(self, position: int) -> None:
+        """After its last use a leaf goes, budget permitting, so that a unit's gradients take its weights' place."""
+        self._claims[position] -= 1
+        if not self._claims[position] and self._held > self._budget and position in self._wholes:
+            del self._wholes[position]
+            self._held -= self._sizes[position]
 
     def make_room(self, positions: Iterable[int]) -> set[int]:
         """Let go of what the budget has no room for, and return what to gather so as to have `positions`."""

@@ -108,6 +108,7 @@ class Sweep:
         """Serve the other ranks until all are done, and return each one's `detail`."""
         rank = self._rank
         self.weights.release()
+        rank.after_use.close()
         everyone = rank.agreement.meet("the end of its last piece", detail)
         rank.agreement.server, rank.phase = None, ""
         rank.remember(self._program, self._requests.recorded)

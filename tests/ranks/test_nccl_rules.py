@@ -61,7 +61,7 @@ def test_native_collectives_and_the_next_gather_before_each_reduction():
     assert launches == [*["all_gather"] * 4, *backward, "all_reduce"]
 
 
-@pytest.mark.parametrize(("layers_kept", "gathers"), [(0, 18), (2, 8), (3, 4), (math.inf, 4)])
+@pytest.mark.parametrize(("layers_kept", "gathers"), [(0, 18), (2, 8), (4, 4), (math.inf, 4)])
 def test_kept_weights_are_not_gathered_again(layers_kept, gathers):
     def loss_fn(weights, h):
         for weight in weights:

@@ -112,6 +112,43 @@ def test_the_count_sees_the_whole_model_at_stage_2():
     assert peaks["gathered"] > 16 * MATRIX
 
 
+class Cyclic(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.recurrent = torch.nn.Linear(4, 4), torch.nn.GRU(4, 4)
+        self.calls = [self.inner, self.last]
+
+    def last(self, x):
+        return self.recurrent(x)[0]
+
+    def forward(self, x):
+        return self.calls[1](self.calls[0](x))
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_modules_weights_go_with_the_step_and_not_with_the_collector(stage, precision):
+    params, apply = fz.functional(Cyclic().float())
+    mesh, x = shared_mesh(True, data=2), torch.randn(2, 4).float()
+    trainer = fz.zero(lambda p, x: apply(p, x).float().sum(), fz.optim.sgd(), mesh, stage=stage, precision=precision)
+    state = trainer.init(params)
+    assert peaks_of(lambda: trainer.step(state, x), mesh)["gathered"]  # which checks that none is left
+
+
+def test_a_module_that_is_kept_past_its_step_says_so(stage):
+    params, apply = fz.functional(torch.nn.Linear(4, 4))
+
+    def loss_fn(params, x, again):
+        rank = fz.ranks.rank.running_rank("a test")
+        rank.kept = rank.kept if again else apply.bind(params)
+        return rank.kept(x).sum()
+
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), shared_mesh(data=2), stage=stage)
+    state, _ = trainer.step(trainer.init(params), torch.randn(2, 4), False)
+    with pytest.raises(fz.UsageError, match="kept from an earlier step"):
+        trainer.step(state, torch.randn(2, 4), True)
+
+
 def test_d1_for_a_module_in_training_and_under_evaluate():
     def peaks(layers):
         params, apply = fz.functional(GPT(8, 4, 32, layers, heads=2), mesh := shared_mesh(True, data=2))
