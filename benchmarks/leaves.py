@@ -1,7 +1,7 @@
 """How a step's time grows with the number of small leaves: `python benchmarks/leaves.py`.
 
-Each leaf is a 16 by 16 matrix, and the loss uses each once. The sizes, and plain torch on one rank's rows with no
-communication, take turns.
+Each leaf is a 16 by 16 matrix, and the loss uses each once. The two sizes take turns. The smaller takes more steps in a
+turn, so that each pays its share of Python's occasional full garbage collections. Plain torch does not communicate.
 """
 
 import statistics
@@ -18,7 +18,7 @@ from torch import Tensor
 
 import fzero as fz
 
-WIDTH, WARM_UP = 16, 2
+WIDTH, WARM_UP = 16, 1
 PLAIN = "Plain torch"
 NAMES = [PLAIN, "fzero 1", "fzero 2", "fzero 3"]
 
@@ -50,11 +50,12 @@ def _measure(name: str, counts: Sequence[int], rounds: int) -> tuple[list[list[f
     engines.launched_mesh("cpu")
     steps, times = [_engine(name, count) for count in counts], [list[float]() for _ in counts]
     for _ in range(WARM_UP + rounds):
-        for step, own in zip(steps, times, strict=True):
+        for step, count, own in zip(steps, counts, times, strict=True):
             dist.barrier()
-            start = time.perf_counter()
-            step()
-            own.append(time.perf_counter() - start)
+            start, repeats = time.perf_counter(), max(counts) // count
+            for _ in range(repeats):
+                step()
+            own.append((time.perf_counter() - start) / repeats)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         steps[-1]()
     return [own[WARM_UP:] for own in times], exchange.call_count

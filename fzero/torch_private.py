@@ -33,7 +33,10 @@ def detached_as(cls: type[T], tensor: Tensor) -> T:
 
 
 def uncompiled(fn: F) -> F:
-    """`torch.compiler.disable`, without importing the compiler until `fn` is called."""
+    """`torch.compiler.disable`, without importing the compiler until `fn` is called.
+
+    Not for closures: it puts `fn` in a reference cycle, and with it any tensors that it holds.
+    """
     return cast(F, torch._disable_dynamo(fn))
 
 

@@ -51,26 +51,27 @@ def find_units(root: nn.Module) -> dict[int, list[Slot]]:
 
 def gathering(unit: nn.Module, modules: list[nn.Module], slots: list[Slot]) -> Callable[..., Any]:
     """The unit's `forward`, with real weights in the slots while it runs."""
-    forward = unit.forward
     # One of torch's own layers is a single kernel already.
     is_block = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
     tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
+    return functools.update_wrapper(functools.partial(_call, unit.forward, is_block, tables), unit.forward)
+
+
+@torch_private.uncompiled
+def _call(
+    forward: Callable[..., Any], is_block: bool, tables: list[tuple[dict[str, Any], str]], /, *args: Any, **kwargs: Any
+) -> Any:
+    sharded = [table[attribute] for table, attribute in tables]
 
     def install(weights: list[Tensor]) -> None:
         for (table, attribute), weight in zip(tables, weights, strict=True):
             table[attribute] = weight
 
-    @torch_private.uncompiled
-    def call(*args: Any, **kwargs: Any) -> Any:
-        sharded = [table[attribute] for table, attribute in tables]
+    def run(weights: list[Tensor]) -> Any:
+        install(weights)
+        try:
+            return (compiled(forward) if is_block else forward)(*args, **kwargs)
+        finally:  # a checkpoint inside the block recomputes with the placeholders
+            install(sharded)
 
-        def run(weights: list[Tensor]) -> Any:
-            install(weights)
-            try:
-                return (compiled(forward) if is_block else forward)(*args, **kwargs)
-            finally:  # a checkpoint inside the block recomputes with the placeholders
-                install(sharded)
-
-        return call_gathered(run, (sharded,), {})
-
-    return functools.wraps(forward)(call)
+    return call_gathered(run, (sharded,), {})

@@ -34,11 +34,15 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
     require_callable("gathered's argument", f)
 
     @functools.wraps(f, updated=())
-    @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> T:
-        return call_gathered(compiled(f), args, kwargs)
+        return _call_compiled(f, args, kwargs)
 
     return call
+
+
+@torch_private.uncompiled
+def _call_compiled(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+    return call_gathered(compiled(f), args, kwargs)
 
 
 def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:

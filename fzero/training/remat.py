@@ -39,23 +39,27 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
     require_callable("remat's argument", f)
 
     @functools.wraps(f, updated=())
-    @torch_private.uncompiled
     def call(*args: Any, **kwargs: Any) -> T:
-        # Dual numbers are gone by the time of backward, so `f` could not be run again on them.
-        if not torch_private.in_transform() and (not torch.is_grad_enabled() or torch_private.in_dual_level()):
-            return f(*args, **kwargs)
-        flat = _Flattened(f, args, kwargs)
-        if not torch_private.in_transform():
-            try:
-                return checkpoint(flat.call, *flat.inputs, use_reentrant=False)
-            except RuntimeError as error:
-                if "saved tensor hooks" not in str(error):  # else `f` itself uses torch.func
-                    raise
-        with eagerly():  # the watch must see each operation
-            return flat.through_function()
+        return _call(f, args, kwargs)
 
     compile_within(call, remat, f)
     return call
+
+
+@torch_private.uncompiled
+def _call(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+    # Dual numbers are gone by the time of backward, so `f` could not be run again on them.
+    if not torch_private.in_transform() and (not torch.is_grad_enabled() or torch_private.in_dual_level()):
+        return f(*args, **kwargs)
+    flat = _Flattened(f, args, kwargs)
+    if not torch_private.in_transform():
+        try:
+            return checkpoint(flat.call, *flat.inputs, use_reentrant=False)
+        except RuntimeError as error:
+            if "saved tensor hooks" not in str(error):  # else `f` itself uses torch.func
+                raise
+    with eagerly():  # the watch must see each operation
+        return flat.through_function()
 
 
 class _Flattened:

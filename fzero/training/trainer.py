@@ -102,6 +102,7 @@ class Trainer:
         self._stage = STAGES[objective.stage]
         self._silence = Silence()
         self._probed: tuple[Any, Expected] | None = None
+        self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
@@ -124,6 +125,7 @@ class Trainer:
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
         state, metrics, signs = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
+        self._latest = self._fingerprint(state), objective
         self._silence.note(signs, state, skipped=metrics.skipped)
         return state, metrics
 
@@ -156,6 +158,9 @@ class Trainer:
         """Check a state, and move whatever is not in this trainer's layout."""
         if not isinstance(state, State):
             raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
+        state = state._replace(step=require_int("state.step", state.step, 0))
+        if self._latest is not None and self._latest[0] == self._fingerprint(state):
+            return state, self._latest[1]
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
@@ -165,9 +170,16 @@ class Trainer:
             [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
             "Make the state with this trainer's init.",
         )
-        step = require_int("state.step", state.step, 0)
-        state = state._replace(params=params, opt_state=place(opt_state, specs, self._mesh, name), step=step)
+        state = state._replace(params=params, opt_state=place(opt_state, specs, self._mesh, name))
         return state, self._objective._replace(trainable=trainable)
+
+    def _fingerprint(self, state: State) -> Any:
+        """Equal only for the same sharded leaves in the same places. It keeps none of them alive."""
+        flat = trees.flatten((state.params, state.opt_state))
+        names = [x._key if isinstance(x, Sharded) and x.mesh is self._mesh else type(x) for x in flat.leaves]
+        return (
+            (flat.structure, names) if all(type(name) is tuple or name in (int, float) for name in names) else object()
+        )
 
     def _place_params(self, params: Flat, name: str) -> Tree:
         specs = placing.param_specs(params, self._specs, self._stage, grid_of(self._mesh))

@@ -114,6 +114,17 @@ def test_a_loss_that_closes_over_sharded_weights(mesh):
         trainer.step(trainer.init(torch.ones(3)), torch.ones(3))
 
 
+def test_a_returned_state_that_is_edited_in_place_is_checked_again(mesh):
+    trainer, batch = fz.zero(models.mse, fz.optim.adamw(), mesh), models.regression()
+    state, _ = trainer.step(trainer.init(models.mlp()), batch)
+    with pytest.raises(fz.UsageError, match=r"state\.step"):
+        trainer.step(state._replace(step=-1), batch)
+    for leaf in (torch.ones(5), fz.shard(torch.ones(5), fz.P("data"), mesh)):
+        state.params["b0"] = leaf
+        with pytest.raises(fz.UsageError, match=r"mu.b0: has shape \(4,\), not \(5,\)"):
+            trainer.step(state, batch)
+
+
 def test_states_and_gradients_that_do_not_match(mesh):
     trainer, params, batch = fz.zero(models.mse, fz.optim.adamw(), mesh), models.mlp(), models.regression()
     state = trainer.init(params)

@@ -135,6 +135,14 @@ def test_a_modules_weights_go_with_the_step_and_not_with_the_collector(stage, pr
     assert peaks_of(lambda: trainer.step(state, x), mesh)["gathered"]  # which checks that none is left
 
 
+@pytest.mark.parametrize("wrap", [fz.gathered, fz.remat])
+def test_weights_that_a_wrapped_function_closes_over_go_with_the_step(wrap):
+    def loss_fn(params, batch):
+        return wrap(lambda x: models.forward(params, x))(batch["x"]).mean()
+
+    assert step_peaks(loss_fn, models.mlp(), models.regression(), stage=1)["gathered"]
+
+
 def test_a_module_that_is_kept_past_its_step_says_so(stage):
     params, apply = fz.functional(torch.nn.Linear(4, 4))
 
