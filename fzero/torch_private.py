@@ -45,6 +45,11 @@ def guarding_module_hooks() -> Any:
     return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
 
 
+def prefer_oldest_compilation() -> None:
+    """By default the latest that fits is run, so a checkpoint could recompute with other code than its forward ran."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def compiling_for_subclasses() -> Any:
     """A context without the check of custom operators in compiled code's first call, which fails on a subclass."""
     return functorch_config.patch(check_custom_op_aliasing=False)

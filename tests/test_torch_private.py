@@ -175,3 +175,16 @@ def test_compiling_for_subclasses():
     with torch_private.compiling_for_subclasses():
         square = torch.compile(lambda x: x @ x, backend="aot_eager")
         assert square(torch_private.detached_as(Bare, torch.full((1, 1), 3.0))) == 9
+
+
+def test_prefer_oldest_compilation():
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        number = torch.tensor(len(graphs))
+        return lambda *args: (number,)
+
+    torch_private.prefer_oldest_compilation()
+    which = torch.compile(lambda x: x.sum(), backend=backend)
+    assert [which(torch.ones(length)) for length in (2, 3, 2)] == [1, 2, 1]

@@ -5,13 +5,12 @@ function by the identity of its code and of its globals, and a module by that of
 call to call, and only what they hold is replaced.
 """
 
+import contextlib
 import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-
-from fzero import tree as trees
 
 T = TypeVar("T")
 
@@ -49,13 +48,23 @@ def kept_class(make: Callable[..., type], args: tuple[Any, ...]) -> type:
     return _keep(id(made), made)
 
 
-def end_call(fleeting: type) -> None:
-    """Drop the globals that hold a `fleeting` value. Others stay, for a function that outlives its call."""
-    while _sent:
-        module, name = _sent.pop()
-        scope = vars(_modules[module])
-        if any(isinstance(leaf, fleeting) for leaf in trees.flatten(scope.get(name)).leaves):
-            del scope[name]
+def fill_class(cls: type, sent: tuple[Callable[[type, Any], Any], tuple[dict[str, Any], Any]]) -> None:
+    """Cloudpickle's own filling, which only adds, and the removal of what the program has deleted since."""
+    fill, (attributes, rest) = sent
+    before = _keep(("attributes", cls), set[str]())
+    for name in before - attributes.keys():
+        with contextlib.suppress(AttributeError):
+            delattr(cls, name)
+    # What `namedtuple` generated cannot have changed, and the compiler would take a copy for another function.
+    fixed = before & {"__new__", *attributes["_fields"]} if issubclass(cls, tuple) and "_fields" in attributes else ()
+    before.clear()
+    before.update(attributes)
+    fill(cls, ({name: value for name, value in attributes.items() if name not in fixed}, rest))
+
+
+def end_call() -> None:
+    """Globals stay until they are sent again, for a function that outlives its call."""
+    _sent.clear()
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

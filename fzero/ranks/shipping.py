@@ -31,6 +31,10 @@ class Resident:
         """A function and its arguments; called with the mesh and the key first, it makes the handle."""
         raise NotImplementedError
 
+    def _release(self) -> None:
+        """Free its memory on this rank. Its handle is gone, but a copy of one of the program's globals may hold it."""
+        raise NotImplementedError
+
 
 def dumps(value: Any, refer: Callable[[Any], Any] | None = None, *, to_workers: bool = False) -> bytes:
     """Pickle `value`. Where `refer` returns a reference, that travels in the object's place."""
@@ -76,7 +80,8 @@ class _Pickler(cloudpickle.Pickler):
         if reduction is NotImplemented:
             return reduction
         if isinstance(value, type) and self._to_workers and len(reduction) > 2:
-            return namespaces.kept_class, reduction[:2], *reduction[2:]
+            make, args, state, _, _, fill = reduction
+            return namespaces.kept_class, (make, args), (fill, state), None, None, namespaces.fill_class
         if not isinstance(value, types.FunctionType) or not _is_of_a_module(value):
             return reduction
         if _is_installed(value):

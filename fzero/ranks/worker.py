@@ -89,7 +89,8 @@ class Worker:
         """Run a call, and return its result or its error, pickled."""
         interrupts.forget()
         for key in call.dropped:
-            self._residents.pop(key, None)
+            if key in self._residents:
+                self._residents.pop(key)._release()
         made: dict[shipping.Key, shipping.Resident] = {}
 
         def refer(value: Any) -> Any:
@@ -108,7 +109,7 @@ class Worker:
         except Error as error:
             return shipping.dumps(error)
         finally:
-            namespaces.end_call(shipping.Resident)
+            namespaces.end_call()
             sys.stdout.flush()
             sys.stderr.flush()
         self._residents.update(made)

@@ -65,6 +65,9 @@ class Sharded(Resident):
     def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
         return _make, (self._layout, self.dtype, self._mark, None)
 
+    def _release(self) -> None:
+        give_up(self)
+
     def __deepcopy__(self, memo: Any) -> "Sharded":
         return run(self.mesh, "copy.deepcopy", _copy, self)
 

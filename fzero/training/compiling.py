@@ -6,7 +6,7 @@ The compiler therefore sees only real tensors and no collective, and all blocks 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -17,7 +17,6 @@ T = TypeVar("T")
 
 # With torch's own random numbers, so that dropout is as it is without compiling.
 compiler = functools.partial(torch.compile, options={"fallback_random": True})
-_WRAPPED = "_fzero_wraps"
 
 
 def prepare_compiler(rank: Rank, compiles: bool) -> None:
@@ -26,6 +25,7 @@ def prepare_compiler(rank: Rank, compiles: bool) -> None:
     rank.cleanup.enter_context(torch_private.compiling_for_subclasses())
     if compiles:
         rank.cleanup.enter_context(torch_private.guarding_module_hooks())
+        torch_private.prefer_oldest_compilation()
 
 
 def compiled(f: Callable[..., T]) -> Callable[..., T]:
@@ -34,16 +34,8 @@ def compiled(f: Callable[..., T]) -> Callable[..., T]:
         return f
     if torch_private.in_transform() or torch_private.in_dual_level():
         return f
-    if (wrapped := getattr(f, "__dict__", {}).get(_WRAPPED)) is not None:
-        wrap, inner = wrapped
-        return wrap(compiled(inner))
     rank.has_compiled = True
     return compiler(f)
-
-
-def compile_within(wrapper: Any, wrap: Callable[[Any], Any], inner: Any) -> None:
-    """Note that `wrapper` is `wrap(inner)`, and that only `inner` can be compiled."""
-    vars(wrapper)[_WRAPPED] = wrap, inner
 
 
 @contextlib.contextmanager

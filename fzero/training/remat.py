@@ -20,7 +20,7 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
 from fzero.spmd.sharded import private_copy
-from fzero.training.compiling import compile_within, eagerly
+from fzero.training.compiling import eagerly
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -42,11 +42,10 @@ def remat(f: Callable[Args, T]) -> Callable[Args, T]:
     def call(*args: Any, **kwargs: Any) -> T:
         return _call(f, args, kwargs)
 
-    compile_within(call, remat, f)
     return call
 
 
-@torch_private.uncompiled
+@torch_private.uncompiled  # both runs must save the same tensors, and the second may be given placeholders
 def _call(f: Callable[..., T], args: Any, kwargs: Any) -> T:
     # Dual numbers are gone by the time of backward, so `f` could not be run again on them.
     if not torch_private.in_transform() and (not torch.is_grad_enabled() or torch_private.in_dual_level()):

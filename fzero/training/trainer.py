@@ -125,7 +125,8 @@ class Trainer:
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
         state, metrics, signs = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
-        self._latest = self._fingerprint(state), objective
+        if not callable(self._frozen):  # which may answer otherwise next time
+            self._latest = self._fingerprint(state), objective
         self._silence.note(signs, state, skipped=metrics.skipped)
         return state, metrics
 

@@ -14,6 +14,7 @@ from fzero.optim.many import map_many
 from fzero.optim.transform import Fused, Transform, note, noting
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
+from fzero.spmd import moves
 from fzero.spmd.checks import checksum
 from fzero.spmd.sharded import (
     Sharded,
@@ -125,8 +126,11 @@ class Updater(NamedTuple):
 
 def rescaled(grads: dict[int, Tensor], scale: float, params: Flat) -> dict[int, Tensor]:
     """`grads * scale` in the parameters' dtypes, using up `grads`. The product is taken in the wider dtype."""
-    dtypes = {p: torch.promote_types(grad.dtype, params.leaves[p].dtype) for p, grad in grads.items()}
-    wide = {p: grads.pop(p).to(dtype) for p, dtype in dtypes.items()}
-    if wide:
-        torch_private.foreach("mul_")(list(wide.values()), scale)
-    return {p: wide.pop(p).to(params.leaves[p].dtype) for p in list(wide)}
+    scaled = {}
+    # Not in place, where a gradient that shares its memory would first be copied by a launch of its own.
+    for bucket in moves.buckets({position: grad.nbytes for position, grad in grads.items()}):
+        dtypes = [params.leaves[position].dtype for position in bucket]
+        wide = [grads[p].to(torch.promote_types(grads.pop(p).dtype, d)) for p, d in zip(bucket, dtypes, strict=True)]
+        products = torch_private.foreach("mul")(wide, scale)
+        scaled.update({p: x.to(dtype) for p, x, dtype in zip(bucket, products, dtypes, strict=True)})
+    return scaled

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import weakref
+from unittest import mock
 
 import psutil
 import pytest
@@ -110,14 +112,32 @@ def test_globals_are_those_of_the_moment_and_keep_no_block_alive(mesh, monkeypat
     for value in (1, 2):
         globals()["SHARED"] = value
         assert on_ranks(mesh, lambda: SHARED) == [value] * 3
-    globals()["SHARED"] = {"x": fz.shard(torch.ones(6), fz.P("data"), mesh)}
-    each_rank(mesh, lambda rank: setattr(rank, "watched", weakref.ref(block_of(SHARED["x"]).untyped_storage())))
+    globals()["SHARED"] = types.SimpleNamespace(x=fz.shard(torch.ones(6), fz.P("data"), mesh))
+    each_rank(mesh, lambda rank: setattr(rank, "watched", weakref.ref(block_of(SHARED.x).untyped_storage())))
     globals()["SHARED"] = 3
     assert each_rank(mesh, lambda rank: rank.watched() is None) == [True] * 3
     assert on_ranks(mesh, lambda: SHARED) == [3] * 3
     monkeypatch.delitem(globals(), "SHARED")
     with pytest.raises(fz.RankError, match="NameError"):
         on_ranks(mesh, lambda: SHARED)
+
+
+def test_a_global_may_hold_itself(mesh, monkeypatch):
+    monkeypatch.setitem(globals(), "SHARED", {"size": 2})
+    SHARED["self"] = SHARED
+    assert on_ranks(mesh, lambda: SHARED["self"]["size"]) == [2] * 3
+
+
+def test_an_attribute_that_is_deleted_from_a_class_goes_on_the_workers_too(mesh):
+    class Base:
+        size = 1
+
+    class Child(Base):
+        pass
+
+    with mock.patch.object(Child, "size", 5):
+        assert on_ranks(mesh, lambda: Child.size) == [5] * 3
+    assert on_ranks(mesh, lambda: Child.size) == [1] * 3
 
 
 def test_a_function_that_outlives_its_call_keeps_its_globals(mesh):

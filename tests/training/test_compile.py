@@ -1,7 +1,9 @@
 """`compile=True` gives the results of eager steps, from one compilation of each kind of block."""
 
 import copy
+import functools
 import gc
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -47,13 +49,19 @@ def module_loss(module):
     return lambda params, batch: (apply(params, batch["x"]) - batch["y"]).square().mean(), params
 
 
+class Parts(NamedTuple):
+    given: torch.Tensor
+    change: torch.Tensor
+
+
 class Block(nn.Module):
     def __init__(self, *layers):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(4, 4), *layers, nn.Tanh())
 
     def forward(self, x):
-        return x + amplified(self.inner(x))
+        parts = Parts(x, amplified(self.inner(x)))
+        return parts.given + parts.change
 
 
 def amplified(x):
@@ -108,6 +116,15 @@ class Checkpointed(Block):
         return checkpoint(self.inner, x, use_reentrant=False)
 
 
+class CheckpointedBranch(Block):
+    def branch(self, x):
+        h = self.inner(x)
+        return self.inner(h if h.sum().item() > 0 else -h)
+
+    def forward(self, x):
+        return 2 * checkpoint(self.branch, x, use_reentrant=False)
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -121,6 +138,12 @@ class Experts(nn.Module):
 class Synced(Block):
     def forward(self, x):
         return self.inner(x - fz.pmean(x.mean(0), "data"))
+
+
+class Recomputed(Block):
+    @fz.remat
+    def forward(self, x):
+        return self.inner(x)
 
 
 def hooked():
@@ -165,6 +188,10 @@ def test_mixed_precision_casts_inside_one_graph(mesh, graphs):
     assert graphs() == 1
 
 
+def doubled(f):
+    return functools.wraps(f)(lambda *args: 2 * f(*args))
+
+
 def through(layer):
     return lambda params, batch: models.forward(params, batch["x"], layer).mean()
 
@@ -172,7 +199,7 @@ def through(layer):
 LOSSES = {
     "gathered": through(fz.gathered(models.layer)),
     "remat outside": through(fz.remat(fz.gathered(models.layer))),
-    "remat inside": through(fz.gathered(fz.remat(models.layer))),
+    "remat on two lengths": lambda p, b: sum(LOSSES["remat outside"](p, {"x": b["x"][:rows]}) for rows in (4, 3)),
     "nested": through(fz.gathered(lambda w, b, h: 2 * fz.gathered(models.layer)(w, b, h))),
     "torch.func inside": through(fz.gathered(lambda w, b, h: torch.func.vmap(lambda r: models.layer(w, b, r))(h))),
 }
@@ -182,6 +209,16 @@ LOSSES = {
 def test_functions(mesh, graphs, name):
     assert_as_eager(LOSSES[name], models.mlp(), models.regression(8), mesh)
     assert graphs()
+
+
+@pytest.mark.parametrize("decorate", [doubled, lambda f: f])
+def test_remat_inside_a_gathered_function(mesh, graphs, decorate):
+    assert_as_eager(through(fz.gathered(decorate(fz.remat(models.layer)))), models.mlp(), models.regression(8), mesh)
+
+
+@pytest.mark.parametrize("block", [Recomputed, CheckpointedBranch])
+def test_a_checkpoint_that_cannot_be_traced_recomputes_what_it_ran(mesh, graphs, block):
+    assert_as_eager(*module_loss(twice(block)()), models.regression(8), mesh)
 
 
 def test_a_function_that_closes_over_a_sharded_weight_stays_right(mesh, graphs):

@@ -193,3 +193,11 @@ def test_buffers_are_read_back_and_averaged(mesh, stage):
     new = fz.unshard(trainer.step(old, torch.arange(6.0))[0].params)
     assert (new["seen"].tolist(), new["calls"].item(), isinstance(new["seen"], nn.Buffer)) == ([5, 5], 2, True)
     assert_equal(fz.unshard(old.params), params)
+
+
+def test_a_frozen_predicate_is_asked_at_every_step(mesh):
+    frozen = {"b"}
+    trainer = fz.zero(lambda p, x: p["a"] + p["b"], fz.optim.sgd(1.0), mesh, frozen=lambda path, leaf: path in frozen)
+    state, _ = trainer.step(trainer.init({"a": torch.zeros(()), "b": torch.zeros(())}), torch.ones(3))
+    frozen.clear()
+    assert fz.unshard(trainer.step(state, torch.ones(3))[0].params) == {"a": -2, "b": -1}
