@@ -1,9 +1,11 @@
 """A launcher that lets survivors survive, as a scheduler does and torchrun does not. It forks, so it is quick."""
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import pickle
+import secrets
 import signal
 import socket
 import time
@@ -20,8 +22,11 @@ NO_ANSWER = "no answer"
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range from which the kernel assigns ports, where any socket could take it before rank 0 does."""
+    while True:
+        port = 20000 + secrets.randbelow(10000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def _main(program, environ, number, pipe):
@@ -52,7 +57,7 @@ def launch(program, ranks, *, environs=None, stuck=(), patience=60):
             pipes.append(ours)
         outcomes, deadline = [NO_ANSWER] * len(pipes), time.monotonic() + patience
         for number in sorted(set(range(len(pipes))) - set(stuck)):
-            assert wait([pipes[number]], deadline - time.monotonic()), f"process {number} hangs"
+            assert wait([pipes[number]], deadline - time.monotonic()), f"process {number} hangs, after {outcomes}"
             try:
                 outcomes[number] = pickle.loads(pipes[number].recv_bytes())
             except EOFError:
