@@ -50,7 +50,8 @@ class Rank:
 
     def _reset(self) -> None:
         self.agreement.reset()
-        self.mixed_precision = self.compiles = self.has_compiled = False
+        self.mixed_precision = self.has_compiled = False
+        self.compiler: Callable[[Any], Any] | None = None  # with `compile=True`
         self.collectives = 0  # explicit ones, so far in this call or microbatch
         self.coupled: set[str] = set()  # the axes over which they have moved data
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd
