@@ -9,6 +9,7 @@ LAYERS = [
     "version",
     "torch_private",
     "errors",
+    "tables",
     "tree",
     "rules",
     "kernels",
@@ -18,7 +19,9 @@ LAYERS = [
     "checkpoint",
     "training",
     "transforms",
+    "report",
     "interop",
+    "testing",
 ]
 
 

@@ -1,0 +1,1 @@
+"""Seeing what happens: memory plans, traces and pictures."""
