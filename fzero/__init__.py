@@ -1,6 +1,6 @@
 """ZeRO as pure functions over sharded pytrees: the unsharded result, or an error that says why."""
 
-from fzero import optim
+from fzero import optim, testing
 from fzero.checkpoint.load import export, load
 from fzero.checkpoint.save import save
 from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
@@ -8,6 +8,8 @@ from fzero.interop.module import functional
 from fzero.interop.pretrained import from_pretrained
 from fzero.interop.publish import save_pretrained
 from fzero.ranks.mesh import Mesh
+from fzero.report.plan import plan
+from fzero.report.trace import trace
 from fzero.spmd.collectives import (
     all_gather,
     all_to_all,
@@ -25,13 +27,19 @@ from fzero.spmd.placement import shard, unshard
 from fzero.spmd.shard_map import shard_map
 from fzero.spmd.sharded import Sharded
 from fzero.spmd.specs import P, partition
+from fzero.spmd.views import show
 from fzero.training.gathered import gathered
 from fzero.training.loss import Loss
 from fzero.training.precision import Precision
 from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
+from fzero.transforms.derivatives import hvp, jvp, value_and_grad
 from fzero.transforms.evaluate import evaluate
+from fzero.transforms.mapping import tree_map
+from fzero.transforms.noise import randn_like
+from fzero.transforms.norms import global_norm, vdot
+from fzero.transforms.per_example import per_example_grads
 from fzero.version import __version__ as __version__
 
 __all__ = [
@@ -59,20 +67,32 @@ __all__ = [
     "from_pretrained",
     "functional",
     "gathered",
+    "global_norm",
+    "hvp",
+    "jvp",
     "load",
     "local",
     "optim",
     "partition",
+    "per_example_grads",
+    "plan",
     "pmean",
     "ppermute",
     "psum",
     "pvary",
+    "randn_like",
     "reduce_scatter",
     "remat",
     "save",
     "save_pretrained",
     "shard",
     "shard_map",
+    "show",
+    "testing",
+    "trace",
+    "tree_map",
     "unshard",
+    "value_and_grad",
+    "vdot",
     "zero",
 ]

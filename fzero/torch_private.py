@@ -1,5 +1,6 @@
 """Every private torch API that fzero uses. Each has a test in tests/test_torch_private.py."""
 
+import contextlib
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 DispatchMode = TorchDispatchMode
+
+# Forward mode asks this of each tensor and its tangent. It reads no values.
+same_storage_size: Any = torch.ops.aten._has_same_storage_numel.default
 
 
 def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
@@ -77,6 +81,17 @@ def has_hooks(tensor: Tensor) -> bool:
 def in_transform() -> bool:
     """Whether a torch.func transform is running."""
     return torch._C._are_functorch_transforms_active()
+
+
+@contextlib.contextmanager
+def allowing_requires_grad() -> Iterator[None]:
+    """Let a function under a transform call `requires_grad_()`, as transformers does for checkpointing."""
+    before = torch._C._functorch.get_inplace_requires_grad_allowed()
+    torch._C._functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        yield
+    finally:
+        torch._C._functorch.set_inplace_requires_grad_allowed(before)
 
 
 def in_dual_level() -> bool:
@@ -141,6 +156,11 @@ def saved_tensors(node: Node) -> Iterator[Any]:
                 yield slot
 
 
+def is_stateless(node: Node) -> bool:
+    """Whether `node` is one of torch's own that saves no tensor, as the backward of a view or a cast is."""
+    return not isinstance(node, torch.autograd.function.FunctionCtx) and not _slot_names(type(node))
+
+
 @functools.cache
 def _slot_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
@@ -160,6 +180,14 @@ def set_buffer_table(module: nn.Module, table: dict[str, Any]) -> None:
     """Make `table` the dict that holds a module's own buffers, and that assigning to one writes to."""
     dict.update(table, module._buffers)
     vars(module)["_buffers"] = table
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """All the arguments of an operator in `__torch_dispatch__`, with their defaults."""
+    return {
+        argument.name: args[i] if i < len(args) else kwargs.get(argument.name, argument.default_value)
+        for i, argument in enumerate(operator._schema.arguments)
+    }
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,136 +1,38 @@
 """The centre of the suite: whatever the tree, loss, placement and options, fzero trains as plain PyTorch does."""
 
-import functools
 import math
 import tempfile
-from typing import NamedTuple
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fzero as fz
-from tests.support import optimizers, programs, reference, strategies, strict_backend
+from tests.support import programs, reference, strict_backend
+from tests.support.cases import (
+    BOUNDS,
+    OPTIMIZERS,
+    STEPS,
+    as_given,
+    cases,
+    frozen_of,
+    initial_values,
+    loss_fn_of,
+    make_batch,
+    params_of,
+    specs_of,
+)
 from tests.support.checks import assert_equal
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
 
-STEPS = 3
-# On any leaf, relative to the largest magnitude involved (and to 1). The coarsest dtype that trains sets it.
-BOUNDS = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-
-OPTIMIZERS = {
-    "sgd": (torch.optim.SGD, fz.optim.sgd, {"lr": 0.05}),
-    "momentum": (torch.optim.SGD, fz.optim.sgd, {"lr": 0.02, "momentum": 0.9, "weight_decay": 0.1}),
-    # With a smaller eps, Adam would turn the rounding of a zero gradient into a visible step.
-    "adamw": (torch.optim.AdamW, fz.optim.adamw, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
-    "lamb": (optimizers.Lamb, fz.optim.lamb, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
-}
-
-
-class Leaf(NamedTuple):
-    shape: tuple
-    dtype: torch.dtype
-    role: str  # "trains", or how it is frozen
-    spec: fz.P
-
-
-class Case(NamedTuple):
-    axes: dict
-    strict: bool
-    leaves: list
-    nest: object
-    layers: list
-    masked: bool
-    local: bool
-    rows: list
-    default_specs: bool
-    optimizer: str
-    declared: str  # how the optimizer is presented
-    resume: tuple | None  # another mesh and stage, for the last step
-    options: dict
-    seed: int
-
-
-@st.composite
-def cases(draw, dtypes):
-    axes = draw(strategies.mesh_shapes)
-    leaves = []
-    for _ in range(draw(st.integers(1, 6))):
-        shape = draw(st.one_of(st.tuples(st.integers(1, 7), st.integers(1, 4)), strategies.shapes))
-        role = draw(st.sampled_from([*["trains"] * 6, "parameter", "glob", "integer", "buffer"]))
-        dtype = torch.int64 if role == "integer" else draw(st.sampled_from(dtypes))
-        leaves.append(Leaf(shape, dtype, role, draw(strategies.specs(len(shape), axes))))
-    tied = draw(st.lists(st.integers(0, len(leaves) - 1), max_size=2))
-    nest = draw(strategies.nests(draw(st.permutations([*range(len(leaves)), *tied]))))
-    layer = st.builds(
-        programs.Layer,
-        st.sampled_from(["matmul", "slice", "flat"]),
-        st.lists(st.sampled_from([path for path, _ in programs.places(nest)]), min_size=1, max_size=3),
-        st.sampled_from(list(WRAPPERS)),
-        st.booleans(),
-    )
-    options = {
-        "stage": draw(st.sampled_from([3, 2, 1, 0, 3])),
-        "microbatches": draw(st.integers(1, 3)),
-        "clip_norm": draw(st.sampled_from([None, 0.05, 100.0])),
-        "donate": draw(st.booleans()),
-        "keep_gathered": draw(st.sampled_from([0, 100, math.inf])),
-    }
-    return Case(
-        axes=axes,
-        strict=not LAUNCHED and draw(st.booleans()),
-        leaves=leaves,
-        nest=nest,
-        layers=draw(st.lists(layer, min_size=1, max_size=5)),
-        masked=draw(st.booleans()),
-        local=draw(st.booleans()),
-        rows=draw(st.lists(st.sampled_from([7, 12, 5, 3, 2, 1, 13, 0]), min_size=STEPS, max_size=STEPS)),
-        default_specs=draw(st.booleans()),
-        optimizer=draw(st.sampled_from(list(OPTIMIZERS))),
-        declared=draw(st.sampled_from(["as it is", "as it is", "whole", "elementwise", "partitioned"])),
-        resume=None if LAUNCHED else draw(st.none() | st.tuples(strategies.mesh_shapes, st.integers(0, 3))),
-        options=options,
-        seed=draw(strategies.seeds),
-    )
-
-
-WRAPPERS = {
-    "gathered": fz.gathered,
-    "plain": lambda f: f,
-    "remat": fz.remat,
-    "remat outside": lambda f: fz.remat(fz.gathered(f)),
-    "remat inside": lambda f: fz.gathered(fz.remat(f)),
-    "reentrant": lambda f: lambda w, h: checkpoint(functools.partial(fz.gathered(f), w), h, use_reentrant=True),
-}
-
-
-def make_batch(case, rows, step):
-    generator = torch.Generator().manual_seed(case.seed + step)
-    return {
-        "x": torch.randn(rows, programs.WIDTH, generator=generator),
-        "y": torch.randn(rows, programs.WIDTH, generator=generator),
-        "mask": torch.randint(3, (rows,), generator=generator),
-        "route": torch.randint(3, (rows, len(case.layers)), generator=generator),
-    }
-
 
 def make_trainer(case, values):
     """The mesh, the trainer and its first state."""
-    layers, masked = case.layers, case.masked
-
-    def loss_fn(params, batch):
-        loss, weight = programs.loss_and_weight(layers, masked, lambda name, f: WRAPPERS[name](f), params, batch)
-        return fz.Loss(loss, weight) if masked else loss
-
-    marks = {"parameter": lambda x: nn.Parameter(x, requires_grad=False), "buffer": nn.Buffer}
-    params = [marks.get(leaf.role, torch.clone)(value) for leaf, value in zip(case.leaves, values, strict=True)]
-    last_paths = {index: ".".join(map(str, path)) or "*" for path, index in programs.places(case.nest)}
     _, recipe, hyperparameters = OPTIMIZERS[case.optimizer]
     optimizer = recipe(**hyperparameters)
     declarations = {
@@ -141,18 +43,14 @@ def make_trainer(case, values):
     }
     mesh = shared_mesh(case.strict, **case.axes)
     trainer = fz.zero(
-        loss_fn,
+        loss_fn_of(case),
         declarations[case.declared],
         mesh,
-        specs=None if case.default_specs else programs.build(case.nest, [leaf.spec for leaf in case.leaves]),
-        frozen=[path for index, path in last_paths.items() if case.leaves[index].role == "glob"],
+        specs=None if case.default_specs else specs_of(case),
+        frozen=frozen_of(case),
         **case.options,
     )
-    return mesh, trainer, trainer.init(programs.build(case.nest, params))
-
-
-def initial_values(case):
-    return [strategies.random_tensor(leaf.shape, leaf.dtype, case.seed + i) for i, leaf in enumerate(case.leaves)]
+    return mesh, trainer, trainer.init(params_of(case, values))
 
 
 def check_case(case, cast=lambda leaf, value: value, bound=None):
@@ -185,8 +83,7 @@ def check_case(case, cast=lambda leaf, value: value, bound=None):
             value.grad = grad
         norm = math.sqrt(sum(value.grad.double().square().sum() for value in trained))
 
-        if case.local:
-            batch = fz.local({k: x.tensor_split(mesh.process_count)[mesh.process_index] for k, x in batch.items()})
+        batch = as_given(case, batch, mesh)
         grads = fz.unshard(trainer.gradients(state, batch)[2])
         state, metrics = trainer.step(state, batch)
         assert_near(metrics.loss, loss.item(), loss.item())

@@ -188,3 +188,32 @@ def test_prefer_oldest_compilation():
     torch_private.prefer_oldest_compilation()
     which = torch.compile(lambda x: x.sum(), backend=backend)
     assert [which(torch.ones(length)) for length in (2, 3, 2)] == [1, 2, 1]
+
+
+def test_allowing_requires_grad():
+    def f(x):
+        return x.clone().requires_grad_() * 2
+
+    with torch_private.allowing_requires_grad():
+        assert torch.func.jvp(f, (torch.ones(()),), (torch.ones(()),)) == (2, 2)
+    with pytest.raises(RuntimeError, match="requires_grad_"):
+        torch.func.jvp(f, (torch.ones(()),), (torch.ones(()),))
+
+
+def test_is_stateless():
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    x = torch.ones(2, 2, requires_grad=True)
+    results = x.T, x.float(), x[1:], x.sin(), Custom.apply(x)
+    assert [torch_private.is_stateless(y.grad_fn) for y in results] == [True, True, True, False, False]
+
+
+def test_named_arguments():
+    named = torch_private.named_arguments(torch.ops.aten.slice.Tensor, ["x", 1], {"end": 5})
+    assert named == {"self": "x", "dim": 1, "start": None, "end": 5, "step": 1}
+
+
+def test_same_storage_size():
+    whole = torch.empty(6, device="meta")
+    assert [torch_private.same_storage_size(whole[:2], torch.empty(n)) for n in (6, 2)] == [True, False]

@@ -1,6 +1,7 @@
 """The mesh: ranks on named axes, either launched from outside or started here as local workers."""
 
 import atexit
+import contextlib
 import math
 import os
 import sys
@@ -14,13 +15,16 @@ from fzero.ranks import interrupts
 from fzero.ranks.grid import Grid
 from fzero.ranks.job import join_launch
 from fzero.ranks.launch import plan_workers, read_launch
+from fzero.ranks.notebook import note_mesh
 from fzero.ranks.rank import Rank, on_a_rank
 from fzero.ranks.sites import users_traceback
 from fzero.ranks.workers import Workers, usable_cores
+from fzero.tables import Table, colour_of
 
 T = TypeVar("T")
 
 _FOREVER = 1e9  # 31 years; much more overflows torch's clocks
+_RANKS_SHOWN = 16
 
 
 class Mesh:
@@ -41,6 +45,7 @@ class Mesh:
     """This process's number among those that run the program: 0 in a notebook."""
     process_count: int = 1
     """How many processes run the program: 1 in a notebook."""
+    _is_traced = False
 
     def __init__(self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int) -> None:
         if on_a_rank():
@@ -52,6 +57,7 @@ class Mesh:
         if (launch := read_launch(os.environ)) is None:
             self._grid, devices = plan_workers(sizes, device, torch.cuda.device_count(), usable_cores())
             self._ranks = Workers(self, self._grid, devices, timeout)
+            note_mesh(self)
             return
         self._grid = Grid.of(sizes or {"data": launch.world_size})
         self.process_index, self.process_count = launch.rank, launch.world_size
@@ -90,6 +96,14 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"{self._grid}{'' if self._ranks.closed_by is None else ' (closed)'}"
+
+    def _repr_html_(self) -> str:
+        grid, ranks = self._grid, range(min(self.size, _RANKS_SHOWN))
+        rows = [(*(str(grid.index(rank, [axis])) for axis in grid.names), self._ranks.places[rank]) for rank in ranks]
+        chips = [f'<span style="background:{colour_of(r)};color:white;padding:1px 8px">{r}</span>' for r in ranks]
+        title = f"{self!r}: {'local workers' if isinstance(self._ranks, Workers) else 'launched processes'}"
+        note = f"{self.size - len(ranks)} more ranks are not shown." * (self.size > len(ranks))
+        return Table(title, (*grid.names, "device"), rows, ">" * len(grid.names) + "<", note, chips).html()
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(f"{self!r} is made of processes: it cannot be copied, saved or sent to another mesh.")
@@ -134,6 +148,11 @@ def grid_of(mesh: Mesh) -> Grid:
     return mesh._grid
 
 
+def own_rank(mesh: Mesh) -> Rank | None:
+    """This process's rank, unless it controls local workers."""
+    return mesh._ranks if isinstance(mesh._ranks, Rank) else None
+
+
 def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[int], Any] | None = None) -> T:
     """Call `fn(rank, *args)` on every rank, and return this process's result, or the first worker's.
 
@@ -154,5 +173,6 @@ def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[
 
     with interrupts.held():
         if isinstance(ranks, Workers):
-            return ranks.call(name, fn, args, own_arguments)
+            with torch.profiler.record_function(f"fzero: {name}") if mesh._is_traced else contextlib.nullcontext():
+                return ranks.call(name, fn, args, own_arguments)
         return ranks.call(name, lambda: fn(ranks, *own_arguments(ranks.index), *args))

@@ -8,6 +8,7 @@ import torch
 
 from fzero.ranks.grid import Grid
 from fzero.ranks.shipping import Key
+from fzero.ranks.voices import Filter
 
 
 class Start(NamedTuple):
@@ -70,6 +71,7 @@ class Call(NamedTuple):
     name: str
     settings: Settings
     dropped: list[Key]  # of residents whose handles are gone
+    filters: list[Filter]  # of warnings
 
 
 MESH = "mesh"  # the reference that stands for the mesh itself in a pickle

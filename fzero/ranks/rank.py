@@ -40,6 +40,7 @@ class Rank:
         self.closed_by: str | None = None
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
+        self.profiler: Any = None  # while `fz.trace` runs one
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
         self._histories: OrderedDict[Any, History] = OrderedDict()
@@ -57,6 +58,7 @@ class Rank:
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
+        self.records_backward = False  # whether the step's own backward pass is to be differentiated
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
         self._keys = 0
 
@@ -68,6 +70,10 @@ class Rank:
         self.transport.watch.begin(name)
         try:
             use_device(self.device)
+            if (recorder := self.transport.recorder) is not None and name != "fz.trace":
+                recorder.begin(name)
+                self.cleanup.callback(recorder.begin, "")
+                self.cleanup.enter_context(torch.profiler.record_function(f"fzero: {name}"))
             # On CUDA, backward would otherwise run on another thread, which Ctrl-C does not reach.
             with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
                 return self._run(name, job)
@@ -101,6 +107,11 @@ class Rank:
             raise verdict from (error.__cause__ if type(error) is type(verdict) else error)
         self.transport.settle()
         return result
+
+    @property
+    def places(self) -> list[str]:
+        """Where each rank runs."""
+        return [f"{card.device} on {card.host}" for card in self.cards]
 
     def along(self, axes: Axes) -> int:
         return self.grid.index(self.index, axes)

@@ -35,6 +35,7 @@ class Requests:
         """`start` launches a request's collectives. `history` is that of the last step of this kind."""
         self._agreement, self._start, self._history = agreement, start, history
         self.recorded: History = {}
+        self.turned = 0  # the last microbatch in which any rank has turned to backward
         self._graph = 0  # a digest of the graph that is being differentiated, or last was
         self._mark: tuple[int, int] | None = None
         self._made: list[Request] = []
@@ -59,6 +60,7 @@ class Requests:
         self._graph = graph
         mine = Post(Request(TURN, (microbatch,)), order, self.pause(), level=level)
         posts = self._agreement.post(mine)
+        self.turned = microbatch
         self.resume(all((post.want, post.window) == (mine.want, mine.window) for post in posts))
 
     def pause(self) -> int:
@@ -78,7 +80,9 @@ class Requests:
             self._prefetch()
 
     def serve(self, request: Request) -> None:
-        if request.kind != TURN:
+        if request.kind == TURN:
+            self.turned = request.items[0]
+        else:
             self._wait(self._launch(request))
 
     def _advance(self) -> Pending[Any]:

@@ -9,7 +9,7 @@ Note [NCCL]. Gloo hides these rules, so tests/ranks/test_nccl_rules.py checks th
 import contextlib
 import ctypes
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fzero.ranks.events import HEADER, Recorder, Waiting
 from fzero.ranks.grid import Axes, Grid
 from fzero.ranks.watch import Watch
 
@@ -48,6 +49,7 @@ class Transport:
         self.grid, self.rank, self.device, self.watch = grid, rank, device, watch
         # Gloo's own gather and reduce-scatter are several times slower than pairwise exchanges.
         self.native = device.type == "cuda"
+        self.recorder: Recorder | None = None
         self._in_flight: dict[Any, None] = {}
         self._places: dict[Axes, tuple[Any, int, int]] = {}
         # The watch must time out first: it can name the rank, and NCCL's watchdog would kill the process.
@@ -70,28 +72,50 @@ class Transport:
         for axes in self._groups:
             self.read(self.all_reduce(torch.zeros(1, device=self.device), axes).wait())
 
+    def carrying(self, keys: Iterable[Any]) -> "Transport":
+        """Tell any trace which leaves the next collective has."""
+        if self.recorder is not None:
+            self.recorder.keys = keys
+        return self
+
+    def name_leaves(self, name_of: Callable[[Any], str]) -> None:
+        """Tell any trace which paths such keys stand for, in this call."""
+        if self.recorder is not None:
+            self.recorder.name_of = name_of
+
+    def name_operands(self, names: Iterable[str]) -> None:
+        """Tell any trace what all collectives have, until this is called with none."""
+        if self.recorder is not None:
+            self.recorder.operands = tuple(names)
+
+    def note_gathered(self, tensors: Iterable[Tensor]) -> None:
+        if self.recorder is not None:
+            for tensor in tensors:
+                self.recorder.hold(tensor)
+
     def all_gather(self, rows: Tensor, axes: Axes) -> Pending[Tensor]:
         """Fill the other ranks' rows of `rows`, in place. It has a row for each rank along `axes`."""
         group, me, count = self._place(axes)
         if count == 1 or rows.numel() == 0:
             return Pending(lambda: rows)
-        raw = rows.view(torch.uint8)
+        raw, waiting = rows.view(torch.uint8), self._note("all_gather", axes, rows.nbytes * (count - 1) / count)
         if self.native:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             works = [gather(raw.view(-1), raw[me], group=group, async_op=True)]
         else:
             works = [self._shift(raw[me], raw[(me - by) % count], by, axes) for by in range(1, count)]
-        return self._after(works, lambda: rows)
+        return self._after(works, waiting, lambda: rows)
 
     def reduce_scatter(self, rows: Tensor, axes: Axes) -> Pending[Tensor]:
         """The sum over ranks of this rank's row, in new memory."""
         group, me, count = self._place(axes)
         if count == 1 or rows.numel() == 0:
             return Pending(rows[me].clone)
+        waiting = self._note("reduce_scatter", axes, rows.nbytes * (count - 1) / count)
         if self.native:
             total = torch.empty_like(rows[me])
             reduce = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-            return self._after([reduce(total, rows.view(-1), group=group, async_op=True)], lambda: total)
+            return self._after([reduce(total, rows.view(-1), group=group, async_op=True)], waiting, lambda: total)
         parts = [torch.empty_like(rows[me]) for _ in range(1, count)]
         works = [self._shift(rows[(me + by) % count], part, by, axes) for by, part in enumerate(parts, 1)]
 
@@ -100,47 +124,52 @@ class Transport:
                 parts[0].add_(part)
             return parts[0]
 
-        return self._after(works, add_up)
+        return self._after(works, waiting, add_up)
 
     def all_reduce(self, tensor: Tensor, axes: Axes, operation: str = "sum") -> Pending[Tensor]:
         """Reduce a contiguous tensor in place."""
         group, _, count = self._place(axes)
         if count == 1 or tensor.numel() == 0:
             return Pending(lambda: tensor)
+        waiting = self._note("all_reduce", axes, 2 * tensor.nbytes * (count - 1) / count)  # around a ring
         work = dist.all_reduce(tensor, _OPERATIONS[operation], group=group, async_op=True)
-        return self._after([work], lambda: tensor)
+        return self._after([work], waiting, lambda: tensor)
 
     def broadcast(self, tensor: Tensor, axes: Axes, source: int) -> Pending[Tensor]:
         """Overwrite a contiguous tensor with that of the rank at `source` along `axes`."""
-        group, _, count = self._place(axes)
+        group, me, count = self._place(axes)
         if count == 1 or tensor.numel() == 0:
             return Pending(lambda: tensor)
+        waiting = self._note("broadcast", axes, tensor.nbytes * (count - 1) * (me == source))
         work = dist.broadcast(as_bytes(tensor), group=group, group_src=source, async_op=True)
-        return self._after([work], lambda: tensor)
+        return self._after([work], waiting, lambda: tensor)
 
     def all_to_all(self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], axes: Axes) -> Pending[Tensor]:
         """Send consecutive runs of `flat` to each rank along `axes`, and join the runs that arrive."""
-        group, _, count = self._place(axes)
+        group, me, count = self._place(axes)
         if count == 1:
             return Pending(flat.clone)
         arrived, width = flat.new_empty(sum(receiving)), flat.element_size()
         counts = [n * width for n in receiving], [n * width for n in sending]
+        waiting = self._note("all_to_all", axes, (sum(sending) - sending[me]) * width)
         work = dist.all_to_all_single(as_bytes(arrived), as_bytes(flat), *counts, group=group, async_op=True)
-        return self._after([work], lambda: arrived)
+        return self._after([work], waiting, lambda: arrived)
 
     def maximum_of_headers(self, header: list[int]) -> list[int]:
         tensor = torch.tensor(header, dtype=torch.int64, device="cpu")
-        for group in self._tiers:
-            self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group, async_op=True))
-        for group in reversed(self._tiers[:-1] if self._at_top else self._tiers):
-            self._wait(dist.broadcast(tensor, group=group, group_src=0, async_op=True))
+        with self._note(HEADER, self.grid.names, tensor.nbytes * len(self._tiers))():
+            for group in self._tiers:
+                self._wait(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group, async_op=True))
+            for group in reversed(self._tiers[:-1] if self._at_top else self._tiers):
+                self._wait(dist.broadcast(tensor, group=group, group_src=0, async_op=True))
         return tensor.tolist()
 
     def gather_messages(self, message: bytes, longest: int) -> list[bytes]:
         """Every rank's message, padded with zeros to the longest."""
         mine = torch.frombuffer(bytearray(message.ljust(longest, b"\0")), dtype=torch.uint8)
         everyone = [torch.empty_like(mine) for _ in range(self.grid.size())]
-        self._wait(dist.all_gather(everyone, mine, group=self._control, async_op=True))
+        with self._note(HEADER, self.grid.names, longest * (len(everyone) - 1))():
+            self._wait(dist.all_gather(everyone, mine, group=self._control, async_op=True))
         return [row.numpy().tobytes() for row in everyone]
 
     def read(self, tensor: Tensor) -> Any:
@@ -204,11 +233,15 @@ class Transport:
         sending[(me + by) % count] = receiving[(me - by) % count] = send.numel()
         return dist.all_to_all_single(receive, send, receiving, sending, group=group, async_op=True)
 
-    def _after(self, works: list[Any], result: Callable[[], T]) -> Pending[T]:
+    def _note(self, kind: str, axes: Axes, sent: float) -> Waiting:
+        return contextlib.nullcontext if self.recorder is None else self.recorder.launch(kind, axes, sent)
+
+    def _after(self, works: list[Any], waiting: Waiting, result: Callable[[], T]) -> Pending[T]:
         self._in_flight.update(dict.fromkeys(works))
 
         def finish() -> T:
-            self._finish(works)
+            with waiting():
+                self._finish(works)
             return result()
 
         return Pending(finish)

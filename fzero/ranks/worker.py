@@ -21,6 +21,7 @@ from fzero.ranks.job import join
 from fzero.ranks.mesh import mesh_of_worker
 from fzero.ranks.orders import MESH, Call, Start
 from fzero.ranks.rank import Rank
+from fzero.ranks.voices import Voice
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,7 +36,7 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
     try:
         start = parent.recv()
         try:
-            worker = Worker(_join(start, listener))
+            worker = Worker(_join(start, listener), Voice(lambda said: parent.send_bytes(shipping.dumps(said))))
         except Exception as error:
             failure = error if isinstance(error, Error) else MeshError(f"A worker could not start: {error!r}")
             parent.send_bytes(shipping.dumps(failure))
@@ -81,13 +82,14 @@ def _join(start: Start, listener: int | None) -> Rank:
 
 
 class Worker:
-    def __init__(self, rank: Rank) -> None:
-        self.rank = rank
+    def __init__(self, rank: Rank, voice: Voice) -> None:
+        self.rank, self._voice = rank, voice
         self._residents: dict[Any, Any] = {MESH: rank.mesh}
 
     def answer(self, call: Call, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
         interrupts.forget()
+        self._voice.begin(call.filters)
         for key in call.dropped:
             if key in self._residents:
                 self._residents.pop(key)._release()
@@ -110,8 +112,7 @@ class Worker:
             return shipping.dumps(error)
         finally:
             namespaces.end_call()
-            sys.stdout.flush()
-            sys.stderr.flush()
+            self._voice.end()
         self._residents.update(made)
         return reply if self.rank.reports else pickle.dumps(None)
 

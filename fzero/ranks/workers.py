@@ -22,6 +22,7 @@ from fzero.ranks import interrupts, shipping
 from fzero.ranks.forkserver import ForkServer, acquire_server
 from fzero.ranks.grid import Grid, name_ranks
 from fzero.ranks.orders import MESH, Call, Settings, Start
+from fzero.ranks.voices import Chorus, Printed, Warned, strict_filters
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 2.0  # how long after a death the other ranks have to say where they were
@@ -34,6 +35,7 @@ class Workers:
         self._mesh = weakref.ref(mesh)
         self.closed_by: str | None = None
         self.pids: list[int] = []
+        self.places = list(map(str, devices))
         self._channels: list[Connection] = []
         self._server = acquire_server()
         self._end = weakref.finalize(self, _end_all, self._server, self.pids, self._channels)
@@ -43,7 +45,7 @@ class Workers:
         self._lock = threading.Lock()
         with self._closing_on_failure():
             self._start(grid, devices, timeout)
-            if (failure := self._collect()) is not None:
+            if (failure := self._collect(Chorus(len(devices)))) is not None:
                 raise failure
 
     def _start(self, grid: Grid, devices: list[torch.device], timeout: float) -> None:
@@ -67,16 +69,18 @@ class Workers:
             raise UsageError("This mesh belongs to the parent process. Make a new one after a fork.")
         common = self._pickle(name, (fn, args))
         owns = [self._pickle(name, own(rank)) for rank in range(len(self._channels))]
-        with self._lock:
+        chorus = Chorus(len(self._channels))
+        with contextlib.ExitStack() as last, self._lock:
+            last.callback(chorus.finish)
             if self.closed_by is not None:
                 raise MeshError(self.closed_by)
             with self._closing_on_failure():
                 dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-                order = pickle.dumps(Call(name, Settings.current(), dropped))
+                order = pickle.dumps(Call(name, Settings.current(), dropped, strict_filters()))
                 for rank in range(len(self._channels)):
                     self._send(rank, [order, common, owns.pop(0)])
                 try:
-                    reply = self._collect()
+                    reply = self._collect(chorus)
                 except (MeshError, OSError):
                     if self.closed_by is not None:  # by another thread
                         raise MeshError(f"The mesh was closed during {name}: {self.closed_by}") from None
@@ -102,7 +106,7 @@ class Workers:
         except BlockingIOError:
             raise self._silent([rank]) from None
 
-    def _collect(self) -> Any:
+    def _collect(self, chorus: Chorus) -> Any:
         """Wait for all ranks, and return the first one's reply."""
         replies: dict[int, Any] = {}
         deaths: list[str] = []
@@ -113,9 +117,9 @@ class Workers:
                 for rank in awaited:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(self.pids[rank], signal.SIGINT)
+            chorus.print_overdue()
             ready = wait([self._channels[rank] for rank in awaited], _POLL_SECONDS)
             for rank in [rank for rank in awaited if self._channels[rank] in ready]:
-                awaited.remove(rank)
                 try:
                     data = self._channels[rank].recv_bytes()
                 except BlockingIOError:
@@ -123,7 +127,11 @@ class Workers:
                 except (EOFError, OSError):
                     deaths.append(self._death_of(rank))
                 else:
-                    replies[rank] = shipping.loads(data, self._resolve)
+                    if isinstance(reply := shipping.loads(data, self._resolve), Printed | Warned):
+                        chorus.hear(rank, reply)
+                        continue
+                    replies[rank] = reply
+                awaited.remove(rank)
                 # The ranks end a call together. On a broken mesh, one report is enough.
                 reported = isinstance(replies.get(rank), MeshError)
                 patience = 0 if reported else _REPORT_SECONDS if deaths else self._timeout

@@ -16,8 +16,11 @@ from fzero.ranks.agreement import digest
 from fzero.spmd.layout import Layout
 from fzero.tree import Flat, Tree
 
-# Operations that torch does not tag as pointwise, though no element depends on another, or on where it lies.
-_COPIES = {"alias", "clone", "copy", "detach", "fill", "lift_fresh", "masked_fill", "_to_copy", "where", "zero"}
+# Pointwise operations that torch does not tag as such, in some or all of their forms.
+_UNTAGGED = {
+    *("alias", "clone", "copy", "detach", "fill", "lift_fresh", "masked_fill", "_to_copy", "where", "zero"),
+    *("abs", "floor_divide", "gelu", "hardshrink", "hardswish", "hardtanh", "heaviside", "softshrink"),
+}
 _FILLS = {form.format(kind) for kind in ("empty", "full", "ones", "zeros") for form in ("{}", "new_{}", "{}_like")}
 _FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
 _TO_HOST = {"__array__", "__dlpack__", "data_ptr", "numpy", "tolist", "untyped_storage"}
@@ -51,6 +54,12 @@ def call_on_blocks(
     return result, digest(on_blocks.trace)
 
 
+def is_pointwise(func: Any) -> bool:
+    """Whether no element of the operator's result depends on another, or on where it lies."""
+    name = func.overloadpacket.__name__.removesuffix("_")
+    return torch.Tag.pointwise in func.tags or name in _UNTAGGED or name in _FILLS
+
+
 def _outline(block: Tensor, layout: Layout) -> Tensor:
     return block.new_empty(layout.shape, device="meta") if block.ndim else block.clone()
 
@@ -78,7 +87,7 @@ class _Operations(torch_private.DispatchMode):
         touches_blocks = any(x in self.layouts for x in tensors)
         if torch.Tag.nondeterministic_seeded in func.tags and (touches_blocks or not tensors):
             self._refuse(f"draws random numbers ({name})")
-        if touches_blocks and not (is_foreach or torch.Tag.pointwise in func.tags or name in _COPIES or name in _FILLS):
+        if touches_blocks and not (is_foreach or is_pointwise(func)):
             self._refuse(f"calls {name}, which is not elementwise")
         if name in _FILLS and self._on_meta and not tensors and args[0]:
             kwargs = (kwargs or {}) | {"device": torch.device("meta")}

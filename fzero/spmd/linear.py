@@ -82,6 +82,7 @@ class Collective:
             where=self.where,
             hint=_IN_A_LOSS if rank.phase else "",
         )
+        rank.transport.name_operands(leaf.name for leaf in self.leaves)
         if any(other is not everyone[0] for other in everyone):
             self._require_shapes(rank, title, everyone, free)
         return [[everyone[peer][1][i] for peer in rank.peers(self.axes)] for i in range(len(tensors))]
@@ -122,6 +123,7 @@ class _Apply(torch.autograd.Function):
         real = [(t if type(t) is Tensor else t.clone()).detach().resolve_conj().resolve_neg() for t in tensors]
         with torch_private.plain_operations():
             results = collective.run(rank, [tensor.to(rank.device) for tensor in real])
+            rank.transport.name_operands(())
             return tuple(result.to(t.device).detach() for result, t in zip(results, tensors, strict=True))
 
     @staticmethod

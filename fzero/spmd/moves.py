@@ -36,7 +36,10 @@ def gather(
         sources += [layouts[key].block_to_row(blocks[key]) for key in keys]
         buffers.append((keys, axes, lengths, rows))
     copies.copy(targets, sources)
-    arriving = [(keys, lengths, rank.transport.all_gather(rows, axes)) for keys, axes, lengths, rows in buffers]
+    arriving = [
+        (keys, lengths, rank.transport.carrying(keys).all_gather(rows, axes)) for keys, axes, lengths, rows in buffers
+    ]
+    rank.transport.note_gathered(rows for _, axes, _, rows in buffers if axes)
 
     def unpack() -> dict[K, Tensor]:
         arrived, packed = {}, dict[K, Tensor]()
@@ -47,7 +50,9 @@ def gather(
                 packed.update(zip(keys, pending.wait().split_with_sizes(lengths, dim=1), strict=True))
         apart = {key: part.new_empty(part.shape) for key, part in packed.items()}
         copies.copy(list(apart.values()), list(packed.values()))
-        return {key: layouts[key].rows_to_whole(rows) for key, rows in (arrived | apart).items()}
+        wholes = {key: layouts[key].rows_to_whole(rows) for key, rows in (arrived | apart).items()}
+        rank.transport.note_gathered(whole for key, whole in wholes.items() if layouts[key].axes)
+        return wholes
 
     return Pending(unpack)
 
@@ -66,7 +71,10 @@ def reduce_scatter(rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, L
             sources += parts
         buffers.append((keys, axes, lengths, rows))
     copies.copy(targets, sources)
-    arriving = [(keys, lengths, rank.transport.reduce_scatter(rows, axes)) for keys, axes, lengths, rows in buffers]
+    arriving = [
+        (keys, lengths, rank.transport.carrying(keys).reduce_scatter(rows, axes))
+        for keys, axes, lengths, rows in buffers
+    ]
 
     def unpack() -> dict[K, Tensor]:
         return {
@@ -83,14 +91,17 @@ def start_all_reduce(
 ) -> Pending[Mapping[K, Tensor]]:
     """Reduce contiguous tensors in place."""
     buffers, packed, parts = [], list[Tensor](), []
-    for keys in _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items()):
+    for keys in (parcels := _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items())):
         flats = [tensors[key].view(-1) for key in keys]
         buffers.append(flats[0] if len(keys) == 1 else flats[0].new_empty(sum(map(len, flats))))
         if len(keys) > 1:
             packed += buffers[-1].split_with_sizes([len(flat) for flat in flats])
             parts += flats
     copies.copy(packed, parts)
-    arriving = [rank.transport.all_reduce(buffer, axes, operation) for buffer in buffers]
+    arriving = [
+        rank.transport.carrying(keys).all_reduce(buffer, axes, operation)
+        for keys, buffer in zip(parcels, buffers, strict=True)
+    ]
 
     def unpack() -> Mapping[K, Tensor]:
         for pending in arriving:

@@ -67,6 +67,7 @@ def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> d
     flat = _named(leaves, names)
     require_usable(rank, flat, "The tree")
     rank.agreement.meet(f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0.")
+    rank.transport.name_leaves(names.__getitem__)
     return {position: rank.transport.to_host(whole) for position, whole in wholes_of(rank, leaves) if rank.reports}
 
 
@@ -143,10 +144,13 @@ def _place(
         "Build them from one seed on every process, or make each rank's values inside the function.",
     )
     blocks = {}
+    rank.transport.name_leaves(lambda position: targets[position].name)
     for position, tensor in plain.items():
         if position in unequal:
             with rank.agreement.committed():
-                tensor = rank.transport.broadcast(_on_device(rank, tensor), rank.grid.names, 0).wait()
+                tensor = (
+                    rank.transport.carrying([position]).broadcast(_on_device(rank, tensor), rank.grid.names, 0).wait()
+                )
         blocks[position] = block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor)
     with rank.agreement.committed():
         blocks |= {p: block_from(rank, whole, targets[p].layout) for p, whole in wholes_of(rank, moving)}

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fzero import torch_private
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
@@ -36,10 +37,12 @@ class AllGather(Collective):
                 arriving.append((rows, rank.transport.all_gather(rows.flatten(1), self.axes)))
             for _, pending in arriving:
                 pending.wait()
-        return [
+        wholes = [
             torch.cat([row[:n].movedim(0, leaf.dims[0]) for row, n in zip(rows, each, strict=True)], leaf.dims[0])
             for leaf, (rows, _), each in zip(self.leaves, arriving, lengths, strict=True)
         ]
+        rank.transport.note_gathered(wholes)
+        return wholes
 
     def transpose(self, rank: Rank, leaves: Sequence[Leaf]) -> list[Collective]:
         return [self.turned(ReduceScatter, leaves)]
@@ -188,8 +191,9 @@ class Ppermute(Collective):
 
 def _split(rank: Rank, axes: Axes) -> tuple[Axes, Axes]:
     """The axes along which everything varies, and the rest: see Note [Collectives in a loss_fn]."""
-    # Grad mode is on in the backward pass of a loss_fn's own torch.func.grad, and off in the step's.
-    varying = () if torch.is_grad_enabled() else rank.varying
+    # Grad mode is on in the backward pass of a loss_fn's own torch.func.grad, and off in the step's, but for hvp.
+    is_steps = not torch.is_grad_enabled() or (rank.records_backward and not torch_private.in_transform())
+    varying = rank.varying if is_steps else ()
     return tuple(a for a in axes if a in varying), tuple(a for a in axes if a not in varying)
 
 

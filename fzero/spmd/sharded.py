@@ -1,6 +1,7 @@
 """A tensor whose blocks live on the ranks of a mesh."""
 
 import enum
+import html
 import math
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from fzero.ranks.mesh import Mesh, run
 from fzero.ranks.rank import Rank
 from fzero.ranks.shipping import Key, Resident
 from fzero.spmd.layout import Layout
+from fzero.spmd.pictures import picture_of
 from fzero.spmd.specs import P
 from fzero.tree import Flat
 
@@ -61,6 +63,9 @@ class Sharded(Resident):
 
     def __repr__(self) -> str:
         return f"Sharded({describe(self)}, {self.spec})"
+
+    def _repr_html_(self) -> str:
+        return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
 
     def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
         return _make, (self._layout, self.dtype, self._mark, None)

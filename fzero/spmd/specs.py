@@ -1,6 +1,6 @@
 """Partition specs: which mesh axes split which dimension of a leaf."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -67,8 +67,12 @@ def axes_of(spec: P) -> Axes:
 
 def keeping(spec: P, axes: Collection[str]) -> P:
     """`spec` with all other axes left out."""
-    kept = P(*(tuple(axis for axis in dim if axis in axes) for dim in spec._dims))
-    return P(*kept._dims)
+    return spec_of([tuple(axis for axis in dim if axis in axes) for dim in spec._dims])
+
+
+def spec_of(dims: Sequence[Axes]) -> P:
+    """The shortest spec with these axes on each dimension."""
+    return P(*P(*dims)._dims)
 
 
 def is_array(leaf: Any) -> bool:

@@ -78,14 +78,15 @@ class Backward:
         try:
             for stranger in strangers:
                 stranger.grad = None
-            interruptible(
-                loss.value.backward, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype)
-            )
+            self._pull(loss.value, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype))
         finally:
             sweep.weights.collect, rank.varying = None, ()
             for stranger, grad in zip(strangers, saved, strict=True):
                 stranger.grad = grad
         sweep.gradients.flush()
+
+    def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
+        interruptible(loss.backward, cotangent)
 
     def _accumulated(self, position: int, leaf: Tensor) -> None:
         grad, leaf.grad = leaf.grad, None

@@ -43,7 +43,7 @@ class Buffers:
         counted = torch.full((), False, device=rank.device) if self._counted is None else self._counted
         sums = {p: _summand(new, self._initial[p], counted) for p, new in self._kept.items()}
         ranks = counted.long()
-        moves.all_reduce(rank, {**sums, -1: ranks}, batch_axes(rank.grid))
+        moves.all_reduce(rank, dict([*sums.items(), (None, ranks)]), batch_axes(rank.grid))
         return {
             position: block_from(rank, _mean(sums[position], old, ranks), self._weights.layouts[position])
             for position, old in self._initial.items()

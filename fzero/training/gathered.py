@@ -1,7 +1,7 @@
 """Gathering a function's weights together, and letting go of them until backward needs them again."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -55,7 +55,7 @@ def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
     positions = {placeholder.position for placeholder in found}
     with weights.pinned(positions) as wholes:
         # A transform's graph cannot be reached from here, so let it save placeholders.
-        if torch_private.in_transform() or torch_private.in_dual_level():
+        if torch_private.in_transform() or torch_private.in_dual_level() or weights.has_tangents:
             weights.shelf.keep_together(positions)
             return f(*args, **kwargs)
         lazy = list({id(placeholder): placeholder for placeholder in found}.values())
@@ -83,7 +83,8 @@ def _call_with_real(
     result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
     if changed := [x for x, was in zip(lazy, versions, strict=True) if torch_private.version(real[id(x)]) != was]:
         raise changed_in_place(", ".join(weights.name(x.position) for x in changed))
-    _unsave(_nodes_since(first_node, result), weights, wholes)
+    made = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
+    _unsave(nodes_since(first_node, made), weights, wholes)
     return result
 
 
@@ -112,9 +113,9 @@ class _Gather(torch.autograd.Function):
         return None, None, *(grad if position is None else None for position, grad in pairs)
 
 
-def _nodes_since(first_node: int, result: Any) -> Iterator[Node]:
-    waiting = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
-    seen = set()
+def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]:
+    """The part of the graph behind `roots` that was made from node number `first_node` on."""
+    waiting, seen = list(roots), set()
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen and torch_private.node_number(node) >= first_node:

@@ -89,7 +89,9 @@ def _owners(state: Flat) -> dict[Path, int | None]:
     }
 
 
-def state_specs(opt_state: Flat, expected: Expected, params: Flat, stage: Stage) -> dict[int, P]:
+def state_specs(
+    opt_state: Flat, expected: Expected, params: Flat, param_specs: Mapping[int, P], stage: Stage
+) -> dict[int, P]:
     """The spec of each array in an optimizer's state."""
 
     def is_free(path: Path) -> bool:
@@ -105,7 +107,7 @@ def state_specs(opt_state: Flat, expected: Expected, params: Flat, stage: Stage)
             specs[position] = default_spec(leaf.ndim, stage)
             continue
         owner = expected.owners[path]
-        shape, specs[position] = ((), P()) if owner is None else (params.leaves[owner].shape, params.leaves[owner].spec)
+        shape, specs[position] = ((), P()) if owner is None else (params.leaves[owner].shape, param_specs[owner])
         if leaf.shape != shape:
             problems.append(f"{opt_state.names[position]}: has shape {tuple(leaf.shape)}, not {tuple(shape)}")
     refuse(

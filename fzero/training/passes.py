@@ -4,7 +4,7 @@ The stage decides only when data moves. `Weights` gathers the compute copies, fo
 use. `Gradients` reduces each gradient to the rank that owns it as backward makes it, in every microbatch or the last.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
+from fzero.spmd.sharded import Sharded
 from fzero.training.backward import Backward
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
+from fzero.training.curvature import BackwardTwice
 from fzero.training.loss import checked_loss
 from fzero.training.precision import Precision
 from fzero.training.randomness import keeping_rng
@@ -48,17 +50,25 @@ class Passed(NamedTuple):
 
 
 def forward_and_backward(
-    rank: Rank, objective: Objective, params: Flat, step: int, loss_scale: float, share: Share, consts: tuple[Any, ...]
+    rank: Rank,
+    objective: Objective,
+    params: Flat,
+    step: int,
+    loss_scale: float,
+    share: Share,
+    consts: tuple[Any, ...],
+    vector: Mapping[int, Sharded] = {},
 ) -> Passed:
+    """With a `vector`, the Hessian's product with it takes the place of the gradient."""
     loss_fn, stage, trainable, seed, precision, tuning = objective
-    title = f"a stage {stage} step"
-    sweep = Sweep(rank, title, params, trees.flatten(consts), STAGES[stage], trainable, loss_fn, precision, tuning)
+    title, flats = "fz.hvp" if vector else f"a stage {stage} step", (params, trees.flatten(consts))
+    sweep = Sweep(rank, title, *flats, STAGES[stage], trainable, loss_fn, precision, tuning, vector)
     rows = sweep.open(
         share, f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
     )
     weights = sweep.weights
     buffers = Buffers(rank, weights, [position for position in weights.buffers if position < len(params.leaves)])
-    backward = Backward(rank, sweep, trainable)
+    backward = (BackwardTwice if vector else Backward)(rank, sweep, trainable)
 
     losses, outputs = [], []
     with keeping_rng(rank.device), torch.enable_grad():

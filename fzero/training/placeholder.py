@@ -55,6 +55,8 @@ class Placeholder(Guarded):
             return result
         if func in _VIEWS and isinstance(args[0], cls):
             return args[0]._viewed(func, args[1:], kwargs)
+        if func in _SIZE_QUERIES:
+            return func(*(x.within(x.source.outline(x.position)) if isinstance(x, cls) else x for x in args))
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
             if isinstance(written, Placeholder) and not written.source.writable:
                 raise changed_in_place(written.source.name(written.position))
@@ -94,7 +96,7 @@ class Placeholder(Guarded):
     def data_ptr(self) -> NoReturn:
         raise UsageError(
             f"{self.source.name(self.position)} is sharded here, so it has no memory for a custom kernel to read. "
-            "Wrap the function that takes it in fz.gathered."
+            "Wrap the function that takes it in fz.gathered or, under a transform, give it a .clone()."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -102,6 +104,7 @@ class Placeholder(Guarded):
 
 
 _aten = torch.ops.aten
+_SIZE_QUERIES = {_aten.is_same_size.default, torch_private.same_storage_size}
 # The views that keep the dtype, and need nothing but strides to describe them.
 _VIEWS = {
     *(_aten.alias.default, _aten.detach.default, _aten.view.default),

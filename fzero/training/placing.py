@@ -7,9 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from fzero import rules, torch_private
+from fzero import tree as trees
 from fzero.errors import refuse
 from fzero.ranks.grid import Grid
-from fzero.spmd.sharded import Mark, Sharded, mark_of
+from fzero.ranks.mesh import Mesh
+from fzero.spmd.placement import place
+from fzero.spmd.sharded import Mark, Sharded, describe, mark_of
 from fzero.spmd.specs import P, axes_by_dim, axes_of, is_array, keeping, specs_for
 from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
 from fzero.tree import Flat, Tree
@@ -94,3 +97,20 @@ def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
         problems,
         'Name your axis first and make the length a multiple of the ranks, or use two dimensions: P("model", "data").',
     )
+
+
+def place_like(params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str) -> list[Sharded]:
+    """The leaves of `tree`, such as gradients, that belong to the trainable `params`, placed as those are."""
+    given = trees.flatten(tree)
+    by_path, known = dict(zip(given.paths, given.leaves, strict=True)), set(params.paths)
+    problems = [f"{trees.dotted(path)}: unexpected" for path in by_path if path not in known]
+    for position in trainable:
+        leaf, shape = by_path.get(params.paths[position]), params.leaves[position].shape
+        if not isinstance(leaf, Tensor | Sharded):
+            problems.append(f"{params.names[position]}: missing")
+        elif leaf.shape != shape or not leaf.dtype.is_floating_point:
+            problems.append(f"{params.names[position]}: {describe(leaf)}, for {describe(params.leaves[position])}")
+    refuse(complaint, problems, "Give a floating-point leaf of the same shape for each trainable one.")
+    paths = [params.paths[position] for position in trainable]
+    specs = dict(enumerate(params.leaves[position].spec for position in trainable))
+    return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True)

@@ -1,7 +1,7 @@
 """Mixed precision: the masters stay in float32, and the copies that a step gathers are cast."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -85,8 +85,13 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def cast_positions(precision: Precision | None, flat: Flat, skip: int = 0) -> Collection[int]:
-    """The sharded leaves that are cast to the compute dtype. Rules see paths without their first `skip` keys."""
+def cast_positions(
+    precision: Precision | None, flat: Flat, skip: int = 0, among: Iterable[int] | None = None
+) -> Collection[int]:
+    """Which leaves are cast to the compute dtype, `among` the sharded ones by default.
+
+    Rules see paths without their first `skip` keys.
+    """
     if precision is None:
         return ()
     names = [trees.dotted(path[skip:]) for path in flat.paths]
@@ -96,10 +101,8 @@ def cast_positions(precision: Precision | None, flat: Flat, skip: int = 0) -> Co
     kept |= {
         p for p, name in enumerate(names) if norms and {name.removesuffix("weight"), name.removesuffix("bias")} & norms
     }
-    floats = {
-        p for p, leaf in distinct(flat).items() if leaf.dtype.is_floating_point and mark_of(leaf) is not Mark.BUFFER
-    }
-    return floats - kept
+    leaves = {position: flat.leaves[position] for position in (distinct(flat) if among is None else among)}
+    return {p for p, x in leaves.items() if x.dtype.is_floating_point and mark_of(x) is not Mark.BUFFER} - kept
 
 
 def scale_in_use(precision: Precision | None, saved: LossScale | None) -> LossScale | None:

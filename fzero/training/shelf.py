@@ -16,6 +16,8 @@ RUNS_KEPT = 4  # a loss may go through several lists at once, such as weights an
 class Shelf:
     """It holds the latest gather, which is often needed again at once, and up to `budget` bytes of earlier ones."""
 
+    pairs_tangents = False  # whether a leaf at p and its tangent at ~p come and go together
+
     def __init__(self, budget: float, sizes: Mapping[int, int]) -> None:
         """`sizes` has the bytes of each leaf that may be gathered, in the order in which they were written."""
         self._budget, self._sizes, self._held = budget, sizes, 0
@@ -49,11 +51,15 @@ class Shelf:
 
     def make_room(self, positions: Iterable[int]) -> set[int]:
         """Let go of what the budget has no room for, and return what to gather so as to have `positions`."""
+        if self.pairs_tangents:
+            positions = {max(position, ~position) for position in positions}
         wanted = {other for position in positions for other in self._together.get(position, [position])}
         for run in dict.fromkeys(self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._wholes):
             self._recent_runs.append(run)
             wanted.update(run)
         spared = wanted.union(*self._recent_runs)
+        for group in (wanted, spared) if self.pairs_tangents else ():
+            group.update([~position for position in group if ~position in self._sizes])
         excess = self._held - sum(self._sizes[p] for p in spared if p in self._wholes) - self._budget
         leaving = []
         for position in self._wholes:
@@ -65,7 +71,7 @@ class Shelf:
         for position in leaving:
             del self._wholes[position]
             self._held -= self._sizes[position]
-        return {position for position in wanted if position not in self._wholes}
+        return {position for position in wanted if position in self._sizes and position not in self._wholes}
 
     def put(self, position: int, whole: Tensor) -> None:
         self._wholes[position] = whole

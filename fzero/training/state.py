@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError
+from fzero.spmd.views import summary_of, table_of
 from fzero.training.precision import LossScale
 from fzero.tree import Tree
 
@@ -25,6 +26,15 @@ class State(NamedTuple):
         if unknown := fields.keys() - set(self._fields):
             raise UsageError(f"A state has no field {min(unknown)!r}. Its fields are {', '.join(self._fields)}.")
         return self._replace(**fields)
+
+    def __repr__(self) -> str:
+        scale = "" if self.loss_scale is None else f", loss_scale={self.loss_scale}"
+        params, opt_state = summary_of(self.params), summary_of(self.opt_state)
+        return f"State(step={self.step}, params=<{params}>, opt_state=<{opt_state}>{scale})"
+
+    def _repr_html_(self) -> str:
+        title = f"State at step {self.step}. Params: {summary_of(self.params)}"
+        return table_of(self.params, title, f"Optimizer state: {summary_of(self.opt_state)}.").html()
 
 
 class Metrics(NamedTuple):

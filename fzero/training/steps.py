@@ -14,7 +14,7 @@ from fzero.training.silence import Signs, signs_of
 from fzero.training.state import Metrics, State
 from fzero.training.totals import read_totals
 from fzero.training.update import Updater, rescaled
-from fzero.tree import Tree
+from fzero.tree import Flat, Tree
 
 
 def init(
@@ -52,12 +52,17 @@ def gradients(
 ) -> tuple[State, Metrics, Tree, Signs]:
     state, passed, metrics = _passes(rank, share, objective, state, consts)
     params = trees.flatten(state.params)
-    blocks = rescaled(passed.grads, passed.scale, params)
-    grads = {p: with_block(rank, params.leaves[p], private_copy(block)) for p, block in blocks.items()}
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    return state, metrics, params.rebuild(grads.get(first) for first in params.first_places), passed.signs
+    return state, metrics, gradient_tree(rank, params, passed), passed.signs
+
+
+def gradient_tree(rank: Rank, params: Flat, passed: Passed) -> Tree:
+    """Shaped like the parameters, with None for what does not train."""
+    blocks = rescaled(passed.grads, passed.scale, params)
+    grads = {p: with_block(rank, params.leaves[p], private_copy(block)) for p, block in blocks.items()}
+    return params.rebuild(map(grads.get, params.first_places))
 
 
 def apply_gradients(

@@ -1,21 +1,23 @@
 """One rank's run of a user's function over its pieces: what a training step and `evaluate` share."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
 
+from fzero import tree as trees
 from fzero.ranks.agreement import Request, digest
 from fzero.ranks.rank import Rank
 from fzero.ranks.requests import GATHER, REDUCE, Requests
 from fzero.ranks.transport import Pending
-from fzero.spmd.sharded import identity, require_usable
+from fzero.spmd.sharded import Sharded, identity, require_usable
 from fzero.training.batch import Piece, Share, global_rows
 from fzero.training.compiling import prepare_compiler
+from fzero.training.examples import ExampleGradients
 from fzero.training.gradients import Gradients
 from fzero.training.precision import Precision, at_least_fp32
-from fzero.training.randomness import seed_rng
+from fzero.training.randomness import seed_piece
 from fzero.training.stages import Stage, batch_axes
 from fzero.training.tuning import Tuning
 from fzero.training.weights import Weights
@@ -41,14 +43,19 @@ class Sweep:
         fn: Any,
         precision: Precision | None,
         tuning: Tuning,
+        tangents: Mapping[int, Sharded] = {},
     ) -> None:
         """`title` says what is being done with `fn`, and is the same from step to step."""
         require_usable(rank, params, "params")
         require_usable(rank, consts, "consts")
         self._rank, self._stage, self._trainable = rank, stage, trainable
         self._subject = f"{title} on {identity(params)} and consts {identity(consts)}"
-        self.weights = Weights(rank, params, consts, self._gather, precision, tuning.keep_gathered)
+        if tangents:
+            require_usable(rank, along := trees.flatten({params.names[p]: x for p, x in tangents.items()}), "tangents")
+            self._subject += f" along {identity(along)}"
+        self.weights = Weights(rank, params, consts, self._gather, precision, tuning.keep_gathered, tangents)
         rank.cleanup.callback(self._forget)
+        rank.transport.name_leaves(self.weights.name)
         leaves, cast = self.weights.leaves, self.weights.cast
         self._is_coarse = any(self.weights.dtypes[position].itemsize < 4 for position in trainable)
         rank.mixed_precision = precision is not None
@@ -68,6 +75,14 @@ class Sweep:
         self._requests = Requests(rank.agreement, self._start, rank.recall(self._program))
         self._microbatch, self._phase, self.is_last = 0, _FORWARD, True
 
+    def keep_examples_apart(self, share: Share) -> None:
+        """Before `open`: gradients then have a row for each example, and are exchanged instead of summed."""
+        rank, requests = self._rank, self._requests
+        everyone = rank.agreement.meet(self._subject, [piece.rows for piece in share.pieces])
+        pieces = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
+        layouts, dtypes = self.weights.layouts, self.gradients.dtypes
+        self.gradients = ExampleGradients(rank, layouts, dtypes, self._reduce, pieces, lambda: requests.turned)
+
     def open(self, share: Share, detail: str) -> int:
         """Meet the other ranks, and return the rows of the global batch."""
         agreement = self._rank.agreement
@@ -85,7 +100,7 @@ class Sweep:
                 self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
                 self.is_last = self._microbatch == len(share.pieces) - 1
                 rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
-                seed_rng(rank.device, digest((seed, rank.along(batch_axes(rank.grid)), self._microbatch)))
+                seed_piece(rank.device, seed, rank.along(batch_axes(rank.grid)), self._microbatch)
                 yield piece
 
     def unit(self, rows: int) -> float:

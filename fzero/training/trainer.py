@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
@@ -12,7 +10,7 @@ from fzero.optim.transform import Transform, require_transform
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.spmd.local import without_local
 from fzero.spmd.placement import place
-from fzero.spmd.sharded import Sharded, describe, distinct
+from fzero.spmd.sharded import Sharded, distinct
 from fzero.training import placing, steps
 from fzero.training.batch import cutter
 from fzero.training.opt_state import Expected, expected_state, state_specs
@@ -21,7 +19,7 @@ from fzero.training.precision import Precision, precision_from
 from fzero.training.silence import Silence
 from fzero.training.stages import STAGES, STATE_AXIS
 from fzero.training.state import Metrics, State
-from fzero.training.tuning import tuning_from
+from fzero.training.tuning import Tuning, tuning_from
 from fzero.training.update import Updater
 from fzero.tree import Flat, Tree
 
@@ -73,22 +71,40 @@ def zero(
     require_transform("optimizer", optimizer)
     if STATE_AXIS not in grid_of(mesh).names:
         raise UsageError(f"fz.zero shards over an axis named 'data', which {mesh} lacks. Use fz.Mesh(data=...).")
+    precision, tuning, clip_norm = checked_options(
+        stage, microbatches, clip_norm, precision, offload, compile, donate, seed, keep_gathered
+    )
+    return Trainer(
+        mesh,
+        Objective(loss_fn, int(stage), [], int(seed), precision, tuning),
+        Updater(optimizer, int(stage), clip_norm, donate, seed),
+        specs,
+        int(microbatches),
+        rules.rule_from("frozen", frozen),
+    )
+
+
+def checked_options(
+    stage: Any,
+    microbatches: Any,
+    clip_norm: Any,
+    precision: Any,
+    offload: Any,
+    compile: Any,
+    donate: Any,
+    seed: Any,
+    keep_gathered: Any,
+) -> tuple[Precision | None, Tuning, float | None]:
+    require_int("microbatches", microbatches, 1)
+    require_int("seed", seed)
     if require_int("stage", stage) not in range(len(STAGES)):
         raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
     if not isinstance(donate, bool):
         raise UsageError(f"donate must be True or False, not {donate!r}.")
     if offload is not None:
         raise UsageError(f"This version of fzero does not have offload={offload!r}. Leave it out.")
-    tuning = tuning_from(keep_gathered, compile)
     clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
-    return Trainer(
-        mesh,
-        Objective(loss_fn, int(stage), [], require_int("seed", seed), precision_from(precision), tuning),
-        Updater(optimizer, int(stage), clip_norm, donate, seed),
-        specs,
-        require_int("microbatches", microbatches, 1),
-        rules.rule_from("frozen", frozen),
-    )
+    return precision_from(precision), tuning_from(keep_gathered, compile), clip_norm
 
 
 class Trainer:
@@ -103,6 +119,10 @@ class Trainer:
         self._silence = Silence()
         self._probed: tuple[Any, Expected] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
+
+    def __repr__(self) -> str:
+        name = getattr(self._objective.loss_fn, "__name__", "a loss")
+        return f"Trainer({name}, stage={self._objective.stage}, {self._mesh!r})"
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
@@ -146,10 +166,8 @@ class Trainer:
         """The second half of a step: clip `grads`, which may be plain or sharded, and update."""
         name = "trainer.apply_gradients"
         state, objective = self._prepare(state, name)
-        params = trees.flatten(state.params)
-        wanted = _gradients_of(params, objective.trainable, trees.flatten(grads))
-        specs = dict(enumerate(params.leaves[position].spec for position in objective.trainable))
-        placed = place(wanted, specs, self._mesh, name, must_match=True)
+        params, complaint = trees.flatten(state.params), "grads do not match state.params"
+        placed = placing.place_like(params, objective.trainable, grads, self._mesh, name, complaint)
         arguments = self._updater, state, placed, objective.trainable
         state, metrics, signs = run(self._mesh, name, steps.apply_gradients, *arguments)
         self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
@@ -165,7 +183,8 @@ class Trainer:
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
-        specs = state_specs(opt_state, self._expected(given, trainable), trees.flatten(params), self._stage)
+        placed = {position: leaf.spec for position, leaf in distinct(trees.flatten(params)).items()}
+        specs = state_specs(opt_state, self._expected(given, trainable), given, placed, self._stage)
         refuse(
             "With precision=, the master weights must be float32, but these are not",
             [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
@@ -201,17 +220,3 @@ def prepare_consts(consts: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:
     flat = trees.flatten(consts)
     placing.require_gatherable(flat, {p: leaf.spec for p, leaf in distinct(flat).items()}, grid_of(mesh))
     return consts
-
-
-def _gradients_of(params: Flat, trainable: list[int], grads: Flat) -> Flat:
-    """The gradients of the trainable leaves, in their order, as a tree of its own."""
-    by_path, known = dict(zip(grads.paths, grads.leaves, strict=True)), set(params.paths)
-    problems = [f"{trees.dotted(path)}: unexpected" for path in by_path if path not in known]
-    for position in trainable:
-        grad, shape = by_path.get(params.paths[position]), params.leaves[position].shape
-        if not isinstance(grad, Tensor | Sharded):
-            problems.append(f"{params.names[position]}: missing")
-        elif grad.shape != shape or not grad.dtype.is_floating_point:
-            problems.append(f"{params.names[position]}: {describe(grad)}, for {describe(params.leaves[position])}")
-    refuse("grads do not match state.params", problems, "Give a gradient of the same shape for each trainable leaf.")
-    return trees.listed([params.paths[p] for p in trainable], [by_path[params.paths[p]] for p in trainable])

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
-from fzero.spmd.sharded import Mark, block_of, distinct, layout_of_leaf, mark_of, private_copy
+from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, layout_of_leaf, mark_of, private_copy
 from fzero.spmd.specs import axes_of
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
@@ -29,7 +29,7 @@ Wholes = dict[int, Tensor]
 
 
 class Weights:
-    """Leaves are known by position: those of `params`, and then those of `consts`."""
+    """Leaves are known by position: those of `params`, and then those of `consts`. Leaf p's tangent is at ~p."""
 
     writable = False
     # Takes the gradients of one `gathered` call, during the step's own backward pass.
@@ -43,17 +43,21 @@ class Weights:
         ask: Callable[[tuple[int, ...]], Wholes],
         precision: Precision | None,
         budget: float,
+        tangents: Mapping[int, Sharded],
     ) -> None:
         """`ask` gathers leaves once the ranks agree to. Up to `budget` bytes of them are kept after use."""
         self._rank, self._params, self._consts = rank, params, consts
         self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
         self._offset = len(params.leaves)
         self.leaves = distinct(params) | {self._offset + p: leaf for p, leaf in distinct(consts).items()}
+        self.leaves |= {~p: tangent for p, tangent in tangents.items()}
+        self.has_tangents = bool(tangents)
         axes = batch_axes(rank.grid)
         self.layouts = {p: layout_of_leaf(leaf).within(axes, rank.index) for p, leaf in self.leaves.items()}
-        self.buffers = [p for p, leaf in self.leaves.items() if mark_of(leaf) is Mark.BUFFER]
+        self.buffers = [p for p, leaf in self.leaves.items() if p >= 0 and mark_of(leaf) is Mark.BUFFER]
         written = [*trees.written_order(params), *(self._offset + p for p in trees.written_order(consts))]
         self.places = {position: place for place, position in enumerate(written)}
+        self.places |= {~p: self.places[p] for p in tangents}
         self.cast = {
             *cast_positions(precision, params),
             *(self._offset + p for p in cast_positions(precision, consts, 1)),
@@ -61,6 +65,7 @@ class Weights:
         self.dtypes = {
             p: precision.compute if precision and p in self.cast else x.dtype for p, x in self.leaves.items()
         }
+        self.dtypes |= {~p: self.dtypes[p] for p in tangents}
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
@@ -143,6 +148,8 @@ class Weights:
         return _outline(self.layouts[position].shape, self.dtypes[position])
 
     def name(self, position: int) -> str:
+        if position < 0:
+            return f"the tangent of {self.name(~position)}"
         if position < self._offset:
             return self._params.names[position]
         return f"consts.{self._consts.names[position - self._offset]}"

@@ -10,12 +10,8 @@ import torch
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_callable, require_int
-from fzero.ranks.mesh import grid_of, run
+from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
-from fzero.spmd.placement import mesh_of, place
-from fzero.spmd.sharded import Sharded
-from fzero.spmd.specs import P, is_array
-from fzero.training import placing
 from fzero.training.batch import Share, cutter
 from fzero.training.buffers import Buffers
 from fzero.training.precision import Precision, precision_from
@@ -25,6 +21,7 @@ from fzero.training.stages import STAGES
 from fzero.training.sweep import Sweep
 from fzero.training.trainer import prepare_consts
 from fzero.training.tuning import Tuning, tuning_from
+from fzero.transforms.arguments import on_their_mesh
 from fzero.tree import Tree
 
 
@@ -60,11 +57,8 @@ def evaluate(
 
     @functools.wraps(fn, updated=())
     def evaluated(params: Tree, batch: Tree, *consts: Any) -> Tree:
-        flat = trees.flatten(params)
-        mesh = mesh_of(flat, "The params given to fz.evaluate")
-        specs = {p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)}
-        placing.require_gatherable(flat, specs, grid_of(mesh))
-        arguments = fn, place(flat, specs, mesh, "fz.evaluate"), prepare_consts(consts, mesh), *options
+        mesh, placed = on_their_mesh(params, "fz.evaluate")
+        arguments = fn, placed, prepare_consts(consts, mesh), *options
         return run(mesh, "fz.evaluate", _evaluate, *arguments, own=cutter(batch, mesh, microbatches))
 
     return evaluated

@@ -116,3 +116,37 @@ def test_a4_random_states_are_never_shared(mesh):
         trainer = fz.zero(lambda w, x: (w * torch.rand(3)).sum(), fz.optim.sgd(), fresh)
         trainer.step(trainer.init(torch.ones(3)), torch.ones(4))
     assert_equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("first_rows", [0, 1, 5])
+def test_per_example_grads_of_local_batches(mesh, first_rows):
+    sizes = [first_rows, *range(2, LAUNCHED + 1)]
+    params, batch = models.mlp(), models.regression(sum(sizes))
+    own = fz.local({name: column.split(sizes)[mesh.process_index] for name, column in batch.items()})
+    expected = torch.func.vmap(torch.func.grad(models.mse), (None, 0))(params, batch)
+    for loss_fn in (models.mse, lambda p, b: b["x"].sum().item() and models.mse(p, b)):
+        grads = fz.per_example_grads(loss_fn, microbatches=2)(fz.shard(params, fz.P("data"), mesh), own)
+        assert_close(fz.unshard(grads), expected)
+
+
+def test_a_trace_is_whole_on_every_process_and_shows_in_its_profiler(mesh):
+    params = fz.shard({"w": torch.ones(LAUNCHED)}, fz.P("data"), mesh)
+    with torch.profiler.profile() as profiler, fz.trace(mesh) as trace:
+        fz.unshard(params)
+    assert [event.rank for event in trace.events] == list(range(LAUNCHED))
+    assert {"fzero: fz.unshard", "fzero.all_gather w"} <= {event.name for event in profiler.events()}
+    with pytest.raises(KeyError), fz.trace(mesh):
+        raise KeyError
+    with fz.trace(mesh) as trace:
+        assert "launched processes" in mesh._repr_html_()
+    assert trace.events == []
+
+
+def test_processes_must_give_tree_arithmetic_the_same_values(mesh):
+    params = fz.shard({"w": torch.ones(LAUNCHED)}, fz.P("data"), mesh)
+    with pytest.raises(fz.MismatchError, match="same seed"):
+        fz.randn_like(params, mesh.process_index)
+    with pytest.raises(fz.MismatchError, match="the same on every rank"):
+        fz.tree_map(lambda w: w * mesh.process_index, params)
+    with pytest.raises(fz.UsageError, match="without a launcher"):
+        fz.testing.assert_equivalent(models.mse, models.mlp(), models.regression())

@@ -1,47 +1,37 @@
 """Small models, described by data, for the equivalence property. This file must not import fzero."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 WIDTH = 3
 
 
-class Pair(NamedTuple):
-    left: Any
-    right: Any
-
-
-@dataclasses.dataclass
-class Record:
-    weight: Any
-    extra: Any
+def _children(node):
+    if dataclasses.is_dataclass(node) or hasattr(node, "_fields"):
+        return node._asdict() if isinstance(node, tuple) else vars(node)
+    return node if isinstance(node, dict) else dict(enumerate(node))
 
 
 def build(nest, leaves):
-    """A pytree from a nest: a leaf's index, or (kind, children). An index that repeats is a tie."""
+    """From a nest, which is a pytree of indices, that of the leaves. An index that repeats is a tie."""
     if isinstance(nest, int):
         return leaves[nest]
-    kind, children = nest
-    built = [build(child, leaves) for child in children]
-    if kind == "dict":
-        return dict(zip("zay", built, strict=False))  # not in sorted order
-    return kind(*built) if kind in (Pair, Record) else kind(built)
+    built = {key: build(child, leaves) for key, child in _children(nest).items()}
+    return type(nest)(built.values()) if type(nest) in (list, tuple) else type(nest)(**built)
 
 
 def places(nest, path=()):
     """Each (path, index) of a nest."""
     if isinstance(nest, int):
         return [(path, nest)]
-    kind, children = nest
-    keys = {"dict": "zay", Pair: Pair._fields, Record: ("weight", "extra")}.get(kind, range(len(children)))
-    return [place for key, child in zip(keys, children, strict=False) for place in places(child, (*path, key))]
+    return [place for key, child in _children(nest).items() for place in places(child, (*path, key))]
 
 
 def at(tree, path):
     for key in path:
-        tree = getattr(tree, key) if isinstance(tree, Pair | Record) else tree[key]
+        tree = _children(tree)[key]
     return tree
 
 
@@ -71,7 +61,7 @@ class Layer(NamedTuple):
 
 def loss_and_weight(layers, masked, wrap, params, batch):
     """`wrap(name, f)` may add gathering or recomputation, and must not change the result."""
-    h = batch["x"].clone().requires_grad_()  # a reentrant checkpoint needs an input with a gradient
+    h = batch["x"]
     for number, (kind, paths, wrapper, routed) in enumerate(layers):
         for _ in range(batch["route"][0, number] if routed else 1):
             h = wrap(wrapper, lambda weights, h, kind=kind: layer(kind, weights, h))([at(params, p) for p in paths], h)

@@ -3,66 +3,20 @@
 The strict backend is used because Gloo's own threads let go of a buffer at no fixed moment.
 """
 
-import gc
-import weakref
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.ranks.mesh import run
-from fzero.spmd import moves
 from fzero.spmd.sharded import block_of
 from tests.support import models
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
+from tests.support.storages import peaks_of
 
 WIDTH = 256  # so that each matrix's gradient travels alone
 MATRIX = WIDTH * WIDTH * 8
-
-
-def watch(rank):
-    """From now on, track the storages that gathers fill, and those that `note` is shown."""
-    live, peaks = weakref.WeakKeyDictionary(), {}
-
-    def note(kind, tensor):
-        live[tensor.untyped_storage()] = kind
-        peaks[kind] = max(peaks.get(kind, 0), sum(s.nbytes() for s, k in live.items() if k == kind))
-
-    def gather(*arguments, real=moves.gather):
-        def finish(pending):
-            wholes = pending.wait()
-            for whole in wholes.values():
-                note("gathered", whole)
-            return wholes
-
-        pending = real(*arguments)
-        return type(pending)(lambda: finish(pending))
-
-    def all_gather(rows, axes, real=rank.transport.all_gather):
-        note("gathered", rows)  # a prefetched buffer counts from its launch
-        return real(rows, axes)
-
-    def stop():
-        moves.gather = gather.__kwdefaults__["real"]
-        del rank.transport.all_gather
-        return peaks, len(live)
-
-    moves.gather, rank.transport.all_gather, rank.note, rank.stop_watching = gather, all_gather, note, stop
-    gc.disable()  # memory that waits for the collector is memory held
-
-
-def peaks_of(call, mesh):
-    """The most bytes of each kind on any rank, in a first call and in one that prefetches."""
-    run(mesh, "a test", watch)
-    try:
-        call(), call()
-    finally:
-        reports = each_rank(mesh, lambda rank: (rank.stop_watching(), gc.enable())[0])
-    assert [alive for _, alive in reports] == [0] * mesh.size
-    return {kind: max(peaks[kind] for peaks, _ in reports) for kind in reports[0][0]}
 
 
 def step_peaks(loss_fn, params, batch, **options):

@@ -1,0 +1,172 @@
+"""What a rank will hold and send, from shapes alone."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from fzero import rules
+from fzero import tree as trees
+from fzero.errors import UsageError, require_int
+from fzero.optim.transform import Transform, require_transform
+from fzero.ranks.grid import Grid
+from fzero.ranks.mesh import Mesh
+from fzero.spmd.layout import layout_of
+from fzero.spmd.specs import P, axes_of
+from fzero.tables import Shown, Table, in_units
+from fzero.training import placing
+from fzero.training.opt_state import expected_state, state_specs
+from fzero.training.precision import Precision, at_least_fp32, cast_positions
+from fzero.training.stages import STAGES, STATE_AXIS, batch_axes
+from fzero.training.trainer import checked_options
+from fzero.tree import Flat, Path, Tree
+
+_KINDS = (
+    "master weights",
+    "frozen leaves and buffers",
+    "optimizer state",
+    "compute copies",
+    "gradients",
+    "second state",
+)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Shown):
+    """Made by `plan`. The bytes are those of the rank that holds the most. It prints as a table."""
+
+    bytes_by_kind: dict[str, int]
+    largest_unit: str
+    """The path of the largest block that is gathered at once at stage 3."""
+    largest_unit_bytes: int
+    bytes_sent: int
+    """In one step, at most."""
+    _title: str
+
+    @property
+    def state_bytes(self) -> int:
+        """The sum of `bytes_by_kind`. Activations and the units in flight come on top."""
+        return sum(self.bytes_by_kind.values())
+
+    def _table(self) -> Table:
+        rows = [(f"  {kind}", size) for kind, size in self.bytes_by_kind.items() if size]
+        rows = [("state", self.state_bytes), *rows, (f"largest unit, {self.largest_unit}", self.largest_unit_bytes)]
+        return Table(
+            self._title,
+            ("", "a rank"),
+            [(label, in_units(size)) for label, size in [*rows, ("sent in a step", self.bytes_sent)]],
+            "<>",
+            "Activations are not counted, and nor are the few units whose weights or gradients are in flight.",
+        )
+
+
+def plan(
+    params: Tree,
+    optimizer: Transform,
+    *,
+    ranks: int | Mapping[str, int] | Mesh,
+    stage: int = 3,
+    specs: Tree = None,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    frozen: rules.Selector = None,
+    precision: str | Precision | None = None,
+    offload: None = None,
+    compile: bool = False,
+    donate: bool = False,
+    seed: int = 0,
+    keep_gathered: float = 0,
+) -> Plan:
+    """Will it fit? The bytes that a rank of `zero` holds and sends with these options. Activations are not counted.
+
+    `params` may be meta tensors, and no mesh is needed: `ranks` is a number, the sizes of a mesh's axes, or a mesh.
+
+    >>> params = {"w": torch.empty(7_500_000_000, device="meta")}
+    >>> options = {"ranks": 64, "precision": fz.Precision("bf16", grads="bf16"), "donate": True}
+    >>> plans = [fz.plan(params, fz.optim.adamw(), stage=stage, **options) for stage in range(4)]
+    >>> [round(each.state_bytes / 1e9, 1) for each in plans]
+    [120.0, 31.4, 16.6, 1.9]
+    """
+    require_transform("optimizer", optimizer)
+    precision, tuning, _ = checked_options(
+        stage, microbatches, clip_norm, precision, offload, compile, donate, seed, keep_gathered
+    )
+    grid, flat, placement = _grid_of(ranks), trees.flatten(params), STAGES[stage]
+    chosen = {
+        p: spec for p, spec in placing.param_specs(flat, specs, placement, grid).items() if flat.first_places[p] == p
+    }
+    if not chosen:
+        raise UsageError("fz.plan found no tensor in params. For a module, use the params from fz.functional(module).")
+    trainable = placing.trainable_positions(flat, rules.rule_from("frozen", frozen))
+    if precision is not None:
+        rules.require_matches("keep_fp32", precision.keep_fp32, flat.names)
+    trains, cast, axes = set(trainable), cast_positions(precision, flat, among=chosen), batch_axes(grid)
+    stored = {
+        p: at_least_fp32(flat.leaves[p].dtype) if precision and p in trains else flat.leaves[p].dtype for p in chosen
+    }
+
+    held, units, gathers, reductions, on_use = dict.fromkeys(_KINDS, 0), Counter[Path](), 0, 0.0, 0
+    for position, spec in chosen.items():
+        layout = layout_of(flat.leaves[position].shape, spec, grid).within(axes, 0)
+        block, whole, master = layout.row_length, math.prod(layout.shape), stored[position]
+        compute = precision.compute if precision and position in cast else master
+        held["master weights" if position in trains else "frozen leaves and buffers"] += block * master.itemsize
+        if placement.shards_params and STATE_AXIS in axes_of(spec):
+            # The ZeRO paper's 16-bit block. A step makes it for each gather, and does not keep it.
+            held["compute copies"] += block * compute.itemsize * (compute != master)
+            on_use += whole * compute.itemsize * bool(layout.axes or compute != master)
+        elif layout.axes or compute != master:
+            held["compute copies"] += whole * compute.itemsize
+        units[_unit_of(flat.paths[position])] += whole * compute.itemsize
+        gathers += (layout.ranks - 1) * block * compute.itemsize
+        if position in trains:
+            width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
+            held["gradients"] += (block if placement.shards_gradients else whole) * width
+            copies, times = grid.size(axes) // layout.ranks, microbatches if placement.shards_gradients else 1
+            reductions += ((layout.ranks - 1) * times + 2 * (copies - 1) / copies) * block * width
+    held["compute copies"] += int(min(tuning.keep_gathered, on_use))
+    held["optimizer state"] = _optimizer_bytes(optimizer, flat, trainable, stored, chosen, stage, grid)
+    held["second state"] = 0 if donate else held["master weights"] + held["optimizer state"]
+
+    passes = 2 * microbatches if tuning.keep_gathered < on_use else 1
+    (unit, size), count = units.most_common(1)[0], sum(flat.leaves[position].numel() for position in chosen)
+    title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
+    return Plan(held, trees.dotted(unit), size, round(gathers * passes + reductions), title)
+
+
+def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
+    sizes = ranks if isinstance(ranks, Mapping) else ranks.shape if isinstance(ranks, Mesh) else {STATE_AXIS: ranks}
+    if STATE_AXIS not in sizes:
+        raise UsageError(f"fz.zero shards over an axis named 'data', which {ranks} lacks.")
+    return Grid.of({axis: require_int("ranks", size, 1) for axis, size in sizes.items()})
+
+
+def _unit_of(path: Path) -> Path:
+    """A guess from the path alone: the innermost numbered block with layers in it, or else the leaf's own layer."""
+    keys = trees.dotted(path).split(".")
+    blocks = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
+    return tuple(keys[: blocks[-1]] if blocks else keys if keys[-1].isdigit() else keys[:-1] or keys)
+
+
+def _optimizer_bytes(
+    optimizer: Transform,
+    params: Flat,
+    trainable: list[int],
+    dtypes: Mapping[int, torch.dtype],
+    specs: Mapping[int, P],
+    stage: int,
+    grid: Grid,
+) -> int:
+    outlines = {p: torch.empty(params.leaves[p].shape, dtype=dtypes[p], device="meta") for p in trainable}
+    try:
+        state = trees.flatten(optimizer.init(params.only(outlines)))
+    except Exception as error:
+        raise UsageError(
+            f"The optimizer's init raised {error!r}. For fz.plan, it must work on meta tensors."
+        ) from error
+    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, STAGES[stage])
+    leaves: dict[int, Tensor] = {position: state.leaves[position] for position in placed}
+    return sum(layout_of(leaf.shape, placed[p], grid).row_length * leaf.itemsize for p, leaf in leaves.items())

@@ -1,0 +1,208 @@
+"""Comparing sharded training of a user's own loss with unsharded training."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero import rules
+from fzero import tree as trees
+from fzero.errors import Error, UsageError, refuse, require_int, require_number
+from fzero.optim import Transform, sgd
+from fzero.ranks.launch import read_launch
+from fzero.ranks.mesh import Mesh, run
+from fzero.spmd.local import without_local
+from fzero.spmd.placement import shard, unshard
+from fzero.spmd.sharded import Sharded
+from fzero.spmd.specs import partition
+from fzero.tables import Table
+from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
+from fzero.training.batch import cutter
+from fzero.training.placing import trainable_positions
+from fzero.training.precision import cast_positions, precision_from
+from fzero.training.trainer import zero
+from fzero.tree import Flat, Tree
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+_SHARE_OF_LARGEST = 0.1  # a gradient that cancels to zero still has the rounding of its terms
+_ROWS_SHOWN = 6  # for each stage and number of ranks
+
+_DEPENDS_ON_THE_CUT = (
+    "These results do equal the weighted mean over the pieces of the batch, so the loss depends on how the batch is "
+    "cut.\nReturn a mean and not a sum; for a mean over tokens, return fz.Loss(mean, weight=tokens). Where rows "
+    "are meant to interact within a piece, as in BatchNorm, pass by_piece=True."
+)
+
+
+class NotEquivalentError(Error, AssertionError):
+    """Sharded training differs from unsharded training."""
+
+
+def assert_equivalent(
+    loss_fn: Callable[..., Any],
+    params: Tree,
+    batch: Tree,
+    *,
+    ranks: int | Iterable[int] = (1, 2, 3),
+    stages: int | Iterable[int] = (0, 1, 2, 3),
+    consts: tuple[Any, ...] = (),
+    optimizer: Transform | None = None,
+    by_piece: bool = False,
+    tolerance: float | None = None,
+    **zero_options: Any,
+) -> None:
+    """Raise unless `fz.zero` gives the loss and gradients that plain autograd gives for the whole batch at once.
+
+    The error lists the leaves that differ, with the stage, the number of ranks and the size of the difference.
+    The ranks are local workers on the CPU, so use a small model.
+
+    Args:
+        consts: passed to the loss_fn after the batch.
+        optimizer: also compare its first update with the one that it makes on whole tensors.
+        by_piece: compare with the weighted mean over the pieces of the batch instead, as dropout and BatchNorm need.
+        tolerance: on each element, relative to its leaf's largest plus a tenth of the largest in any leaf.
+            The coarsest dtype sets the default: 1e-9 for float64, 1e-4 for float32, 1e-2 for fp16 and 6e-2 for bf16.
+
+    >>> fz.testing.assert_equivalent(lambda w, x: (x @ w).square().mean(), torch.ones(3), torch.rand(5, 3), ranks=2)
+    """
+    counts, stages = _numbers("ranks", ranks, 1), _numbers("stages", stages, 0)
+    known = inspect.signature(zero).parameters.keys() - {"mesh", "stage"}
+    refuse(
+        "assert_equivalent does not take", sorted(zero_options.keys() - known), "Use ranks=, stages= or zero's options."
+    )
+    if not isinstance(consts, tuple):
+        raise UsageError(f"consts must be a tuple of the arguments after the batch, not a {type(consts).__name__}.")
+    if read_launch(os.environ) is not None:
+        raise UsageError("assert_equivalent starts its own ranks. Run it without a launcher or a process group.")
+    given, batch = trees.flatten(without_local(consts)), without_local(batch)
+    with Mesh(data=1, device="cpu") as lone:
+        zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
+        problem = _problem(loss_fn, unshard(params), given, zero_options)
+        comparison = _Comparison(problem, optimizer, tolerance, zero_options)
+
+        def reference(mesh: Mesh, microbatches: int) -> Reference:
+            shares = [cutter(batch, mesh, microbatches)(rank).pieces for rank in range(mesh.size)]
+            return _telling(run(lone, "the unsharded reference", loss_and_gradients, problem, shares), by_piece)
+
+        whole, rows, is_the_cut = None if by_piece else reference(lone, 1), [], not by_piece
+        for count in counts:
+            with Mesh(data=count, device="cpu") as mesh:
+                plain = trees.flatten(problem.arguments[1:]).leaves
+                sharded = {p: plain[p] for p, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
+                placed, pieces = given.replacing(shard(sharded, partition(sharded, mesh), mesh)), None
+                for stage in stages:
+                    result = comparison.train(mesh, stage, batch, placed)
+                    if whole is None or (found := comparison.differences(result, whole)):
+                        pieces = pieces or _or_none(reference, mesh, zero_options.get("microbatches", 1), whole is None)
+                        by_pieces = pieces and comparison.differences(result, pieces)
+                        found = (by_pieces or []) if whole is None else found
+                        is_the_cut = is_the_cut and by_pieces == []
+                    more = [(f"and {len(found) - _ROWS_SHOWN} more", "", "", "")] * (len(found) > _ROWS_SHOWN)
+                    rows += [
+                        (f"stage {stage}, {count} rank{'s' * (count > 1)}", *x) for x in found[:_ROWS_SHOWN] + more
+                    ]
+    if rows:
+        title = f"Sharded training differs from unsharded training, by more than a relative {comparison.tolerance:g}:"
+        header = "where", "what", "differs by", "largest value", "ratio of norms"
+        raise NotEquivalentError(Table(title, header, rows, "<<>>>", _DEPENDS_ON_THE_CUT * is_the_cut).text())
+
+
+def _or_none(reference: Callable[[Mesh, int], Reference], mesh: Mesh, microbatches: int, needed: bool) -> Any:
+    try:
+        return reference(mesh, microbatches)
+    except Error:
+        if needed:
+            raise
+        return None
+
+
+def _numbers(name: str, given: Any, least: int) -> list[int]:
+    numbers = [require_int(f"Each of {name}", n, least) for n in (given if isinstance(given, Iterable) else [given])]
+    if not numbers:
+        raise UsageError(f"{name} is empty, so nothing would be checked.")
+    return numbers
+
+
+def _problem(loss_fn: Any, params: Tree, consts: Flat, options: Mapping[str, Any]) -> Problem:
+    flat, precision = trees.flatten(params), precision_from(options.get("precision"))
+    casts = {}
+    if precision is not None:
+        arrays = [position for position in flat.first_places if isinstance(flat.leaves[position], Tensor)]
+        positions = [*cast_positions(precision, flat, among=arrays)]
+        positions += [len(flat.leaves) + position for position in cast_positions(precision, consts, 1)]
+        casts = dict.fromkeys(positions, precision.compute)
+    trainable = trainable_positions(flat, rules.rule_from("frozen", options.get("frozen")))
+    return Problem(loss_fn, (params, *unshard(consts.rebuild(consts.leaves))), trainable, casts, options.get("seed", 0))
+
+
+def _telling(reference: Reference, by_piece: bool) -> Reference:
+    """Refuse a reference against which the check could not fail, or could not pass."""
+    if reference.is_random and not by_piece:
+        raise UsageError(
+            "The loss_fn draws random numbers, which differ for each piece of the batch. "
+            "Turn dropout off, as with apply.eval(), or pass by_piece=True."
+        )
+    if not math.isfinite(reference.loss) or not all(grad.isfinite().all() for grad in reference.grads.values()):
+        raise UsageError("The unsharded loss or gradient is not finite, so there is nothing to compare with.")
+    if not any(grad.any() for grad in reference.grads.values()):
+        raise UsageError("The unsharded gradient is all zero, which would hide any error. Use other params or data.")
+    return reference
+
+
+Result = tuple[float, dict[int, Tensor], dict[int, Tensor]]  # the loss, the gradients, and the updated params
+
+
+class _Comparison:
+    def __init__(
+        self, problem: Problem, optimizer: Transform | None, tolerance: float | None, options: Mapping[str, Any]
+    ) -> None:
+        self._problem, self._optimizer, self._options = problem, optimizer, options
+        self._params = trees.flatten(problem.arguments[0])
+        dtypes = [*problem.casts.values(), *(self._params.leaves[position].dtype for position in problem.trainable)]
+        default = max((_TOLERANCES.get(dtype, 1.0) for dtype in dtypes), default=0.0)
+        self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
+
+    def train(self, mesh: Mesh, stage: int, batch: Tree, consts: tuple[Any, ...]) -> Result:
+        trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)
+        state = trainer.init(self._problem.arguments[0])
+        while True:  # until fp16 has found its loss scale
+            following, metrics, grads = trainer.gradients(state, batch, *consts)
+            if not metrics.skipped or following.loss_scale == state.loss_scale:
+                break
+            state = following
+        params = trainer.apply_gradients(state, grads)[0].params if self._optimizer else grads
+        return metrics.loss, self._trained(grads), self._trained(params) if self._optimizer else {}
+
+    def differences(self, result: Result, reference: Reference) -> list[tuple[str, ...]]:
+        loss, grads, params = result
+        losses = [{0: torch.tensor(value, dtype=torch.float64)} for value in (loss, reference.loss)]
+        rows = self._rows(lambda p: "the loss", *losses)
+        rows += self._rows(lambda p: f"the gradient of {self._params.names[p]}", grads, reference.grads)
+        if self._optimizer is not None:  # from the same gradients, since Adam would magnify their rounding
+            before = {p: self._params.leaves[p].detach().to(grad.dtype) for p, grad in grads.items()}
+            only = self._params.only
+            after = self._trained(updated(self._optimizer, only(before), only(grads), self._options.get("clip_norm")))
+            rows += self._rows(lambda p: f"the updated {self._params.names[p]}", params, after)
+        return rows
+
+    def _trained(self, tree: Tree) -> dict[int, Tensor]:
+        flat = trees.flatten(unshard(tree))
+        by_path = dict(zip(flat.paths, flat.leaves, strict=True))
+        return {position: by_path[self._params.paths[position]] for position in self._problem.trainable}
+
+    def _rows(
+        self, name: Callable[[int], str], actual: Mapping[int, Tensor], expected: Mapping[int, Tensor]
+    ) -> list[tuple[str, ...]]:
+        """The worst first."""
+        sizes = {position: leaf.abs().max().item() for position, leaf in expected.items() if leaf.numel()}
+        errors = {p: (actual[p].double() - expected[p]).abs().nan_to_num(math.inf).max().item() for p in sizes}
+        floor = _SHARE_OF_LARGEST * max(sizes.values(), default=0.0)
+        wrong = [position for position in sizes if errors[position] > self.tolerance * (sizes[position] + floor)]
+        return [
+            (name(p), f"{errors[p]:.3g}", f"{sizes[p]:.3g}", f"{actual[p].double().norm() / expected[p].norm():.4g}")
+            for p in sorted(wrong, key=lambda position: -errors[position])
+        ]

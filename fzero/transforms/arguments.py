@@ -1,0 +1,99 @@
+"""The options and arguments that the transforms share."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fzero import rules
+from fzero import tree as trees
+from fzero.errors import require_callable, require_int
+from fzero.ranks.mesh import Mesh, grid_of
+from fzero.spmd.placement import mesh_of, place
+from fzero.spmd.sharded import Sharded
+from fzero.spmd.specs import P, is_array
+from fzero.training import placing
+from fzero.training.batch import Share, cutter
+from fzero.training.passes import Objective
+from fzero.training.precision import next_scale, precision_from, scale_in_use
+from fzero.training.trainer import prepare_consts
+from fzero.training.tuning import tuning_from
+from fzero.tree import Tree
+
+
+class Call(NamedTuple):
+    """One call of a transform, ready for the ranks."""
+
+    mesh: Mesh
+    objective: Objective
+    params: Tree
+    consts: tuple[Any, ...]
+    share: Callable[[int], Share]
+
+    @property
+    def arguments(self) -> tuple[Objective, Tree, tuple[Any, ...]]:
+        return self.objective, self.params, self.consts
+
+    def placed_like_params(self, tree: Tree, name: str, argument: str) -> dict[int, Sharded]:
+        """The leaves of `tree` by the position of the trainable parameter that each belongs to."""
+        params, trainable = trees.flatten(self.params), self.objective.trainable
+        placed = placing.place_like(params, trainable, tree, self.mesh, name, f"{argument} and params do not match")
+        return dict(zip(trainable, placed, strict=True))
+
+
+def preparer(
+    name: str, loss_fn: Any, microbatches: Any, precision: Any, frozen: Any, seed: Any, keep_gathered: Any
+) -> Callable[[Tree, Tree, tuple[Any, ...]], Call]:
+    """Check a transform's options now, and the arguments of each call later."""
+    require_callable(f"{name}'s loss_fn", loss_fn)
+    require_int("microbatches", microbatches, 1)
+    rule, tuning = rules.rule_from("frozen", frozen), tuning_from(keep_gathered, False)
+    objective = Objective(loss_fn, 3, [], require_int("seed", seed), precision_from(precision), tuning)
+
+    def prepare(params: Tree, batch: Tree, consts: tuple[Any, ...]) -> Call:
+        mesh, placed = on_their_mesh(params, name)
+        flat = trees.flatten(placed)
+        if objective.precision is not None:
+            rules.require_matches("keep_fp32", objective.precision.keep_fp32, flat.names)
+        trained = objective._replace(trainable=placing.trainable_positions(flat, rule))
+        return Call(mesh, trained, placed, prepare_consts(consts, mesh), cutter(batch, mesh, microbatches))
+
+    return prepare
+
+
+def on_their_mesh(params: Tree, name: str) -> tuple[Mesh, Tree]:
+    """The mesh of the sharded leaves, and the tree with any plain ones copied to it."""
+    flat = trees.flatten(params)
+    mesh = mesh_of(flat, f"The params given to {name}")
+    specs = {p: x.spec if isinstance(x, Sharded) else P() for p, x in enumerate(flat.leaves) if is_array(x)}
+    placing.require_gatherable(flat, specs, grid_of(mesh))
+    return mesh, place(flat, specs, mesh, name)
+
+
+class Scaled(Protocol):
+    @property
+    def loss(self) -> float: ...
+    @property
+    def grad_norm(self) -> float: ...
+
+
+S = TypeVar("S", bound=Scaled)
+
+
+def without_overflow(objective: Objective, attempt: Callable[[float], S]) -> S:
+    """`attempt(loss_scale)`. A transform has no state in which fp16 could keep a scale, so it searches each time."""
+    used = scale_in_use(objective.precision, None)
+    while True:
+        result = attempt(used.scale if used else 1.0)
+        if not (used and objective.precision) or math.isfinite(result.grad_norm) or not math.isfinite(result.loss):
+            return result
+        if (smaller := next_scale(objective.precision, used, overflowed=True)).scale == used.scale:
+            return result
+        used = smaller
+        del result
+
+
+def plain_attention() -> Any:
+    """A context for attention without fused kernels, which have no second derivative, forward mode or vmap."""
+    return sdpa_kernel(SDPBackend.MATH)

@@ -1,0 +1,184 @@
+"""Derivatives of a loss over sharded parameters. Each is that of the mean loss over the pieces, as in a step."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fzero import rules, torch_private
+from fzero import tree as trees
+from fzero.errors import UsageError
+from fzero.ranks.agreement import digest
+from fzero.ranks.mesh import run
+from fzero.ranks.rank import Rank
+from fzero.spmd.sharded import Sharded
+from fzero.training.batch import Share
+from fzero.training.buffers import Buffers
+from fzero.training.loss import Loss, checked_loss
+from fzero.training.passes import Objective, Passed, forward_and_backward
+from fzero.training.precision import Precision, at_least_fp32
+from fzero.training.randomness import keeping_rng
+from fzero.training.results import for_sending, in_batch_order, join, output_of
+from fzero.training.silence import Signs, Silence
+from fzero.training.stages import STAGES
+from fzero.training.steps import gradient_tree
+from fzero.training.sweep import Sweep
+from fzero.transforms.arguments import plain_attention, preparer, without_overflow
+from fzero.tree import Flat, Tree
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    microbatches: int = 1,
+    precision: str | Precision | None = None,
+    frozen: rules.Selector = None,
+    seed: int = 0,
+    keep_gathered: float = 0,
+) -> Callable[..., tuple[Any, Tree]]:
+    """A function `(params, batch, *consts) -> (loss, grads)`, for sharded `params`.
+
+    It is the first half of a stage 3 step, and the options are `zero`'s. The gradients are sharded like the
+    parameters, with None for frozen leaves and buffers. With `has_aux`, it returns `((loss, aux), grads)`, where
+    `aux` is that of `Loss`. Changes to buffers are dropped.
+
+    >>> w = fz.shard(torch.zeros(2), fz.P("data"), mesh)
+    >>> loss, grads = fz.value_and_grad(lambda w, x: (w - x).square().mean())(w, torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+    >>> loss, fz.unshard(grads)
+    (tensor(12.5000), tensor([-2., -4.]))
+    """
+    prepare = preparer("fz.value_and_grad", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+    if not isinstance(has_aux, bool):
+        raise UsageError(f"has_aux must be True or False, not {has_aux!r}.")
+    silence = Silence()
+
+    @functools.wraps(loss_fn, updated=())
+    def loss_and_grads(params: Tree, batch: Tree, *consts: Any) -> tuple[Any, Tree]:
+        call = prepare(params, batch, consts)
+        loss, aux, grads, signs = run(call.mesh, "fz.value_and_grad", _backward, *call.arguments, {}, own=call.share)
+        silence.note(signs, None, measured=False)
+        return (loss, aux) if has_aux else loss, grads
+
+    return loss_and_grads
+
+
+def hvp(
+    loss_fn: Callable[..., Any],
+    *,
+    microbatches: int = 1,
+    precision: str | Precision | None = None,
+    frozen: rules.Selector = None,
+    seed: int = 0,
+    keep_gathered: float = 0,
+) -> Callable[..., Tree]:
+    """A function `(params, vector, batch, *consts) -> the Hessian times the vector`, sharded like the gradients.
+
+    `vector` is a tree like the gradients, plain or sharded. The options are `zero`'s.
+
+    >>> w = fz.shard(torch.tensor([1.0, 2.0]), fz.P("data"), mesh)
+    >>> fz.unshard(fz.hvp(lambda w, x: (w**3 * x).mean())(w, torch.ones(2), torch.ones(4, 2)))
+    tensor([3., 6.])
+    """
+    prepare = preparer("fz.hvp", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+
+    @functools.wraps(loss_fn, updated=())
+    def product(params: Tree, vector: Tree, batch: Tree, *consts: Any) -> Tree:
+        call = prepare(params, batch, consts)
+        placed = call.placed_like_params(vector, "fz.hvp", "vector")
+        return run(call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share)[2]
+
+    return product
+
+
+def jvp(
+    loss_fn: Callable[..., Any],
+    *,
+    microbatches: int = 1,
+    precision: str | Precision | None = None,
+    frozen: rules.Selector = None,
+    seed: int = 0,
+    keep_gathered: float = 0,
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A function `(params, tangents, batch, *consts) -> (loss, its derivative along the tangents)`.
+
+    It runs in forward mode, so it keeps no activations and makes no gradient. `tangents` is a tree like the
+    gradients, plain or sharded. The options are `zero`'s.
+
+    >>> w = fz.shard(torch.tensor([1.0, 2.0]), fz.P("data"), mesh)
+    >>> fz.jvp(lambda w, x: (w**2 * x).mean())(w, torch.ones(2), torch.ones(4, 2))
+    (tensor(2.5000), tensor(3.))
+    """
+    prepare = preparer("fz.jvp", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+
+    @functools.wraps(loss_fn, updated=())
+    def loss_and_slope(params: Tree, tangents: Tree, batch: Tree, *consts: Any) -> tuple[Tensor, Tensor]:
+        call = prepare(params, batch, consts)
+        placed = call.placed_like_params(tangents, "fz.jvp", "tangents")
+        return run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
+
+    return loss_and_slope
+
+
+def _backward(
+    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], vector: dict[int, Sharded]
+) -> tuple[Tensor, Tree, Tree, Signs]:
+    flat = trees.flatten(params)
+
+    def attempt(loss_scale: float) -> Passed:
+        return forward_and_backward(rank, objective, flat, 0, loss_scale, share, consts, vector)
+
+    if vector:
+        rank.cleanup.enter_context(plain_attention())
+    passed = without_overflow(objective, attempt)
+    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.signs
+
+
+def _forward(
+    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], tangents: dict[int, Sharded]
+) -> tuple[Tensor, Tensor]:
+    loss_fn, _, trainable, seed, precision, tuning = objective
+    flat = trees.flatten(params)
+    sweep = Sweep(rank, "fz.jvp", flat, trees.flatten(consts), STAGES[3], (), loss_fn, precision, tuning, tangents)
+    sweep.open(share, f"with seed {seed}, along #{digest(trainable):x}")
+    weights = sweep.weights
+    weights.shelf.pairs_tangents = True
+
+    def push_forward(rows: int, *given: Any) -> Loss:
+        arguments, found = trees.flatten(given), []
+
+        def value_of(duals: dict[int, Tensor]) -> Tensor:
+            # A transform lets a function write only to tensors that were made under it.
+            scratch = {p: nn.Buffer(x.clone()) for p, x in enumerate(arguments.leaves) if isinstance(x, nn.Buffer)}
+            batch = trees.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, given[1])
+            params, _, *consts = arguments.replacing(duals | scratch)
+            found.append(checked_loss(loss_fn(params, batch, *consts), rows))
+            return found[0].value
+
+        if not trainable:
+            return Loss(value := value_of({}), found[0].weight, torch.zeros_like(value))
+        primals, along = ({p: weights.copies[side(p)] for p in trainable} for side in (int, int.__invert__))
+        try:
+            value, slope = torch.func.jvp(value_of, (primals,), (along,))[:2]
+        except RuntimeError as error:
+            if re.search("forward AD|forward mode|setup_context", str(error)):
+                error.add_note("For a loss without a forward mode, take fz.vdot of its gradient and the tangents.")
+            raise
+        return Loss(value, torch.func.debug_unwrap(w) if isinstance(w := found[0].weight, Tensor) else w, slope)
+
+    buffers, outputs = Buffers(rank, weights, weights.buffers), []
+    with keeping_rng(rank.device), torch.enable_grad(), plain_attention(), torch_private.allowing_requires_grad():
+        for piece in sweep.pieces(share, (seed, 0)):
+            buffers.hand_out()
+            pushed = weights.call(functools.partial(push_forward, piece.rows), piece.on(rank.device))
+            outputs.append(output_of(pushed, piece.rows))
+    mean = join(in_batch_order(rank.grid, sweep.close(for_sending(rank, outputs))), "the loss") or Loss(0.0, 0, 0.0)
+    return _scalar(float(mean.value), flat), _scalar(float(mean.aux), flat)
+
+
+def _scalar(value: float, params: Flat) -> Tensor:
+    floats = [x.dtype for x in params.leaves if isinstance(x, Sharded) and x.dtype.is_floating_point]
+    return torch.tensor(value, dtype=functools.reduce(torch.promote_types, floats, at_least_fp32(torch.half)))

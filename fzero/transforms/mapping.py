@@ -1,0 +1,144 @@
+"""A function over the leaves of sharded trees."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import UsageError, refuse, require_callable
+from fzero.ranks.agreement import digest
+from fzero.ranks.interrupts import interruptible
+from fzero.ranks.mesh import run
+from fzero.ranks.rank import Rank
+from fzero.spmd.blocks import Block, Cut, OnBlocks
+from fzero.spmd.checks import require_equal
+from fzero.spmd.layout import layout_of
+from fzero.spmd.placement import block_from, wholes_of
+from fzero.spmd.sharded import (
+    Mark,
+    Sharded,
+    block_of,
+    describe,
+    from_block,
+    identity,
+    layout_of_leaf,
+    mark_of,
+    marked,
+    private_copy,
+    require_usable,
+)
+from fzero.spmd.specs import P, axes_by_dim, is_array, spec_of
+from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, spec_like
+from fzero.tree import Tree
+
+
+def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
+    """`fn` on the corresponding leaves of trees with one structure. Each rank computes only its own blocks.
+
+    The blocks come under the leaf's global shape. `fn` may work on each element, or along dimensions that are not
+    split, such as the rows of `per_example_grads`. A reduction across shards or a random draw raises. Where any
+    tree has None, as gradients do for frozen leaves, the first tree's leaf is kept. So are its ties and marks.
+
+    >>> params = fz.shard({"w": torch.ones(3), "count": torch.tensor(7)}, fz.P(), mesh)
+    >>> fz.unshard(fz.tree_map(lambda p, g: p - 0.5 * g, params, {"w": torch.arange(3.0), "count": None}))
+    {'w': tensor([1.0000, 0.5000, 0.0000]), 'count': tensor(7)}
+    """
+    require_callable("tree_map's fn", fn)
+    first, columns = columns_of("fz.tree_map", tree, rest)
+    ties = [first.first_places[p] if is_array(leaf) else p for p, leaf in enumerate(first.leaves)]
+    refuse(
+        "fz.tree_map's first tree has one leaf in two places, where another tree has two",
+        [
+            f"{first.names[t]} and {first.names[p]}"
+            for p, t in enumerate(ties)
+            if not all(_same(c[p], c[t]) for c in columns)
+        ],
+        "Put one leaf in both places there too, as gradients and fz.randn_like do.",
+    )
+    live = [p for p, t in enumerate(ties) if p == t and all(column[p] is not None for column in columns)]
+    rows = [tuple(column[p] for column in columns) for p in live]
+    if (mesh := mesh_among(columns)) is None:
+        results = [_marked_like(row[0], fn(*row)) for row in rows]
+    else:
+        names = [first.names[p] for p in live]
+        results = run(mesh, "fz.tree_map", _map, fn, placed_alike(names, rows, mesh, "fz.tree_map"), names)
+    mapped = dict(zip(live, results, strict=True))
+    return first.rebuild(mapped.get(t, first.leaves[t]) for t in ties)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if a is b or isinstance(a, Sharded) or isinstance(b, Sharded) or type(a) is not type(b):
+        return a is b
+    return torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b)
+
+
+def _marked_like(leaf: Any, result: Any) -> Any:
+    keeps = isinstance(leaf, Tensor) and isinstance(result, Tensor) and not torch_private.in_transform()
+    return marked(result, mark_of(leaf)) if keeps and not result.requires_grad else result
+
+
+def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[str]) -> list[Any]:
+    flat = trees.flatten(dict(zip(names, rows, strict=True)))
+    require_usable(rank, flat, "fz.tree_map's tree")
+    rank.agreement.meet(f"fz.tree_map of {identity(flat)}")
+    # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay cut.
+    degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
+    wholes = dict(wholes_of(rank, degenerate))
+    mode, results = OnBlocks(), []
+    for name, row in zip(names, rows, strict=True):
+        given = [_as_tensor(rank, x, wholes) if isinstance(x, Sharded) else x for x in row]
+        try:
+            with torch.no_grad(), mode:
+                result = interruptible(fn, *given)
+            results.append(trees.map_leaves(functools.partial(_as_leaf, rank, row), result))
+        except Exception as error:
+            if isinstance(error, UsageError):
+                raise UsageError(f"At {name}: {error}") from None
+            error.add_note(f"fz.tree_map was at {name}.")
+            raise
+    made = trees.flatten(dict(zip(names, results, strict=True)))
+    sharded = {name: x for name, x in zip(made.names, made.leaves, strict=True) if isinstance(x, Sharded)}
+    rank.agreement.meet(
+        f"the end of fz.tree_map's operations #{digest((mode.trace, [describe(x) for x in sharded.values()])):x}",
+        hint="The function must do the same on every rank: no random numbers, and no value of one process's own.",
+    )
+    for axes in rank.grid.subsets():
+        copies = {name: block_of(x) for name, x in sharded.items() if rank.grid.others(layout_of_leaf(x).axes) == axes}
+        require_equal(
+            rank, {f"fz.tree_map's {n} differs between ranks that hold copies.": x for n, x in copies.items()}, axes
+        )
+    return results
+
+
+def _is_degenerate(leaf: Sharded) -> bool:
+    return any(
+        axes and (n == 1 or not leaf.numel())
+        for n, axes in zip(leaf.shape, axes_by_dim(leaf.spec, leaf.ndim), strict=True)
+    )
+
+
+def _as_tensor(rank: Rank, leaf: Sharded, wholes: dict[int, Tensor]) -> Tensor:
+    """The function may write to it."""
+    if id(leaf) in wholes or leaf.spec == P():
+        return private_copy(wholes.get(id(leaf), block_of(leaf)))
+    dims = zip(axes_by_dim(leaf.spec, leaf.ndim), leaf.shape, layout_of_leaf(leaf).slices(rank.index), strict=True)
+    cuts = tuple((Cut(axes, length, own.start, own.stop),) if axes else () for axes, length, own in dims)
+    return Block(private_copy(block_of(leaf)), leaf.shape, cuts)
+
+
+def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
+    if not isinstance(result, Tensor):
+        return result
+    leader = next((x for x in row if isinstance(x, Sharded)), None)
+    mark = mark_of(row[0]) if isinstance(row[0], Sharded) else Mark.NONE
+    if not isinstance(result, Block):
+        layout = layout_of(result.shape, spec_like(leader, result.shape), rank.grid)
+        return from_block(rank, block_from(rank, result, layout), layout, mark)
+    if any(cut.length != length for length, cuts in zip(result.shape, result.cuts, strict=True) for cut in cuts):
+        raise UsageError("fz.tree_map's function merged a dimension that is split with another. Reshape it back.")
+    spec = spec_of([cuts[0].axes if cuts else () for cuts in result.cuts])
+    return from_block(rank, private_copy(result.local.to(rank.device)), layout_of(result.shape, spec, rank.grid), mark)

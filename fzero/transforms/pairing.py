@@ -1,0 +1,49 @@
+"""Lining up the leaves of several trees, by path and in layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fzero import tree as trees
+from fzero.errors import refuse
+from fzero.ranks.mesh import Mesh
+from fzero.spmd.placement import place
+from fzero.spmd.sharded import (
+    Sharded,
+)
+from fzero.spmd.specs import P, axes_by_dim, is_array, spec_of
+from fzero.tree import Flat, Tree
+
+
+def columns_of(name: str, tree: Tree, rest: Sequence[Tree]) -> tuple[Flat, list[list[Any]]]:
+    """The first tree, and each tree's leaves in its order."""
+    first, *others = (trees.flatten(each, none_is_leaf=True) for each in (tree, *rest))
+    columns = [first.leaves]
+    for number, other in enumerate(others, 2):
+        problems = trees.differences(first.paths, other.paths)
+        refuse(f"{name}'s tree {number} has other leaves than the first", problems, "Put None where one has no value.")
+        by_path = dict(zip(other.paths, other.leaves, strict=True))
+        columns.append([by_path[path] for path in first.paths])
+    return first, columns
+
+
+def mesh_among(columns: list[list[Any]]) -> Mesh | None:
+    return next((leaf.mesh for column in columns for leaf in column if isinstance(leaf, Sharded)), None)
+
+
+def placed_alike(names: list[str], rows: list[tuple[Any, ...]], mesh: Mesh, name: str) -> list[list[Any]]:
+    """Each row's arrays on the mesh, and cut alike: as its first sharded one is, where their last dimensions agree."""
+    flat = trees.listed(
+        [(path,) for path, row in zip(names, rows, strict=True) for _ in row], [x for r in rows for x in r]
+    )
+    leaders = [next((x for x in row if isinstance(x, Sharded)), None) for row in rows for _ in row]
+    specs = {p: spec_like(leaders[p], x.shape) for p, x in enumerate(flat.leaves) if is_array(x)}
+    placed = iter(place(flat, specs, mesh, name, must_match=True))
+    return [[next(placed) for _ in row] for row in rows]
+
+
+def spec_like(leader: Sharded | None, shape: Sequence[int]) -> P:
+    if leader is None or tuple(shape) == leader.shape:
+        return P() if leader is None else leader.spec
+    pairs = zip(reversed(shape), reversed(leader.shape), reversed(axes_by_dim(leader.spec, leader.ndim)), strict=False)
+    dims = [axes if length == theirs else () for length, theirs, axes in pairs][::-1]
+    return spec_of([()] * (len(shape) - len(dims)) + dims)

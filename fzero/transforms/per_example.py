@@ -1,0 +1,214 @@
+"""The gradient of each row of a batch, sharded like the parameters."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero import rules, torch_private
+from fzero import tree as trees
+from fzero.errors import RankError, UsageError
+from fzero.ranks.agreement import digest
+from fzero.ranks.mesh import grid_of, run
+from fzero.ranks.rank import Rank
+from fzero.spmd.layout import layout_of
+from fzero.spmd.sharded import from_block, private_copy
+from fzero.spmd.specs import P
+from fzero.training.backward import Backward
+from fzero.training.batch import Piece, Share, has_rows, is_strings
+from fzero.training.buffers import Buffers
+from fzero.training.curvature import emptied
+from fzero.training.loss import Loss, as_number, checked_loss
+from fzero.training.passes import Objective
+from fzero.training.precision import Precision
+from fzero.training.randomness import keeping_rng
+from fzero.training.stages import BATCH_AXES, STAGES, user_axes
+from fzero.training.sweep import Sweep
+from fzero.training.totals import PieceLoss, read_totals
+from fzero.transforms.arguments import plain_attention, preparer, without_overflow
+from fzero.tree import Flat, Tree
+
+_NAME = "fz.per_example_grads"
+
+
+def per_example_grads(
+    loss_fn: Callable[..., Any],
+    *,
+    microbatches: int = 1,
+    precision: str | Precision | None = None,
+    frozen: rules.Selector = None,
+    seed: int = 0,
+    keep_gathered: float = 0,
+) -> Callable[..., Tree]:
+    """A function `(params, batch, *consts) -> grads`, with the gradient of each row as a batch of its own.
+
+    Each leaf gains a leading dimension for the rows, which is not split. A row whose `Loss.weight` is 0 has
+    gradient zero. The rows of a piece run together under `torch.func.vmap`; a loss that vmap cannot run, such as one
+    that branches on its data, is run a row at a time. The options are `zero`'s.
+
+    >>> w = fz.shard(torch.zeros(2), fz.P("data"), mesh)
+    >>> grads = fz.per_example_grads(lambda w, x: (w * x).sum())(w, torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]))
+    >>> grads, fz.unshard(grads).tolist()
+    (Sharded(float32[3, 2], P(None, 'data')), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    """
+    prepare = preparer(_NAME, loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+
+    @functools.wraps(loss_fn, updated=())
+    def grads_of_rows(params: Tree, batch: Tree, *consts: Any) -> Tree:
+        call = prepare(params, batch, consts)
+        if not user_axes(grid_of(call.mesh)):  # along those, collectives are checked on plain autograd's graph
+            with contextlib.suppress(RankError):  # an error that is not vmap's comes again, without vmap's frames
+                return run(call.mesh, _NAME, _per_example, *call.arguments, True, own=call.share)
+        return run(call.mesh, _NAME, _per_example, *call.arguments, False, own=call.share)
+
+    return grads_of_rows
+
+
+class _Attempt(NamedTuple):
+    loss: float
+    grad_norm: float
+    blocks: dict[int, Tensor]
+    loss_scale: float
+
+
+def _per_example(
+    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], mapped: bool
+) -> Tree:
+    flat = trees.flatten(params)
+    if not mapped:
+        share = share._replace(pieces=[row for piece in share.pieces for row in _rows_of(piece)])
+    result = without_overflow(objective, functools.partial(_attempt, rank, share, objective, flat, consts))
+    grads = {}
+    for position in objective.trainable:
+        leaf, block = flat.leaves[position], result.blocks.pop(position)
+        block = (
+            block
+            if result.loss_scale == 1
+            else block.to(torch.promote_types(block.dtype, leaf.dtype)) / result.loss_scale
+        )
+        layout = layout_of((len(block), *leaf.shape), P(None, *leaf.spec), rank.grid)
+        grads[position] = from_block(rank, private_copy(block.to(leaf.dtype)), layout)
+    return flat.rebuild(map(grads.get, flat.first_places))
+
+
+def _rows_of(piece: Piece) -> list[Piece]:
+    flat = trees.flatten(piece.batch, is_strings)
+    return [Piece(flat.rebuild(x[i : i + 1] if has_rows(x) else x for x in flat.leaves), 1) for i in range(piece.rows)]
+
+
+def _attempt(
+    rank: Rank, share: Share, objective: Objective, params: Flat, consts: tuple[Any, ...], loss_scale: float
+) -> _Attempt:
+    loss_fn, _, trainable, seed, precision, tuning = objective
+    sweep = Sweep(rank, _NAME, params, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning)
+    if (
+        not any(map(has_rows, trees.flatten([piece.batch for piece in share.pieces], is_strings).leaves))
+        and share.pieces
+    ):
+        raise UsageError(f"{_NAME} found no rows in the batch. Give it tensors whose dimension 0 is the examples.")
+    sweep.keep_examples_apart(share)
+    sweep.open(share, f"with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}")
+    weights, backward, losses = sweep.weights, Backward(rank, sweep, trainable), []
+    buffers = Buffers(rank, weights, weights.buffers)
+    with keeping_rng(rank.device), torch.enable_grad():
+        for piece in sweep.pieces(share, (seed, 0)):
+            buffers.hand_out()
+            batch = piece.on(rank.device)
+            if piece.rows > 1 and trainable:
+                value = weights.call(functools.partial(_together, rank, sweep, objective, loss_scale), batch)
+            else:
+                loss = checked_loss(weights.call(loss_fn, batch), 1)
+                _refuse_coupling(rank)
+                counts = float(as_number(loss.weight) > 0)
+                backward.run(Loss(loss.value, counts), 1, 1, loss_scale)
+                value = loss.value.detach() if counts else torch.zeros(())
+                del loss
+            losses.append(PieceLoss(value, 1.0, True))
+    sweep.close(None)
+    with rank.agreement.committed():
+        blocks = sweep.gradients.finish(())
+    totals = read_totals(rank, params, blocks, losses)
+    return _Attempt(totals.weighted_loss, totals.grad_norm, blocks, loss_scale)
+
+
+def _together(
+    rank: Rank, sweep: Sweep, objective: Objective, loss_scale: float, params: Tree, batch: Tree, *consts: Any
+) -> Tensor:
+    """Forward and backward for all the rows of a piece at once. Returns the sum of their losses."""
+    leaves, columns = trees.flatten(params), trees.flatten(batch, is_strings)
+    cut = {position: column for position, column in enumerate(columns.leaves) if has_rows(column)}
+
+    def one_example(row: dict[int, Tensor]) -> Tensor:
+        mapped = next(iter(row.values()))
+
+        def loss_of(trained: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+            example = columns.rebuild(row[p][None].clone() if p in row else x for p, x in enumerate(columns.leaves))
+            returned = objective.loss_fn(leaves.replacing(trained), example, *consts)
+            value, weight, _ = returned if isinstance(returned, Loss) else Loss(returned)
+            value = checked_loss(value, 1).value
+            weight = torch.as_tensor(1 if weight is None else weight, device=value.device).detach().reshape(())
+            for position, leaf in trained.items():
+                leaf.register_hook(functools.partial(hand_over, position, weight))
+            return value, weight
+
+        def hand_over(position: int, weight: Tensor, grad: Tensor | None) -> Tensor | None:
+            if grad is not None:
+                _Unmapped.apply(functools.partial(_add, sweep, position), mapped, grad, weight)
+            return emptied(grad)
+
+        trained = {position: leaves.leaves[position].detach() for position in objective.trainable}
+        value, pull, weight = torch.func.vjp(loss_of, trained, has_aux=True)  # type: ignore[misc]
+        _refuse_coupling(rank)
+        _Unmapped.apply(functools.partial(_turn, rank, sweep), mapped, weight)
+        with torch.no_grad():
+            pull(torch.full_like(value, loss_scale), retain_graph=False)
+        return value.detach().where(weight > 0, 0)
+
+    with plain_attention():
+        values = torch.func.vmap(one_example, randomness="different")(cut)
+    sweep.gradients.flush()
+    return values.sum()
+
+
+def _turn(rank: Rank, sweep: Sweep, weights: Tensor) -> None:
+    complaint = "A Loss's weight must be one finite number of at least 0."
+    rank.check_later(~(weights.isfinite() & (weights >= 0)).all(), complaint, UsageError)
+    sweep.turn(1, 1)  # no sum is taken over ranks, so a window cannot change a number, whatever the graph
+
+
+def _add(sweep: Sweep, position: int, grads: Tensor, weights: Tensor) -> None:
+    counted = grads.where((weights > 0).view(-1, *[1] * (grads.ndim - 1)), 0)
+    sweep.gradients.add({position: counted}, last=True, factor=None)
+
+
+def _refuse_coupling(rank: Rank) -> None:
+    if axes := [axis for axis in BATCH_AXES if axis in rank.coupled]:
+        raise UsageError(
+            f"The loss_fn uses a collective over {axes[0]!r}, which mixes examples, so one example has no gradient "
+            f"of its own. Give {_NAME} a loss without it."
+        )
+
+
+class _Unmapped(torch.autograd.Function):
+    """Under vmap, call `fn` once, with the values of all examples along dimension 0.
+
+    Torch skips the rule unless an operand is mapped, so the first is one that is, and `fn` does not get it.
+    """
+
+    @staticmethod
+    def forward(fn: Callable[..., None], *tensors: Tensor) -> Tensor:
+        raise AssertionError("the first operand is always mapped")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], fn: Callable[..., None], *tensors: Tensor) -> Any:
+        pairs = zip(tensors[1:], in_dims[2:], strict=True)
+        with torch_private.plain_operations():
+            fn(*(x.expand(info.batch_size, *x.shape) if at is None else x.movedim(at, 0) for x, at in pairs))
+        return torch.empty(0), None
