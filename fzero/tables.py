@@ -52,7 +52,7 @@ class Table(Shown):
 
         pictures = self.pictures or [""] * len(self.rows)
         body = "".join(line(row, "td", picture) for row, picture in zip(self.rows, pictures, strict=True))
-        table = f"<table><thead>{line(self.header, 'th', 'ranks')}</thead><tbody>{body}</tbody></table>"
+        table = f"<table><thead>{line(self.header, 'th', 'held by')}</thead><tbody>{body}</tbody></table>"
         return f"<div><b>{html.escape(self.title)}</b>{table}<small>{html.escape(self.note)}</small></div>"
 
 

@@ -28,3 +28,9 @@ def test_the_gpu_benchmark_runs_on_the_cpu():
 def test_the_checkpoint_race_runs():
     output = output_of(python(ROOT / "benchmarks/checkpoints.py", "--rounds=2", "--layers=1", "--width=64"))
     assert "| Save |" in output and "| Load |" in output
+
+
+@pytest.mark.long
+def test_the_transforms_benchmark_runs():
+    output = output_of(python(ROOT / "benchmarks/transforms.py", "--rounds=2", "--layers=2", "--width=64"))
+    assert "| Time: hvp / gradient |" in output and "| per_example_grads |" in output

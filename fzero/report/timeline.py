@@ -14,7 +14,7 @@ _COLOURS = dict(zip(_KINDS, COLOURS, strict=False)) | {HEADER: "#999999"}
 
 def timeline(logs: Sequence[tuple[list[Event], list[tuple[float, int]]]]) -> Any:
     try:
-        from matplotlib import patches, pyplot
+        from matplotlib import colors, patches, pyplot
     except ImportError:
         raise UsageError("Plotting a trace needs matplotlib: pip install matplotlib.") from None
     shown = logs[:_RANKS_SHOWN]
@@ -33,7 +33,7 @@ def timeline(logs: Sequence[tuple[list[Event], list[tuple[float, int]]]]) -> Any
             band, own = (rank - 0.425 + lane * height, 0.85 * height), [e for e in events if e.kind == kind]
             in_flight = [(1000 * (e.start - zero), 1000 * e.time) for e in own]
             waiting = [(1000 * (e.start + e.time - e.waited - zero), 1000 * e.waited) for e in own]
-            above.broken_barh(in_flight, band, facecolor=_COLOURS[kind], alpha=0.25)
+            above.broken_barh(in_flight, band, facecolor=[0.75 + part / 4 for part in colors.to_rgb(_COLOURS[kind])])
             above.broken_barh(waiting, band, facecolor=_COLOURS[kind])
         times, sizes = zip(*gathered, (max(end, gathered[-1][0]), gathered[-1][1]), strict=True)
         below.step(
