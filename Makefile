@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-long lint bench gpu
+.PHONY: demo test test-long lint reference bench gpu
 
 demo: .venv/.core
 	$(BIN)/python -m fzero.demo
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: .venv/.dev
+	$(BIN)/python docs/build_reference.py
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/targets.py

@@ -5,10 +5,12 @@ import warnings
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
+from tests.support.checks import assert_close
 from tests.support.meshes import each_rank
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -66,6 +68,29 @@ def test_mixed_precision_is_near_unsharded(mesh, stage, precision):
     trainer = fz.zero(fz.remat(loss_fn), fz.optim.adamw(), mesh, stage=stage, precision=precision, microbatches=2)
     grads = fz.unshard(trainer.gradients(trainer.init(params), tokens)[2])
     torch.testing.assert_close(grads, {name: params[name].grad for name in params}, rtol=0, atol=1.5e-2)
+
+
+def test_the_transforms_equal_unsharded(mesh):
+    model, params, loss_fn = gpt_and_loss(dtype=torch.float64)
+    plain, tokens = {name: leaf.detach() for name, leaf in params.items()}, torch.randint(11, (5, 8))
+    sharded, vector = fz.shard(plain, fz.partition(plain, mesh), mesh), fz.randn_like(plain, 0)
+
+    def plain_loss(params, tokens=tokens):
+        return next_token_loss(torch.func.functional_call(model, params, tokens), tokens)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        slope = torch.func.jvp(plain_loss, (plain,), (vector,))
+        product = torch.func.vjp(torch.func.grad(plain_loss), plain)[1](vector)[0]
+        rows = torch.func.vmap(torch.func.grad(plain_loss), (None, 0))(plain, tokens[:, None])
+    assert_close(fz.unshard(fz.randn_like(sharded, 0)), vector)
+    assert_close(fz.jvp(loss_fn)(sharded, vector, tokens), slope)
+    assert_close(fz.unshard(fz.hvp(loss_fn)(sharded, vector, tokens)), product)
+
+    def normalised(rows):
+        factors = 1 / fz.global_norm(rows, batch_dims=1)
+        return fz.tree_map(lambda g: torch.einsum("b,b...->...", factors, g), rows)
+
+    assert_close(fz.unshard(normalised(fz.per_example_grads(loss_fn)(sharded, tokens))), normalised(rows))
 
 
 def warmed_up(mesh, layers=3, optimizer=None, **options):

@@ -1,12 +1,15 @@
 import doctest
 import importlib
 import pkgutil
+import re
+import runpy
 
 import pytest
 import torch
 
 import fzero as fz
 from tests.support.meshes import shared_mesh
+from tests.support.processes import ROOT
 
 MODULES = [info.name for info in pkgutil.walk_packages(fz.__path__, "fzero.") if "kernels" not in info.name]
 EXAMPLES = [test for name in MODULES for test in doctest.DocTestFinder().find(importlib.import_module(name))]
@@ -22,3 +25,22 @@ def test_example(test, tmp_path):
     torch.set_default_dtype(torch.float32)
     test.globs = {"fz": fz, "torch": torch, "mesh": mesh, "folder": tmp_path, "on_two_ranks": on_two_ranks}
     assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    build = runpy.run_path(ROOT / "docs/build_reference.py")
+    assert build["PAGE"].read_text() == build["page"](), "run `make reference`"
+
+
+def test_the_manuals_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, *link) for page in pages for link in re.findall(r"\w`?\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
+    ]
+    targets = [(page.parent / path if path else page, anchor) for page, path, anchor in links]
+    assert len(targets) > 50
+    assert [(x, anchor) for x, anchor in targets if not x.exists() or (anchor and anchor not in anchors(x))] == []

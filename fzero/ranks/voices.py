@@ -83,12 +83,19 @@ class Voice:
         while frame is not None and frame.f_code.co_filename != filename:
             frame = frame.f_back
         module = frame.f_globals.get("__name__", "").removesuffix(":sent") if frame else filename.removesuffix(".py")
-        warned = Warned(str(message), category, filename, line, module)
+        warned = Warned(str(message), next(filter(_takes_a_message, category.__mro__)), filename, line, module)
         # Raised here, it stops the call before any update. Raised by the program, it would lose the call's result.
         if next((each.action for each in self._filters or () if _matches(each, warned)), None) == "error":
             raise message
         if not self._say(warned):
             self._show(message, category, filename, line, *rest)
+
+
+def _takes_a_message(category: Any) -> bool:
+    """Whether the program can make such a warning again from its text."""
+    with contextlib.suppress(Exception):
+        return str(category("text")) == "text"
+    return False
 
 
 def _matches(entry: Filter, warned: Warned) -> bool:
@@ -130,9 +137,11 @@ class _Stream(io.TextIOBase):
     def fileno(self) -> int:
         return self._inherited.fileno()
 
-    @property
-    def buffer(self) -> Any:
-        return self._inherited.buffer
+    def writable(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inherited, name)
 
     encoding = "utf-8"
 

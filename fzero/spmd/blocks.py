@@ -85,8 +85,10 @@ class OnBlocks(torch_private.DispatchMode):
         given = trees.flatten((args, kwargs)).leaves
         self.trace.append((name, [f"{x:.10g}" for x in given if isinstance(x, int | float)]))
         if not any(isinstance(x, Block) for x in given):
+            written = torch_private.written_arguments(func, args, kwargs)
             devices = [x.device for x in given if isinstance(x, Tensor) and not x.is_cpu]
-            if devices and name not in ("_to_copy", "copy"):  # norms come to the function as CPU tensors
+            # Norms come to the function as CPU tensors.
+            if devices and not any(x.is_cpu for x in trees.flatten(written).leaves):
                 args, kwargs = _on_tensors(lambda x: x.to(devices[0]), (args, kwargs))
             return func(*args, **kwargs)
         if name.startswith("new_"):

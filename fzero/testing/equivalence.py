@@ -17,7 +17,7 @@ from fzero.ranks.launch import read_launch
 from fzero.ranks.mesh import Mesh, run
 from fzero.spmd.local import without_local
 from fzero.spmd.placement import shard, unshard
-from fzero.spmd.sharded import Sharded
+from fzero.spmd.sharded import distinct
 from fzero.spmd.specs import partition
 from fzero.tables import Table
 from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
@@ -78,46 +78,40 @@ def assert_equivalent(
         raise UsageError(f"consts must be a tuple of the arguments after the batch, not a {type(consts).__name__}.")
     if read_launch(os.environ) is not None:
         raise UsageError("assert_equivalent starts its own ranks. Run it without a launcher or a process group.")
-    given, batch = trees.flatten(without_local(consts)), without_local(batch)
+    given, rows, is_the_cut = trees.flatten(without_local(consts)), [], not by_piece
     with Mesh(data=1, device="cpu") as lone:
         zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
-        comparison = _Comparison(problem, optimizer, tolerance, zero_options)
-
-        def reference(mesh: Mesh, microbatches: int) -> Reference:
-            shares = [cutter(batch, mesh, microbatches)(rank).pieces for rank in range(mesh.size)]
-            return _telling(run(lone, "the unsharded reference", loss_and_gradients, problem, shares), by_piece)
-
-        whole, rows, is_the_cut = None if by_piece else reference(lone, 1), [], not by_piece
+        comparison = _Comparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
+        whole = None if by_piece else _telling(comparison.reference(lone, 1), by_piece)
         for count in counts:
             with Mesh(data=count, device="cpu") as mesh:
-                plain = trees.flatten(problem.arguments[1:]).leaves
-                sharded = {p: plain[p] for p, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
-                placed, pieces = given.replacing(shard(sharded, partition(sharded, mesh), mesh)), None
+                reference, placed = (
+                    whole or _telling(comparison.reference(mesh), by_piece),
+                    _moved(given, problem, mesh),
+                )
                 for stage in stages:
-                    result = comparison.train(mesh, stage, batch, placed)
-                    if whole is None or (found := comparison.differences(result, whole)):
-                        pieces = pieces or _or_none(reference, mesh, zero_options.get("microbatches", 1), whole is None)
-                        by_pieces = pieces and comparison.differences(result, pieces)
-                        found = (by_pieces or []) if whole is None else found
-                        is_the_cut = is_the_cut and by_pieces == []
-                    more = [(f"and {len(found) - _ROWS_SHOWN} more", "", "", "")] * (len(found) > _ROWS_SHOWN)
-                    rows += [
-                        (f"stage {stage}, {count} rank{'s' * (count > 1)}", *x) for x in found[:_ROWS_SHOWN] + more
-                    ]
+                    result = comparison.train(mesh, stage, placed)
+                    found = _abridged(comparison.differences(result, reference))
+                    rows += [(f"stage {stage}, {count} rank{'s' * (count > 1)}", *row) for row in found]
+                    if found and is_the_cut:
+                        is_the_cut = not comparison.differences(result, comparison.reference(mesh))
     if rows:
         title = f"Sharded training differs from unsharded training, by more than a relative {comparison.tolerance:g}:"
         header = "where", "what", "differs by", "largest value", "ratio of norms"
         raise NotEquivalentError(Table(title, header, rows, "<<>>>", _DEPENDS_ON_THE_CUT * is_the_cut).text())
 
 
-def _or_none(reference: Callable[[Mesh, int], Reference], mesh: Mesh, microbatches: int, needed: bool) -> Any:
-    try:
-        return reference(mesh, microbatches)
-    except Error:
-        if needed:
-            raise
-        return None
+def _moved(consts: Flat, problem: Problem, mesh: Mesh) -> tuple[Any, ...]:
+    """The consts, with those that came sharded on this mesh instead."""
+    plain = trees.flatten(problem.arguments[1:]).leaves
+    moving = {position: plain[position] for position in distinct(consts)}
+    return consts.replacing(shard(moving, partition(moving, mesh), mesh))
+
+
+def _abridged(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    hidden = len(rows) - _ROWS_SHOWN
+    return [*rows[:_ROWS_SHOWN], (f"and {hidden} more", "", "", "")] if hidden > 0 else rows
 
 
 def _numbers(name: str, given: Any, least: int) -> list[int]:
@@ -158,19 +152,32 @@ Result = tuple[float, dict[int, Tensor], dict[int, Tensor]]  # the loss, the gra
 
 class _Comparison:
     def __init__(
-        self, problem: Problem, optimizer: Transform | None, tolerance: float | None, options: Mapping[str, Any]
+        self,
+        lone: Mesh,
+        problem: Problem,
+        batch: Tree,
+        optimizer: Transform | None,
+        tolerance: float | None,
+        options: Mapping[str, Any],
     ) -> None:
+        self._lone, self._batch = lone, batch
         self._problem, self._optimizer, self._options = problem, optimizer, options
         self._params = trees.flatten(problem.arguments[0])
         dtypes = [*problem.casts.values(), *(self._params.leaves[position].dtype for position in problem.trainable)]
         default = max((_TOLERANCES.get(dtype, 1.0) for dtype in dtypes), default=0.0)
         self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
 
-    def train(self, mesh: Mesh, stage: int, batch: Tree, consts: tuple[Any, ...]) -> Result:
+    def reference(self, mesh: Mesh, microbatches: int | None = None) -> Reference:
+        """Unsharded, on the pieces into which `mesh` would cut the batch."""
+        share_of = cutter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
+        shares = [share_of(rank).pieces for rank in range(mesh.size)]
+        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, shares)
+
+    def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:
         trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)
         state = trainer.init(self._problem.arguments[0])
         while True:  # until fp16 has found its loss scale
-            following, metrics, grads = trainer.gradients(state, batch, *consts)
+            following, metrics, grads = trainer.gradients(state, self._batch, *consts)
             if not metrics.skipped or following.loss_scale == state.loss_scale:
                 break
             state = following
@@ -201,7 +208,7 @@ class _Comparison:
         sizes = {position: leaf.abs().max().item() for position, leaf in expected.items() if leaf.numel()}
         errors = {p: (actual[p].double() - expected[p]).abs().nan_to_num(math.inf).max().item() for p in sizes}
         floor = _SHARE_OF_LARGEST * max(sizes.values(), default=0.0)
-        wrong = [position for position in sizes if errors[position] > self.tolerance * (sizes[position] + floor)]
+        wrong = [position for position in sizes if not errors[position] <= self.tolerance * (sizes[position] + floor)]
         return [
             (name(p), f"{errors[p]:.3g}", f"{sizes[p]:.3g}", f"{actual[p].double().norm() / expected[p].norm():.4g}")
             for p in sorted(wrong, key=lambda position: -errors[position])

@@ -19,7 +19,7 @@ from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.passes import Objective, Passed, forward_and_backward
-from fzero.training.precision import Precision, at_least_fp32
+from fzero.training.precision import Precision
 from fzero.training.randomness import keeping_rng
 from fzero.training.results import for_sending, in_batch_order, join, output_of
 from fzero.training.silence import Signs, Silence
@@ -146,39 +146,43 @@ def _forward(
     sweep.open(share, f"with seed {seed}, along #{digest(trainable):x}")
     weights = sweep.weights
     weights.shelf.pairs_tangents = True
-
-    def push_forward(rows: int, *given: Any) -> Loss:
-        arguments, found = trees.flatten(given), []
-
-        def value_of(duals: dict[int, Tensor]) -> Tensor:
-            # A transform lets a function write only to tensors that were made under it.
-            scratch = {p: nn.Buffer(x.clone()) for p, x in enumerate(arguments.leaves) if isinstance(x, nn.Buffer)}
-            batch = trees.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, given[1])
-            params, _, *consts = arguments.replacing(duals | scratch)
-            found.append(checked_loss(loss_fn(params, batch, *consts), rows))
-            return found[0].value
-
-        if not trainable:
-            return Loss(value := value_of({}), found[0].weight, torch.zeros_like(value))
-        primals, along = ({p: weights.copies[side(p)] for p in trainable} for side in (int, int.__invert__))
-        try:
-            value, slope = torch.func.jvp(value_of, (primals,), (along,))[:2]
-        except RuntimeError as error:
-            if re.search("forward AD|forward mode|setup_context", str(error)):
-                error.add_note("For a loss without a forward mode, take fz.vdot of its gradient and the tangents.")
-            raise
-        return Loss(value, torch.func.debug_unwrap(w) if isinstance(w := found[0].weight, Tensor) else w, slope)
-
     buffers, outputs = Buffers(rank, weights, weights.buffers), []
+    along = {position: weights.copies[~position] for position in trainable}
     with keeping_rng(rank.device), torch.enable_grad(), plain_attention(), torch_private.allowing_requires_grad():
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
-            pushed = weights.call(functools.partial(push_forward, piece.rows), piece.on(rank.device))
+            pushed = weights.call(functools.partial(_push_forward, loss_fn, along, piece.rows), piece.on(rank.device))
             outputs.append(output_of(pushed, piece.rows))
     mean = join(in_batch_order(rank.grid, sweep.close(for_sending(rank, outputs))), "the loss") or Loss(0.0, 0, 0.0)
     return _scalar(float(mean.value), flat), _scalar(float(mean.aux), flat)
 
 
+def _push_forward(
+    loss_fn: Callable[..., Any], tangents: dict[int, Tensor], rows: int, params: Tree, batch: Tree, *consts: Any
+) -> Loss:
+    """A piece's loss, with its derivative as the aux."""
+    given = trees.flatten((params, *consts))
+
+    def value_and_weight(duals: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+        # A transform lets a function write only to tensors that were made under it.
+        buffers = {p: nn.Buffer(x.clone()) for p, x in enumerate(given.leaves) if isinstance(x, nn.Buffer)}
+        own_batch = trees.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch)
+        own_params, *own_consts = given.replacing(duals | buffers)
+        value, weight, _ = checked_loss(loss_fn(own_params, own_batch, *own_consts), rows)
+        return value, torch.as_tensor(weight, dtype=torch.float64)
+
+    if not tangents:
+        return Loss(*value_and_weight({}), 0.0)
+    primals = {position: given.leaves[position] for position in tangents}
+    try:
+        value, slope, *weight = torch.func.jvp(value_and_weight, (primals,), (tangents,), has_aux=True)
+    except RuntimeError as error:
+        if re.search("forward AD|forward mode|setup_context", str(error)):
+            error.add_note("For a loss without a forward mode, take fz.vdot of its gradient and the tangents.")
+        raise
+    return Loss(value, weight[0], slope)
+
+
 def _scalar(value: float, params: Flat) -> Tensor:
     floats = [x.dtype for x in params.leaves if isinstance(x, Sharded) and x.dtype.is_floating_point]
-    return torch.tensor(value, dtype=functools.reduce(torch.promote_types, floats, at_least_fp32(torch.half)))
+    return torch.tensor(value, dtype=functools.reduce(torch.promote_types, floats, torch.float32))

@@ -60,7 +60,7 @@ def per_example_grads(
     def grads_of_rows(params: Tree, batch: Tree, *consts: Any) -> Tree:
         call = prepare(params, batch, consts)
         if not user_axes(grid_of(call.mesh)):  # along those, collectives are checked on plain autograd's graph
-            with contextlib.suppress(RankError):  # an error that is not vmap's comes again, without vmap's frames
+            with contextlib.suppress(RankError, UsageError):  # one that is not due to vmap comes again, and plainer
                 return run(call.mesh, _NAME, _per_example, *call.arguments, True, own=call.share)
         return run(call.mesh, _NAME, _per_example, *call.arguments, False, own=call.share)
 

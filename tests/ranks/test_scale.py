@@ -100,13 +100,14 @@ def soak(mesh, steps):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)  # it takes 9 minutes on two slow cores
 @pytest.mark.parametrize("launched", [False, True], ids=["local", "launched"])
 def test_a_soak_of_5000_steps(launched):
     def program(number):
         with fz.Mesh(data=2, device="cpu") as mesh:
             return soak(mesh, 5000)
 
-    early, late = launch(program, 2, patience=550)[0] if launched else program(0)
+    early, late = launch(program, 2, patience=1700)[0] if launched else program(0)
     growth = [after - before for (before, _), (after, _) in zip(early, late, strict=True)]
     print("resident bytes gained over 4,000 steps:", growth)
     assert max(growth) < 2 * 2**20

@@ -91,3 +91,14 @@ def test_a_warning_that_is_an_error_leaves_a_donated_state_whole(mesh):
         warnings.filterwarnings("ignore", category=UserWarning)
         warnings.filterwarnings("ignore", "only")
         assert trainer.step(state, torch.ones(3))[0].step == 1
+
+
+def test_a_warning_with_its_own_constructor_arrives_as_its_base(mesh):
+    class Coded(Mine):
+        def __init__(self, code, text):
+            super().__init__(f"{code}: {text}")
+
+    with pytest.warns(Mine, match="7: odd"):
+        each_rank(
+            mesh, lambda rank: sys.stdout.reconfigure(errors="replace") or warnings.warn(Coded(7, "odd"), stacklevel=1)
+        )
