@@ -58,6 +58,7 @@ class Rank:
         self.hidden: set[str] = set()  # those over which one ran unseen by autograd
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
+        self.in_tree_map = False
         self.records_backward = False  # whether the step's own backward pass is to be differentiated
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
         self._keys = 0
@@ -165,6 +166,8 @@ class Rank:
 def running_rank(caller: str) -> Rank:
     if not on_a_rank():
         raise UsageError(f"fz.{caller} runs on a rank. Call it inside fz.shard_map or a loss_fn.")
+    if _thread.rank.in_tree_map:
+        raise UsageError(f"fz.{caller} cannot run in fz.tree_map, whose function knows no ranks. Use fz.shard_map.")
     return _thread.rank
 
 

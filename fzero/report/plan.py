@@ -43,7 +43,7 @@ class Plan(Shown):
     """The path of the largest block that is gathered at once at stage 3."""
     largest_unit_bytes: int
     bytes_sent: int
-    """In one step, at most."""
+    """In one step, if the loss uses each leaf once. From stage 2, a leaf may travel again for each further use."""
     _title: str
 
     @property

@@ -6,7 +6,7 @@ einsum: a label that is cut across ranks must reach the result.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +16,7 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
 from fzero.ranks.grid import Axes
-from fzero.spmd.elementwise import is_pointwise
+from fzero.spmd.elementwise import is_pointwise, scalars_in
 
 Labels = Sequence[Any]
 
@@ -40,10 +40,10 @@ class Block(Tensor):
     cuts: Cuts
 
     @staticmethod
-    def __new__(cls, local: Tensor, shape: Sequence[int], cuts: Cuts) -> "Block":
-        self = torch_private.tensor_without_storage(
-            cls, torch.empty(shape, dtype=local.dtype, device="meta"), local.device
-        )
+    def __new__(cls, local: Tensor, like: Tensor | Sequence[int], cuts: Cuts) -> "Block":
+        """`like` is the global shape or, for a view, a meta tensor with the strides that the whole would have."""
+        like = like if isinstance(like, Tensor) else torch.empty(like, dtype=local.dtype, device="meta")
+        self = torch_private.tensor_without_storage(cls, like, local.device)
         self.local, self.cuts = local, cuts
         return self
 
@@ -53,6 +53,17 @@ class Block(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise UsageError("This block was kept from an earlier fz.tree_map. Use the tree that it returned.")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise UsageError("fz.tree_map's function assigns to a leaf's .data. Return the new value instead.")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
 
     def _leave_torch(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise needs_other_blocks("takes a leaf out of torch")
@@ -66,7 +77,7 @@ class Block(Tensor):
 def needs_other_blocks(reason: str) -> UsageError:
     return UsageError(
         f"fz.tree_map's function {reason}, which needs more than one rank's block. It may work on each element, or "
-        "along dimensions that are not split. To reduce across shards, use fz.vdot, fz.global_norm or fz.shard_map."
+        "along dimensions that are not split. Call fz.vdot or fz.global_norm before fz.tree_map, or use fz.shard_map."
     )
 
 
@@ -83,7 +94,6 @@ class OnBlocks(torch_private.DispatchMode):
                 "Pass it fz.randn_like(tree, seed) as another tree."
             )
         given = trees.flatten((args, kwargs)).leaves
-        self.trace.append((name, [f"{x:.10g}" for x in given if isinstance(x, int | float)]))
         if not any(isinstance(x, Block) for x in given):
             written = torch_private.written_arguments(func, args, kwargs)
             devices = [x.device for x in given if isinstance(x, Tensor) and not x.is_cpu]
@@ -91,21 +101,28 @@ class OnBlocks(torch_private.DispatchMode):
             if devices and not any(x.is_cpu for x in trees.flatten(written).leaves):
                 args, kwargs = _on_tensors(lambda x: x.to(devices[0]), (args, kwargs))
             return func(*args, **kwargs)
+        self.trace.append((name, scalars_in(given)))
         if name.startswith("new_"):
             return func(args[0].local, *args[1:], **kwargs)
-        if name in _RESHAPES and func is not torch.ops.aten.view.dtype and not func.__name__.startswith(f"{name}_"):
-            return _reshaped(args[0], func(torch.empty(args[0].shape, device="meta"), *args[1:]).shape, name)
+        if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
+            return _labelled(func, name, args, kwargs)
+        block = args[0]
+        room = block.storage_offset() + sum((n - 1) * step for n, step in zip(block.shape, block.stride(), strict=True))
+        whole = torch.empty(max(0, room + 1), dtype=block.dtype, device="meta")
+        views = func(whole.as_strided(block.shape, block.stride(), block.storage_offset()), *args[1:], **kwargs)
+        if name in _RESHAPES:
+            return _reshaped(block, views, name)
         if name == "expand":
-            added = len(args[1]) - args[0].ndim
-            args = args[0], [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + args[0].cuts, strict=True)]
-        return _labelled(func, name, args, kwargs)
+            added = len(args[1]) - block.ndim
+            args = block, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + block.cuts, strict=True)]
+        return _labelled(func, name, args, kwargs, iter(trees.flatten(views).leaves))
 
 
 def _on_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return trees.map_leaves(lambda x: fn(x) if isinstance(x, Tensor) else x, tree)
 
 
-def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any], views: Iterator[Tensor] | None = None) -> Any:
     tensors = [x for x in trees.flatten((args, kwargs)).leaves if isinstance(x, Tensor)]
     labels, labels_of_result = _labels(func, name, tensors, torch_private.named_arguments(func, args, kwargs))
     cut: dict[Any, tuple[int, tuple[Cut, ...]]] = {}
@@ -136,7 +153,9 @@ def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
 
     def wrapped(result: Tensor) -> Tensor:
         pairs = [cut.get(label, (n, ())) for label, n in zip(labels_of_result(result.ndim), result.shape, strict=True)]
-        return Block(result, [length for length, _ in pairs], tuple(cuts for _, cuts in pairs))
+        if views is not None:
+            return Block(result, next(views), tuple(cuts for _, cuts in pairs))
+        return Block(result.contiguous(), [length for length, _ in pairs], tuple(cuts for _, cuts in pairs))
 
     local_args, local_kwargs = _on_tensors(local, (args, kwargs))
     result = func(*local_args, **local_kwargs)
@@ -162,7 +181,7 @@ _PRODUCTS = {"mm": ("i.", ".j", "ij"), "bmm": ("bi.", "b.j", "bij"), "mv": ("i."
 _ALONG = {
     *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm", "norm"),
     *("amax", "amin", "max", "min", "argmax", "argmin", "median", "any", "all", "count_nonzero"),
-    *("cumsum", "cumprod", "sort", "topk", "_softmax", "_log_softmax", "flip", "roll"),
+    *("cumsum", "cumprod", "sort", "topk", "kthvalue", "_softmax", "_log_softmax", "flip", "roll"),
     *("select", "slice", "unbind", "split", "split_with_sizes", "cat", "index_select"),
 }
 
@@ -185,10 +204,17 @@ def _labels(
     if name == "stack":
         at = arguments["dim"] % (first.ndim + 1)
         return [own] * len(tensors), lambda ndim: [*own[:at], None, *own[at:]]
-    if name == "index" and len(arguments["indices"]) == len(tensors) - 1 == 1 and tensors[1].ndim == 1:
-        return [[None, *own[1:]], [None]], lambda ndim: [None, *own[1:]]
+    if name == "index" and len(tensors) == 2 and tensors[1].ndim == 1:
+        rest = [None if dim == len(arguments["indices"]) - 1 else dim for dim in own]
+        return [rest, [None]], lambda ndim: rest
+    is_masked = name == "index_put" and [(x.dtype, x.shape) for x in tensors[1:-1]] == [(torch.bool, first.shape)]
+    if is_masked and not tensors[-1].ndim:  # x[mask] = number
+        return [own, own, []], lambda ndim: own
     if name not in _ALONG:
-        raise needs_other_blocks(f"calls {name}")
+        raise UsageError(
+            f"fz.tree_map's function calls {name}, which fzero cannot follow on a block. Write it with elementwise "
+            "operations such as torch.where, or with reductions, slices and products, or use fz.shard_map."
+        )
     dims = arguments.get("dim", arguments.get("dims"))
     along = {own[dim] for dim in ([dims] if isinstance(dims, int) else dims or own)}
     if name == "slice" and not arguments["start"] and arguments["step"] == 1:
@@ -198,10 +224,10 @@ def _labels(
     return [kept, *others], lambda ndim: kept if ndim == first.ndim else [dim for dim in kept if dim is not None]
 
 
-def _reshaped(block: Block, shape: Sequence[int], name: str) -> Block:
+def _reshaped(block: Block, like: Tensor, name: str) -> Block:
     """A cut keeps its place in the row-major order, which must fall within one of the new dimensions."""
-    cuts: list[list[Cut]] = [[] for _ in shape]
-    local = list(shape)
+    cuts: list[list[Cut]] = [[] for _ in like.shape]
+    shape, local = like.shape, list(like.shape)
     for old, cut in ((dim, cut) for dim, each in enumerate(block.cuts) for cut in each):
         following = cut.inner * math.prod(block.shape[old + 1 :])
         for dim, length in enumerate(shape):
@@ -212,4 +238,4 @@ def _reshaped(block: Block, shape: Sequence[int], name: str) -> Block:
                 break
         else:
             raise needs_other_blocks(f"breaks up a dimension that is split ({name})")
-    return Block(block.local.reshape(local), shape, tuple(map(tuple, cuts)))
+    return Block(block.local.reshape(local), like, tuple(map(tuple, cuts)))

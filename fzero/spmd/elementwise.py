@@ -19,7 +19,18 @@ from fzero.tree import Flat, Tree
 # Pointwise operations that torch does not tag as such, in some or all of their forms.
 _UNTAGGED = {
     *("alias", "clone", "copy", "detach", "fill", "lift_fresh", "masked_fill", "_to_copy", "where", "zero"),
-    *("abs", "floor_divide", "gelu", "hardshrink", "hardswish", "hardtanh", "heaviside", "softshrink"),
+    *(
+        "abs",
+        "floor_divide",
+        "gelu",
+        "hardshrink",
+        "hardswish",
+        "hardtanh",
+        "heaviside",
+        "softshrink",
+        "complex",
+        "polar",
+    ),
 }
 _FILLS = {form.format(kind) for kind in ("empty", "full", "ones", "zeros") for form in ("{}", "new_{}", "{}_like")}
 _FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
@@ -48,7 +59,7 @@ def call_on_blocks(
         same = False
         with contextlib.suppress(Exception):
             rehearsed, on_wholes, _ = run(outlines)
-            same = (on_wholes.trace, _scalars(rehearsed)) == (on_blocks.trace, _scalars(result))
+            same = (on_wholes.trace, scalars_in(rehearsed)) == (on_blocks.trace, scalars_in(result))
         if not same:
             refuse("depends on the shape of a leaf")
     return result, digest(on_blocks.trace)
@@ -64,7 +75,7 @@ def _outline(block: Tensor, layout: Layout) -> Tensor:
     return block.new_empty(layout.shape, device="meta") if block.ndim else block.clone()
 
 
-def _scalars(tree: Tree) -> list[str]:
+def scalars_in(tree: Tree) -> list[str]:
     """The numbers in `tree` that can be read without waiting for a GPU."""
     leaves = [x.item() if isinstance(x, Tensor) and x.is_cpu and not x.ndim else x for x in trees.flatten(tree).leaves]
     return [f"{leaf:.10g}" for leaf in leaves if isinstance(leaf, int | float)]
@@ -96,7 +107,7 @@ class _Operations(torch_private.DispatchMode):
             self.layouts[result] = _UNIFORM
             self.trace.append((name, [x for x in args if isinstance(x, int | float)]))
         elif touches_blocks:
-            self.trace.append((name, _scalars(given)))
+            self.trace.append((name, scalars_in(given)))
             if not is_foreach:
                 self._follow(name, tensors, result)
             for i, output in enumerate((result or args[0]) if is_foreach else ()):

@@ -149,6 +149,13 @@ def describe(leaf: Any) -> str:
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 
+def are_same(a: Any, b: Any) -> bool:
+    """Whether two leaves can stand for one: they are one, or are plain and equal."""
+    if a is b or isinstance(a, Sharded) or isinstance(b, Sharded) or isinstance(a, Tensor) != isinstance(b, Tensor):
+        return a is b
+    return torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b)
+
+
 def distinct(flat: Flat) -> dict[int, Sharded]:
     """The sharded leaves by position, with a tied one at its first place only."""
     leaves = flat.leaves

@@ -29,6 +29,7 @@ from fzero.tree import Flat, Tree
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 _SHARE_OF_LARGEST = 0.1  # a gradient that cancels to zero still has the rounding of its terms
+_UPDATE_TOLERANCE = 0.05  # an optimizer may work in bf16 whatever the weights, as Muon does
 _ROWS_SHOWN = 6  # for each stage and number of ranks
 
 _DEPENDS_ON_THE_CUT = (
@@ -62,7 +63,7 @@ def assert_equivalent(
 
     Args:
         consts: passed to the loss_fn after the batch.
-        optimizer: also compare its first update with the one that it makes on whole tensors.
+        optimizer: also compare its first update with the one that it makes on whole tensors, to 5%.
         by_piece: compare with the weighted mean over the pieces of the batch instead, as dropout and BatchNorm need.
         tolerance: on each element, relative to its leaf's largest plus a tenth of the largest in any leaf.
             The coarsest dtype sets the default: 1e-9 for float64, 1e-4 for float32, 1e-2 for fp16 and 6e-2 for bf16.
@@ -186,14 +187,18 @@ class _Comparison:
 
     def differences(self, result: Result, reference: Reference) -> list[tuple[str, ...]]:
         loss, grads, params = result
+        names = self._params.names
         losses = [{0: torch.tensor(value, dtype=torch.float64)} for value in (loss, reference.loss)]
-        rows = self._rows(lambda p: "the loss", *losses)
-        rows += self._rows(lambda p: f"the gradient of {self._params.names[p]}", grads, reference.grads)
+        # A loss may cancel to zero, as PPO's does at first, and still have the rounding of its terms.
+        rows = _rows(lambda p: "the loss", losses[0], losses[1], self.tolerance, {0: self.tolerance})
+        rows += _rows(lambda p: f"the gradient of {names[p]}", grads, reference.grads, self.tolerance)
         if self._optimizer is not None:  # from the same gradients, since Adam would magnify their rounding
             before = {p: self._params.leaves[p].detach().to(grad.dtype) for p, grad in grads.items()}
             only = self._params.only
             after = self._trained(updated(self._optimizer, only(before), only(grads), self._options.get("clip_norm")))
-            rows += self._rows(lambda p: f"the updated {self._params.names[p]}", params, after)
+            ours, theirs = ({p: x[p].double() - before[p].double() for p in before} for x in (params, after))
+            rounding = {p: 2 * torch.finfo(x.dtype).eps * x.abs().max().item() for p, x in after.items() if x.numel()}
+            rows += _rows(lambda p: f"the update of {names[p]}", ours, theirs, _UPDATE_TOLERANCE, rounding)
         return rows
 
     def _trained(self, tree: Tree) -> dict[int, Tensor]:
@@ -201,15 +206,20 @@ class _Comparison:
         by_path = dict(zip(flat.paths, flat.leaves, strict=True))
         return {position: by_path[self._params.paths[position]] for position in self._problem.trainable}
 
-    def _rows(
-        self, name: Callable[[int], str], actual: Mapping[int, Tensor], expected: Mapping[int, Tensor]
-    ) -> list[tuple[str, ...]]:
-        """The worst first."""
-        sizes = {position: leaf.abs().max().item() for position, leaf in expected.items() if leaf.numel()}
-        errors = {p: (actual[p].double() - expected[p]).abs().nan_to_num(math.inf).max().item() for p in sizes}
-        floor = _SHARE_OF_LARGEST * max(sizes.values(), default=0.0)
-        wrong = [position for position in sizes if not errors[position] <= self.tolerance * (sizes[position] + floor)]
-        return [
-            (name(p), f"{errors[p]:.3g}", f"{sizes[p]:.3g}", f"{actual[p].double().norm() / expected[p].norm():.4g}")
-            for p in sorted(wrong, key=lambda position: -errors[position])
-        ]
+
+def _rows(
+    name: Callable[[int], str],
+    actual: Mapping[int, Tensor],
+    expected: Mapping[int, Tensor],
+    tolerance: float,
+    slack: Mapping[int, float] = {},
+) -> list[tuple[str, ...]]:
+    """Those that differ by more than the relative `tolerance` and any absolute `slack`, the worst first."""
+    sizes = {position: leaf.abs().max().item() for position, leaf in expected.items() if leaf.numel()}
+    errors = {p: (actual[p].double() - expected[p]).abs().nan_to_num(math.inf).max().item() for p in sizes}
+    floor = _SHARE_OF_LARGEST * max(sizes.values(), default=0.0)
+    wrong = [p for p in sizes if not errors[p] <= tolerance * (sizes[p] + floor) + slack.get(p, 0)]
+    return [
+        (name(p), f"{errors[p]:.3g}", f"{sizes[p]:.3g}", f"{actual[p].double().norm() / expected[p].norm():.4g}")
+        for p in sorted(wrong, key=lambda position: -errors[position])
+    ]

@@ -12,7 +12,7 @@ from fzero.errors import refuse
 from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import Mesh
 from fzero.spmd.placement import place
-from fzero.spmd.sharded import Mark, Sharded, describe, mark_of
+from fzero.spmd.sharded import Mark, Sharded, are_same, describe, mark_of
 from fzero.spmd.specs import P, axes_by_dim, axes_of, is_array, keeping, specs_for
 from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
 from fzero.tree import Flat, Tree
@@ -111,6 +111,18 @@ def place_like(params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name:
         elif leaf.shape != shape or not leaf.dtype.is_floating_point:
             problems.append(f"{params.names[position]}: {describe(leaf)}, for {describe(params.leaves[position])}")
     refuse(complaint, problems, "Give a floating-point leaf of the same shape for each trainable one.")
+    firsts = {position: by_path[params.paths[position]] for position in trainable}
+    refuse(
+        complaint,
+        [
+            f"{params.names[first]} and {params.names[position]}: one parameter, with two values"
+            for position, first in enumerate(params.first_places)
+            if first in firsts
+            and (leaf := by_path.get(params.paths[position])) is not None
+            and not are_same(leaf, firsts[first])
+        ],
+        "Put one leaf in both places, as gradients and fz.randn_like do, or None in the second.",
+    )
     paths = [params.paths[position] for position in trainable]
     specs = dict(enumerate(params.leaves[position].spec for position in trainable))
     return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True)

@@ -1,7 +1,7 @@
 """Derivatives of a loss over sharded parameters. Each is that of the mean loss over the pieces, as in a step."""
 
 import functools
-import re
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +13,13 @@ from fzero import tree as trees
 from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
+from fzero.ranks.rank import Rank, running_rank
 from fzero.spmd.sharded import Sharded
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.passes import Objective, Passed, forward_and_backward
-from fzero.training.precision import Precision
+from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.randomness import keeping_rng
 from fzero.training.results import for_sending, in_batch_order, join, output_of
 from fzero.training.silence import Signs, Silence
@@ -27,6 +27,8 @@ from fzero.training.stages import STAGES
 from fzero.training.steps import gradient_tree
 from fzero.training.sweep import Sweep
 from fzero.transforms.arguments import plain_attention, preparer, without_overflow
+from fzero.transforms.mapping import tree_map
+from fzero.transforms.norms import global_norm
 from fzero.tree import Flat, Tree
 
 
@@ -88,8 +90,9 @@ def hvp(
     @functools.wraps(loss_fn, updated=())
     def product(params: Tree, vector: Tree, batch: Tree, *consts: Any) -> Tree:
         call = prepare(params, batch, consts)
-        placed = call.placed_like_params(vector, "fz.hvp", "vector")
-        return run(call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share)[2]
+        placed, factor = _near_one(call.placed_like_params(vector, "fz.hvp", "vector"), call.objective)
+        result = run(call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share)[2]
+        return result if factor == 1 else tree_map(lambda x: x / factor, result)
 
     return product
 
@@ -117,8 +120,9 @@ def jvp(
     @functools.wraps(loss_fn, updated=())
     def loss_and_slope(params: Tree, tangents: Tree, batch: Tree, *consts: Any) -> tuple[Tensor, Tensor]:
         call = prepare(params, batch, consts)
-        placed = call.placed_like_params(tangents, "fz.jvp", "tangents")
-        return run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
+        placed, factor = _near_one(call.placed_like_params(tangents, "fz.jvp", "tangents"), call.objective)
+        loss, slope = run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
+        return loss, slope / factor
 
     return loss_and_slope
 
@@ -148,7 +152,7 @@ def _forward(
     weights.shelf.pairs_tangents = True
     buffers, outputs = Buffers(rank, weights, weights.buffers), []
     along = {position: weights.copies[~position] for position in trainable}
-    with keeping_rng(rank.device), torch.enable_grad(), plain_attention(), torch_private.allowing_requires_grad():
+    with keeping_rng(rank.device), plain_attention(), torch_private.allowing_requires_grad():
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
             pushed = weights.call(functools.partial(_push_forward, loss_fn, along, piece.rows), piece.on(rank.device))
@@ -167,20 +171,42 @@ def _push_forward(
         # A transform lets a function write only to tensors that were made under it.
         buffers = {p: nn.Buffer(x.clone()) for p, x in enumerate(given.leaves) if isinstance(x, nn.Buffer)}
         own_batch = trees.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch)
-        own_params, *own_consts = given.replacing(duals | buffers)
+        trained = {position: dual.requires_grad_() for position, dual in duals.items()}  # as they are in a step
+        own_params, *own_consts = given.replacing(trained | buffers)
         value, weight, _ = checked_loss(loss_fn(own_params, own_batch, *own_consts), rows)
         return value, torch.as_tensor(weight, dtype=torch.float64)
 
     if not tangents:
         return Loss(*value_and_weight({}), 0.0)
     primals = {position: given.leaves[position] for position in tangents}
+    push = functools.partial(torch.func.jvp, value_and_weight, (primals,), (tangents,), has_aux=True)
     try:
-        value, slope, *weight = torch.func.jvp(value_and_weight, (primals,), (tangents,), has_aux=True)
+        value, slope, weight = _without_graph_if_possible(push)
     except RuntimeError as error:
-        if re.search("forward AD|forward mode|setup_context", str(error)):
-            error.add_note("For a loss without a forward mode, take fz.vdot of its gradient and the tangents.")
+        error.add_note("If this loss trains, it lacks a forward mode: take fz.vdot of its gradient and the tangents.")
         raise
-    return Loss(value, weight[0], slope)
+    return Loss(value, weight, slope)
+
+
+def _without_graph_if_possible(push: Callable[[], Any]) -> Any:
+    """A graph would keep the activations. Only a loss that calls `torch.autograd.grad` itself needs one."""
+    try:
+        with keeping_rng(running_rank("jvp").device), torch.no_grad():
+            return push()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return push()
+
+
+def _near_one(vector: dict[int, Sharded], objective: Objective) -> tuple[dict[int, Sharded], float]:
+    """For fp16, `vector` times a power of two that suits its narrow range, and that factor."""
+    if not vector or objective.precision is None or objective.precision.compute != torch.float16:
+        return vector, 1.0
+    norm, wanted = global_norm(vector).item(), min(1024, math.sqrt(sum(x.numel() for x in vector.values())) / 4)
+    factor = 2.0 ** math.floor(math.log2(wanted / norm)) if 0 < norm < math.inf else 1.0
+    return tree_map(lambda x: x.to(at_least_fp32(x.dtype)) * factor, vector), factor
 
 
 def _scalar(value: float, params: Flat) -> Tensor:

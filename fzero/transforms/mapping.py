@@ -21,6 +21,7 @@ from fzero.spmd.placement import block_from, wholes_of
 from fzero.spmd.sharded import (
     Mark,
     Sharded,
+    are_same,
     block_of,
     describe,
     from_block,
@@ -55,7 +56,7 @@ def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
         [
             f"{first.names[t]} and {first.names[p]}"
             for p, t in enumerate(ties)
-            if not all(_same(c[p], c[t]) for c in columns)
+            if not all(are_same(c[p], c[t]) for c in columns)
         ],
         "Put one leaf in both places there too, as gradients and fz.randn_like do.",
     )
@@ -70,12 +71,6 @@ def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
     return first.rebuild(mapped.get(t, first.leaves[t]) for t in ties)
 
 
-def _same(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, Sharded) or isinstance(b, Sharded) or type(a) is not type(b):
-        return a is b
-    return torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b)
-
-
 def _marked_like(leaf: Any, result: Any) -> Any:
     keeps = isinstance(leaf, Tensor) and isinstance(result, Tensor) and not torch_private.in_transform()
     return marked(result, mark_of(leaf)) if keeps and not result.requires_grad else result
@@ -88,7 +83,7 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
     # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay cut.
     degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
     wholes = dict(wholes_of(rank, degenerate))
-    mode, results = OnBlocks(), []
+    mode, results, rank.in_tree_map = OnBlocks(), [], True
     for name, row in zip(names, rows, strict=True):
         given = [_as_tensor(rank, x, wholes) if isinstance(x, Sharded) else x for x in row]
         try:

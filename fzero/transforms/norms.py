@@ -20,14 +20,14 @@ from fzero.spmd.sharded import (
     require_usable,
 )
 from fzero.spmd.specs import is_array
-from fzero.transforms.pairing import columns_of, mesh_among, placed_alike
+from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, refuse_hidden_numbers
 from fzero.tree import Tree
 
 _CHUNK = 2**22  # elements that are widened to float64 at a time
 
 
 def vdot(a: Tree, b: Tree, *, batch_dims: int = 0) -> Tensor:
-    """The sum of `a * b` over all floating-point leaves. A tied leaf counts once, and None not at all.
+    """The sum of `a * b` over all leaves. A tied leaf counts once; None, and a pair of integer leaves, not at all.
 
     The first `batch_dims` dimensions are kept, as for `per_example_grads`; one of the trees may lack them. The sum is
     taken in float64. For sharded trees the result is a CPU tensor.
@@ -50,24 +50,31 @@ def global_norm(tree: Tree, *, batch_dims: int = 0) -> Tensor:
     return total.where(total != 0, 1).sqrt().where(total != 0, 0).to(dtype)  # at zero, the gradient is then not NaN
 
 
+def _pairs(name: str, a: Tree, b: Tree) -> list[tuple[str, Any, Any]]:
+    """The path and the two leaves of each product, with the one that has more dimensions first."""
+    first, columns = columns_of(name, a, [b])
+    pairs, problems = [], []
+    places: tuple[dict[int, str], ...] = {}, {}  # where each tree first has each leaf
+    for path, x, y in zip(first.names, *columns, strict=True):
+        if is_array(x) and is_array(y):
+            before = [seen.setdefault(id(leaf), path) for seen, leaf in zip(places, (x, y), strict=True)]
+            if before[0] != before[1]:
+                problems.append(f"{path}: tied to {before[before[0] == path]} in one tree only")
+            elif before[0] == path and any(leaf.dtype.is_floating_point or leaf.dtype.is_complex for leaf in (x, y)):
+                pairs.append((path, x, y) if x.ndim >= y.ndim else (path, y, x))
+        elif is_array(x) != is_array(y) and x is not None and y is not None:
+            problems.append(f"{path}: a {type(y if is_array(x) else x).__name__} in one tree only")
+    refuse(
+        f"{name} cannot pair these leaves", problems, "Give both trees tensors in the same places, with the same ties."
+    )
+    refuse_hidden_numbers(name, first, also=(float,))
+    return pairs
+
+
 def _inner_product(name: str, a: Tree, b: Tree, batch_dims: int) -> tuple[Tensor, torch.dtype]:
     """In float64, with the dtype in which it is to be reported."""
     require_int("batch_dims", batch_dims, 0)
-    first, columns = columns_of(name, a, [b])
-    pairs: dict[tuple[int, int], tuple[str, Any, Any]] = {}
-    for path, x, y in zip(first.names, *columns, strict=True):
-        if all(is_array(leaf) and (leaf.dtype.is_floating_point or leaf.dtype.is_complex) for leaf in (x, y)):
-            pairs.setdefault((id(x), id(y)), (path, x, y) if x.ndim >= y.ndim else (path, y, x))
-    found = list(pairs.values())
-    refuse(
-        f"{name} got a tensor in one tree and something else in the other",
-        [
-            f"{path}: a {type(y if is_array(x) else x).__name__}"
-            for path, x, y in zip(first.names, *columns, strict=True)
-            if is_array(x) != is_array(y) and x is not None and y is not None
-        ],
-        "Give a tensor of the same shape, or None.",
-    )
+    found = _pairs(name, a, b)
     batch = tuple(found[0][1].shape[:batch_dims]) if found else ()
     refuse(
         f"{name} with batch_dims={batch_dims} cannot pair these leaves",

@@ -1,7 +1,9 @@
 """Lining up the leaves of several trees, by path and in layout."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+from torch import Tensor, nn
 
 from fzero import tree as trees
 from fzero.errors import refuse
@@ -47,3 +49,16 @@ def spec_like(leader: Sharded | None, shape: Sequence[int]) -> P:
     pairs = zip(reversed(shape), reversed(leader.shape), reversed(axes_by_dim(leader.spec, leader.ndim)), strict=False)
     dims = [axes if length == theirs else () for length, theirs, axes in pairs][::-1]
     return spec_of([()] * (len(shape) - len(dims)) + dims)
+
+
+def refuse_hidden_numbers(name: str, flat: Flat, also: tuple[type, ...] = ()) -> None:
+    """Leaves that are not tensors are skipped, which must not happen to one that holds some."""
+    refuse(
+        f"{name} would skip these leaves, which are neither tensors nor pytrees",
+        [
+            f"{path}: a {type(leaf).__name__}"
+            for path, leaf in zip(flat.names, flat.leaves, strict=True)
+            if isinstance(leaf, (Iterable, nn.Module, *also)) and not isinstance(leaf, Tensor | str)
+        ],
+        "Pass tensors in a dict, a list or a tuple.",
+    )

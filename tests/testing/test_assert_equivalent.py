@@ -74,15 +74,15 @@ def test_a_small_error_in_one_leaf_at_one_stage():
     assert_equivalent(*arguments, tolerance=1e-4, **QUICK)
 
 
-def test_an_optimizer_that_depends_on_the_mesh():
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_small_update_that_depends_on_the_mesh(precision):
     def update(grads, state, params):
         on_a_rank = fz.ranks.rank.on_a_rank()
-        return fz.tree.map_leaves(lambda grad: -grad * (1 + on_a_rank), grads), state
+        return fz.tree.map_leaves(lambda grad: -1e-4 * grad * (1 + on_a_rank), grads), state
 
-    with pytest.raises(AssertionError, match="the updated w0"):
-        assert_equivalent(
-            models.mse, models.mlp(), models.regression(), optimizer=fz.optim.Transform(lambda p: (), update), **QUICK
-        )
+    options = {"optimizer": fz.optim.Transform(lambda p: (), update), "precision": precision, **QUICK}
+    with pytest.raises(AssertionError, match="the update of w"):
+        assert_equivalent(lambda p, x: (p["w"] * x).mean(), {"w": torch.ones(3).float()}, torch.ones(4, 3), **options)
 
 
 @pytest.mark.parametrize(("layer", "error"), [(nn.Dropout(), fz.UsageError), (nn.BatchNorm1d(4), AssertionError)])
@@ -92,6 +92,15 @@ def test_dropout_and_batch_norm_are_compared_by_piece(layer, error):
     with pytest.raises(error, match="by_piece=True"):
         assert_equivalent(*arguments, **QUICK)
     assert_equivalent(*arguments, by_piece=True, microbatches=2, seed=5, **QUICK)
+
+
+def test_a_loss_that_cancels_to_zero_passes():
+    def loss_fn(w, batch):
+        return -((batch["x"] @ w - (batch["x"] @ w).detach()).exp() * batch["advantage"]).mean()
+
+    advantage = torch.randn(9).float()
+    batch = {"x": torch.randn(9, 2).float(), "advantage": advantage - advantage.mean()}
+    assert assert_equivalent(loss_fn, torch.ones(2).float(), batch, ranks=3, stages=3) is None
 
 
 def test_a_loss_with_collectives():

@@ -62,6 +62,20 @@ def test_neither_weights_nor_gradients_pile_up(transform, layer):
     assert transform == "jvp" or deep["matrices"] >= MATRIX
 
 
+def test_jvp_keeps_no_activations():
+    mesh = shared_mesh(True, data=2)
+
+    def layer(w, b, h):
+        fz.ranks.rank.running_rank("a test").note("activations", torch.func.debug_unwrap(h))
+        return models.layer(w, b, h)
+
+    def peak(depth):
+        params, x = fz.shard(models.mlp(depth), fz.P("data"), mesh), torch.ones(4, 4)
+        return peaks_of(lambda: fz.jvp(lambda p, x: models.forward(p, x, layer).sum())(params, params, x), mesh)
+
+    assert peak(4)["activations"] == peak(12)["activations"]
+
+
 @pytest.mark.parametrize(("transform", "gradients"), [("jvp", 0.7), ("hvp", 2.7), ("per_example_grads", 1.4)])
 def test_a_modules_blocks_are_gathered_once_a_pass(transform, gradients):
     mesh, tokens = shared_mesh(True, data=2), torch.randint(8, (4, 4))

@@ -227,6 +227,41 @@ def test_fp16_finds_its_loss_scale_and_a_true_overflow_stays_one(mesh):
         assert fz.unshard(fz.per_example_grads(loss_fn, precision="fp16")(w, x)).tolist() == [[expected] * 3] * 6
 
 
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_fp16_takes_a_vector_of_any_size(mesh, size):
+    def loss_fn(w, x):
+        return w.square().float().sum()
+
+    w, vector = fz.shard(torch.ones(3).float(), fz.P("data"), mesh), torch.full((3,), size).float()
+    assert fz.jvp(loss_fn, precision="fp16")(w, vector, None)[1].item() == pytest.approx(6 * size, rel=1e-3)
+    product = fz.unshard(fz.hvp(loss_fn, precision="fp16")(w, vector, None))
+    assert product.tolist() == pytest.approx([2 * size] * 3, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda p, y: sum(leaf.square().sum() for leaf in p.values() if leaf.requires_grad),
+        lambda p, y: torch.autograd.grad(F.dropout(y).sum(), p["w0"], create_graph=True)[0].square().sum(),
+    ],
+    ids=["weight decay", "autograd.grad"],
+)
+def test_jvp_sees_the_loss_that_a_step_sees(mesh, extra):
+    def loss_fn(params, batch):
+        return (y := models.forward(params, batch["x"])).mean() + extra(params, y)
+
+    params, batch = fz.shard(models.mlp(), fz.P("data"), mesh), models.regression()
+    (loss, grads), vector = fz.value_and_grad(loss_fn, frozen="b0")(params, batch), fz.randn_like(params, 0)
+    assert_close(fz.jvp(loss_fn, frozen="b0")(params, vector, batch), (loss, fz.vdot(grads, vector)))
+
+
+def test_a_tied_leaf_has_one_tangent(mesh):
+    slope, params = fz.jvp(lambda p, x: (p[0] + 2 * p[1]).sum()), fz.shard([torch.ones(3)] * 2, fz.P("data"), mesh)
+    assert [slope(params, [torch.ones(3), second], None)[1] for second in (None, torch.ones(3))] == [9, 9]
+    with pytest.raises(fz.UsageError, match="0 and 1: one parameter, with two values"):
+        slope(params, [torch.ones(3), torch.zeros(3)], None)
+
+
 def test_a_silent_gradient_warns(mesh):
     w = fz.shard(torch.ones(3), fz.P("data"), mesh)
     with pytest.warns(fz.TrainingWarning, match="detached") as caught:

@@ -1,5 +1,6 @@
 """Arithmetic on sharded trees gives what it gives on plain ones, or raises."""
 
+import copy
 import math
 import random
 
@@ -53,6 +54,8 @@ LOCAL = {
     "sizes": lambda p, q, g: p / max(1, p.numel()) + torch.arange(q.numel()).view(q.shape),
     "a constant": lambda p, q, g: torch.ones(p.shape) + torch.zeros_like(q),
     "two results": lambda p, q, g: (p + q, {"difference": p - q}),
+    "pruning": lambda p, q, g: (p.__setitem__(p.abs() < 0.3, 0), copy.deepcopy(p))[1],
+    "copies": lambda p, q, g: (g.movedim(0, -1).contiguous().zero_(), g[::2].flatten().mul_(2), g)[2],
     "rows": lambda p, q, g: g.mean(0) + g[1] - g[1:].amax(0) * g.cumsum(0)[-1] + (g - p).square().sum(0),
     "some rows": lambda p, q, g: torch.cat([g[FACTORS > 0], torch.stack([p, q])]).sort(0).values,
     "einsum": lambda p, q, g: torch.einsum("b,b...->...", FACTORS, g),
@@ -69,6 +72,8 @@ ALONG = {
     "roll": lambda x, dim: x.roll(1),
     "norm": lambda x, dim: x / x.norm(),
     "slice": lambda x, dim: x.movedim(dim, 0)[1:],
+    "columns": lambda x, dim: x[:, [0, -1]],
+    "expand": lambda x, dim: x.unsqueeze(dim).expand(2, *x.unsqueeze(dim).shape).sum(0),
     "every other": lambda x, dim: x.movedim(dim, 0)[::2],
     "chunks": lambda x, dim: torch.cat(x.chunk(2, dim)[::-1], dim),
     "flatten": lambda x, dim: x.flatten(dim),
@@ -167,6 +172,11 @@ def test_norms_neither_overflow_nor_round_in_low_precision(mesh):
     assert fz.global_norm({"frozen": None}) == 0 and fz.global_norm([torch.tensor(math.nan)]).isnan()
 
 
+def test_a_probe_may_be_integers_or_a_mask(mesh):
+    x = fz.shard(torch.tensor([1.0, 2, 3, 4]), fz.P("data"), mesh)
+    assert (fz.vdot(x, torch.tensor([1, 1, -1, 1])), fz.vdot(fz.tree_map(lambda x: x > 2, x), x)) == (4, 7)
+
+
 def test_a_split_batch_dimension(mesh):
     x = torch.randn(4, 5)
     assert_close(fz.global_norm(fz.shard(x, fz.P("data"), mesh), batch_dims=1), x.norm(dim=1))
@@ -199,6 +209,10 @@ def test_inside_a_loss(mesh):
         (lambda x: x + torch.randn_like(x), "random numbers.*fz.randn_like"),
         (lambda x: x + torch.randn(x.shape, generator=torch.Generator()), "random numbers"),
         (lambda x: F.dropout(x), "random numbers"),
+        (lambda x: fz.pmean(x, "data"), "cannot run in fz.tree_map"),
+        (lambda x: x * fz.axis_index("data"), "cannot run in fz.tree_map"),
+        (lambda x: setattr(x, "data", 2 * x), "assigns to a leaf's .data"),
+        (lambda x: x / fz.global_norm(x), "before fz.tree_map"),
     ],
 )
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -215,6 +229,11 @@ def test_bad_input(mesh):
         (lambda: fz.vdot(tree, {"w": torch.ones(4)}), r"w: float64\[3\] and float64\[4\]"),
         (lambda: fz.vdot(tree, {"w": 2.0}), "w: a float"),
         (lambda: fz.global_norm(tree, batch_dims=2), "batch_dims=2"),
+        (lambda: fz.global_norm(tree.values()), "a dict_values"),
+        (lambda: fz.global_norm(nn.Linear(2, 2).parameters()), "a generator"),
+        (lambda: fz.global_norm({"w": 3.0}), "w: a float"),
+        (lambda: fz.randn_like(nn.Linear(2, 2), 0), "a Linear"),
+        (lambda: fz.vdot([tree["w"]] * 2, [torch.ones(3), torch.ones(3)]), "1: tied to 0 in one tree only"),
         (lambda: fz.randn_like(tree, None), "seed must be"),
         (lambda: fz.vdot(tree, fz.shard({"w": torch.ones(3)}, fz.P(), shared_mesh(data=2))), "another mesh"),
     ]:
@@ -224,5 +243,9 @@ def test_bad_input(mesh):
         fz.tree_map(lambda x: x * random.SystemRandom().random(), tree)
     with pytest.raises(fz.MismatchError, match="differs between ranks"):
         fz.tree_map(lambda x: x * torch.tensor([random.SystemRandom().random()]), fz.shard(tree, fz.P(), mesh))
+    with pytest.raises(fz.MismatchError, match="the same on every rank"):
+        fz.tree_map(lambda x: x * torch.tensor(random.SystemRandom().random()), tree)
+    with pytest.raises(fz.RankError, match="expanded size"):
+        fz.tree_map(lambda x: x.expand(7), tree)
     with pytest.raises(fz.RankError, match=r"(?s)ZeroDivisionError.*was at w"):
         fz.tree_map(lambda x: 1 / 0, tree)
