@@ -81,6 +81,13 @@ def needs_other_blocks(reason: str) -> UsageError:
     )
 
 
+def cannot_follow(name: str) -> UsageError:
+    return UsageError(
+        f"fz.tree_map's function calls {name}, which fzero cannot follow on a block. Write it with elementwise "
+        "operations such as torch.where, or with reductions, slices and products, or use fz.shard_map."
+    )
+
+
 class OnBlocks(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
@@ -104,6 +111,8 @@ class OnBlocks(torch_private.DispatchMode):
         self.trace.append((name, scalars_in(given)))
         if name.startswith("new_"):
             return func(args[0].local, *args[1:], **kwargs)
+        if torch.Tag.inplace_view in func.tags:  # as in matmul, which squeezes its result
+            return self._viewed_in_place(func, name, *args, **kwargs)
         if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
             return _labelled(func, name, args, kwargs)
         block = args[0]
@@ -116,6 +125,16 @@ class OnBlocks(torch_private.DispatchMode):
             added = len(args[1]) - block.ndim
             args = block, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + block.cuts, strict=True)]
         return _labelled(func, name, args, kwargs, iter(trees.flatten(views).leaves))
+
+    def _viewed_in_place(self, func: Any, name: str, block: Block, *args: Any, **kwargs: Any) -> Block:
+        if name not in ("squeeze", "unsqueeze", "transpose", "t", "detach"):
+            raise cannot_follow(f"{name}_")
+        with self:
+            view = getattr(block, name)(*args, **kwargs)
+        with torch_private.plain_operations():
+            func(block, *args, **kwargs)
+        block.local, block.cuts = view.local, view.cuts
+        return block
 
 
 def _on_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -198,7 +217,7 @@ def _labels(
         return [[None if label == "." else label for label in labels] for labels in operands], lambda ndim: result
     if name == "permute":
         return [own], lambda ndim: [own[dim] for dim in arguments["dims"]]
-    if name in ("transpose", "t") and not func.__name__.startswith(f"{name}_"):
+    if name in ("transpose", "t"):
         a, b = own[arguments.get("dim0", 0)], own[arguments.get("dim1", -1)]
         return [own], lambda ndim: [{a: b, b: a}.get(dim, dim) for dim in own]
     if name == "stack":
@@ -211,10 +230,7 @@ def _labels(
     if is_masked and not tensors[-1].ndim:  # x[mask] = number
         return [own, own, []], lambda ndim: own
     if name not in _ALONG:
-        raise UsageError(
-            f"fz.tree_map's function calls {name}, which fzero cannot follow on a block. Write it with elementwise "
-            "operations such as torch.where, or with reductions, slices and products, or use fz.shard_map."
-        )
+        raise cannot_follow(name)
     dims = arguments.get("dim", arguments.get("dims"))
     along = {own[dim] for dim in ([dims] if isinstance(dims, int) else dims or own)}
     if name == "slice" and not arguments["start"] and arguments["step"] == 1:

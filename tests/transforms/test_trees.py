@@ -61,6 +61,7 @@ LOCAL = {
     "einsum": lambda p, q, g: torch.einsum("b,b...->...", FACTORS, g),
     "tensordot": lambda p, q, g: torch.tensordot(FACTORS, g, 1),
     "broadcast": lambda p, q, g: (g * FACTORS.view(-1, *[1] * p.ndim)).sum(0) + p.expand(2, *p.shape).sum(0),
+    "reshaped in place": lambda p, q, g: g.unsqueeze_(0).transpose_(0, 1).squeeze_(1),
     "flattened": lambda p, q, g: (FACTORS @ g.reshape(ROWS, p.numel())).reshape(p.shape),
     "transposed": lambda p, q, g: (g.movedim(0, -1) @ FACTORS).unsqueeze(0).transpose(0, -1).squeeze(-1),
 }
@@ -249,3 +250,11 @@ def test_bad_input(mesh):
         fz.tree_map(lambda x: x.expand(7), tree)
     with pytest.raises(fz.RankError, match=r"(?s)ZeroDivisionError.*was at w"):
         fz.tree_map(lambda x: 1 / 0, tree)
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_each_local_function_on_blocks_that_are_short_or_empty(name):
+    shapes, specs = [(5, 3), (2,), (3, 2, 5)], [fz.P("data"), fz.P(("replica", "data")), fz.P("data", None, "replica")]
+    plain = [[torch.randn(*rows, *shape) for shape in shapes] for rows in ((), (), (ROWS,))]
+    sharded = fz.shard(plain, [specs, specs, [fz.P(None, *spec) for spec in specs]], shared_mesh(replica=2, data=2))
+    assert_close(fz.unshard(fz.tree_map(LOCAL[name], *sharded)), list(map(LOCAL[name], *plain)))
