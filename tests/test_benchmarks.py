@@ -6,10 +6,11 @@ from tests.support.processes import ROOT, output_of, python
 
 
 @pytest.mark.long
+@pytest.mark.timeout(1800)  # with cold caches, it compiles DeepSpeed's optimizer and two engines
 def test_every_engine_reaches_one_loss_and_fzero_sends_the_papers_bytes(tmp_path):
     """The benchmarks fail by themselves if losses differ."""
     chart = tmp_path / "chart.svg"
-    output = output_of(python(ROOT / "benchmarks/targets.py", "--tiny", "--steps=5", "--chart", chart))
+    output = output_of(python(ROOT / "benchmarks/targets.py", "--tiny", "--steps=5", "--chart", chart, timeout=1700))
     assert all(f"| {engine} |" in output for engine in ("DDP", "FSDP2", "DeepSpeed 3", "fzero 3, compiled"))
     ratios = dict(re.findall(r"Bytes: fzero (\d) / DDP \| (\S+)", output))
     assert [float(ratios[stage]) for stage in "12"] == pytest.approx([1, 1], abs=0.05)

@@ -11,12 +11,12 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 
-def python(*arguments, ranks=None, **options):
+def python(*arguments, ranks=None, timeout=500, **options):
     """Run Python, under torchrun if `ranks` is given."""
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     command = [sys.executable, *(torchrun if ranks else []), *map(str, arguments)]
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | options.pop("env", {})
-    return subprocess.run(command, capture_output=True, text=True, timeout=500, env=environ, **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environ, **options)
 
 
 def output_of(finished):
