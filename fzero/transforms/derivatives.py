@@ -210,5 +210,6 @@ def _near_one(vector: dict[int, Sharded], objective: Objective) -> tuple[dict[in
 
 
 def _scalar(value: float, params: Flat) -> Tensor:
+    """As precise as the most precise parameter. Without a floating-point one, nothing is rounded."""
     floats = [x.dtype for x in params.leaves if isinstance(x, Sharded) and x.dtype.is_floating_point]
-    return torch.tensor(value, dtype=functools.reduce(torch.promote_types, floats, torch.float32))
+    return torch.tensor(value, dtype=functools.reduce(torch.promote_types, floats or [torch.float64], torch.float32))

@@ -255,6 +255,17 @@ def test_jvp_sees_the_loss_that_a_step_sees(mesh, extra):
     assert_close(fz.jvp(loss_fn, frozen="b0")(params, vector, batch), (loss, fz.vdot(grads, vector)))
 
 
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.bfloat16, torch.float32), (torch.int64, torch.float64)])
+@pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")
+def test_the_dtype_of_a_scalar(mesh, dtype, expected):
+    def loss_fn(w, x):
+        return w.double().sum() / 10
+
+    w = fz.shard(torch.ones(3, dtype=dtype), fz.P("data"), mesh)
+    losses = fz.value_and_grad(loss_fn)(w, None)[0], fz.jvp(loss_fn)(w, w, None)[0]
+    assert_close(losses, (torch.tensor(0.3, dtype=expected),) * 2)
+
+
 def test_a_tied_leaf_has_one_tangent(mesh):
     slope, params = fz.jvp(lambda p, x: (p[0] + 2 * p[1]).sum()), fz.shard([torch.ones(3)] * 2, fz.P("data"), mesh)
     assert [slope(params, [torch.ones(3), second], None)[1] for second in (None, torch.ones(3))] == [9, 9]
