@@ -67,27 +67,26 @@ class _Flattened:
     def __init__(self, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._f, self._given = f, trees.flatten((args, kwargs))
         tensors = {i: leaf for i, leaf in enumerate(self._given.leaves) if isinstance(leaf, Tensor)}
-        buffers = [i for i, x in tensors.items() if isinstance(x, nn.Buffer) and not _is_tracked(x)]
+        buffers = {id(x): x for x in tensors.values() if isinstance(x, nn.Buffer) and not _is_tracked(x)}
         with torch_private.plain_operations():
-            self._buffers = {i: private_copy(tensors[i]) for i in buffers}
-        self._slots = [i for i in tensors if i not in self._buffers]
+            self._buffers = [(buffer, private_copy(buffer)) for buffer in buffers.values()]
+        self._slots = [i for i, x in tensors.items() if id(x) not in buffers]
         self.inputs = [tensors[i] for i in self._slots]
         self._ambient, self._has_run = _Ambient(), False
 
     def call(self, *inputs: Tensor) -> Any:
         given = dict(zip(self._slots, inputs, strict=True))
-        if self._has_run:
-            given |= {i: _scratch(before) for i, before in self._buffers.items()}
+        copies = {id(buffer): _scratch(before) for buffer, before in self._buffers if self._has_run}
         self._has_run = True
-        args, kwargs = self._given.rebuild(given.get(i, leaf) for i, leaf in enumerate(self._given.leaves))
+        args, kwargs = self._given.rebuild(given.get(i, copies.get(id(x), x)) for i, x in enumerate(self._given.leaves))
         return self._f(*args, **kwargs)
 
     def _start_over(self) -> None:
         """Undo a run that was abandoned."""
         self._ambient.rewind()
         with torch_private.plain_operations():
-            for i, before in self._buffers.items() if self._has_run else ():
-                self._given.leaves[i].data.copy_(before)
+            for buffer, before in self._buffers if self._has_run else ():
+                buffer.data.copy_(before)
         self._has_run = False
 
     def through_function(self) -> Any:

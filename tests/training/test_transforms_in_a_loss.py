@@ -185,3 +185,13 @@ def test_a_placeholder_kept_from_an_earlier_step_raises(mesh):
     assert fz.evaluate(fn)(params, torch.ones(3)) == 3
     with pytest.raises(fz.UsageError, match="w was kept from an earlier step"):
         fz.evaluate(fn)(params, torch.ones(3))
+
+
+def test_a_buffer_that_remat_is_given_twice_is_one_in_the_second_run_too():
+    def f(x, written, read):
+        written.add_(1)
+        return (x * read.clone()).sin().sum()
+
+    x, buffer = torch.tensor([0.3]).requires_grad_(), torch.nn.Buffer(torch.ones(1))
+    fz.remat(f)(x, buffer, buffer).backward()
+    assert_close((x.grad, buffer.data), (2 * torch.cos(2 * x.detach()), torch.tensor([2.0])))
