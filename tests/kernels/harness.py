@@ -1,4 +1,4 @@
-"""What the tests of the three kernels share."""
+"""What the tests of the kernels share."""
 
 import functools
 import os

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fzero.kernels import adamw, dispatch
+from fzero.kernels import adamw, dispatch, quantize
 from tests.kernels.harness import CALLS, STEP, intercept_launches, needs_triton
 
 pytestmark = needs_triton
@@ -88,3 +88,14 @@ def test_other_steps_do_not_recompile(compiled):
     for step in (STEP, STEP._replace(number=16, lr=1, weight_decay=0, decoupled=False, grad_scale=1)):
         adamw.update(*columns(torch.float32), step)
     assert compiled[0] is compiled[1]
+
+
+@pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (4, torch.float32)], ids=str)
+def test_quantising_compiles_once_and_rounds_as_its_reference_does(compiled, bits, dtype):
+    for count, length in ((2, 5), (1, 1), (16, 4096)):
+        coded = quantize.encode(torch.ones(count, length, dtype=dtype), bits)
+        quantize.decode(coded, length, bits, dtype)
+        quantize.add_decoded(torch.zeros(length, dtype=torch.float32), coded, bits, skip=count - 1)
+    assert len({id(kernel) for kernel in compiled}) == 3
+    ptx = "".join(kernel.asm["ptx"] for kernel in compiled)
+    assert "div.rn" in ptx and not re.search(r"\b(fma\.|div\.(full|approx))", ptx)
