@@ -30,7 +30,9 @@ from fzero.spmd.specs import P, partition
 from fzero.spmd.views import show
 from fzero.training.gathered import gathered
 from fzero.training.loss import Loss
+from fzero.training.offload import Offload
 from fzero.training.precision import Precision
+from fzero.training.quantize import Quantize
 from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
@@ -50,8 +52,10 @@ __all__ = [
     "MeshError",
     "Metrics",
     "MismatchError",
+    "Offload",
     "P",
     "Precision",
+    "Quantize",
     "RankError",
     "Sharded",
     "State",

@@ -26,7 +26,7 @@ from tests.support.cases import (
 )
 from tests.support.checks import assert_equal
 from tests.support.compiler import fresh_compiler
-from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
+from tests.support.meshes import LAUNCHED, bucket_bytes, each_rank, shared_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
 
@@ -54,6 +54,11 @@ def make_trainer(case, values):
 
 
 def check_case(case, cast=lambda leaf, value: value, bound=None):
+    with bucket_bytes(shared_mesh(case.strict, **case.axes), 64 if case.small_buckets else None):
+        _check_steps(case, cast, bound)
+
+
+def _check_steps(case, cast, bound):
     values = initial_values(case)
     mesh, trainer, state = make_trainer(case, values)
     trains = [leaf.role == "trains" for leaf in case.leaves]
@@ -72,7 +77,11 @@ def check_case(case, cast=lambda leaf, value: value, bound=None):
     for step, rows in enumerate(case.rows):
         if case.resume and step == STEPS - 1:
             axes, stage = case.resume
-            case = case._replace(axes=axes, default_specs=True, options=case.options | {"stage": stage})
+            case = case._replace(
+                axes=axes,
+                default_specs=True,
+                options=case.options | {"stage": stage, "hpz": "replica" in axes and not case.options["hpz"]},
+            )
             mesh, trainer, like = make_trainer(case, initial_values(case))
             with tempfile.TemporaryDirectory() as folder:
                 fz.save(folder, state)

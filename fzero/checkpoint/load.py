@@ -19,8 +19,9 @@ from fzero.ranks.agreement import digest
 from fzero.ranks.launch import read_launch
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
+from fzero.spmd.homes import Home
 from fzero.spmd.layout import Layout
-from fzero.spmd.sharded import Mark, Sharded, describe, from_block, layout_of_leaf, mark_of, marked
+from fzero.spmd.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
 from fzero.tree import Tree
 
 
@@ -57,7 +58,9 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
         raise
     if meshes:
         targets = {
-            p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like)) for p, x in distinct.items() if p not in loaded
+            p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
+            for p, x in distinct.items()
+            if p not in loaded
         }
         loaded |= run(meshes[0], "fz.load", _read_blocks, reader, targets)
     return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
@@ -166,6 +169,7 @@ class _Target(NamedTuple):
     index: int  # type: ignore[assignment]
     layout: Layout
     mark: Mark
+    home: Home
 
 
 def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded]:
@@ -174,9 +178,9 @@ def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> di
         hint="All ranks must call fz.load with a sharded like, on one checkpoint.",
     )
     loaded = {}
-    for key, (index, layout, mark) in targets.items():
+    for key, (index, layout, mark, home) in targets.items():
         block = reader.region(reader.leaves[index], layout.slices(rank.index))
-        loaded[key] = from_block(rank, block.to(rank.device), layout, mark)
+        loaded[key] = from_block(rank, block.to(rank.device), layout, mark, home)
     return loaded
 
 

@@ -22,9 +22,10 @@ from fzero.ranks.launch import read_launch
 from fzero.ranks.mesh import Mesh, finish_pending, note_pending, run
 from fzero.ranks.rank import Rank
 from fzero.spmd.checks import checksum
+from fzero.spmd.homes import Block
 from fzero.spmd.layout import layout_of
 from fzero.spmd.local import Local
-from fzero.spmd.sharded import Sharded, block_of, identity, layout_of_leaf, mark_of, require_usable
+from fzero.spmd.sharded import Sharded, identity, layout_of_leaf, mark_of, require_usable, stored
 from fzero.spmd.specs import P
 from fzero.tree import Tree
 
@@ -111,11 +112,11 @@ class _Plan(NamedTuple):
     tree: structure.Node
     leaves: list[Leaf]
 
-    def write(self, blocks: dict[str, Tensor]) -> None:
+    def write(self, blocks: dict[str, Block]) -> None:
         entries = files.widest_first({key: files.Entry(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
-        checksums = {key: files.chunk_checksums(blocks[key]) for key in entries}
+        checksums = {key: files.chunk_checksums(blocks[key].cpu()) for key in entries}
         partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
-        files.write_tensors(partial, entries, checksums, map(blocks.pop, entries))
+        files.write_tensors(partial, entries, checksums, (blocks.pop(key).cpu() for key in entries))
         files.rename_durably(partial, self.folder / manifest.file_name(self.id, self.rank))
         self.commit()
 
@@ -162,9 +163,9 @@ def _describe(
     return node, leaves, arrays
 
 
-def _blocks(plan: _Plan, arrays: list[Any]) -> dict[str, Tensor]:
+def _blocks(plan: _Plan, arrays: list[Any]) -> dict[str, Block]:
     mine = [(leaf, x) for leaf, x in zip(plan.leaves, arrays, strict=True) if leaf.is_written_by(plan.rank)]
-    return {leaf.key: block_of(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
+    return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
 
 def _prepare(folder: Path) -> None:
@@ -211,7 +212,9 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     node, leaves, arrays = _describe(tree, rank.grid, everyones)
     plan = _Plan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
     _prepare(folder)
-    blocks = {key: x.to("cpu", copy=True) if background else x for key, x in _blocks(plan, arrays).items()}
+    blocks = _blocks(plan, arrays)
+    if background:  # an offloaded block is never overwritten
+        blocks |= {key: x.to("cpu", copy=True) for key, x in blocks.items() if isinstance(x, Tensor)}
     rank.agreement.meet("the start of writing")
     pool = ThreadPoolExecutor(1, "fzero save")
     _in_progress[plan.id] = plan, pool.submit(plan.write, blocks)

@@ -12,6 +12,7 @@ from fzero.interop.skeleton import Skeleton
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
+from fzero.spmd.homes import Block, Home, loaded, stow
 from fzero.spmd.layout import Layout
 from fzero.spmd.sharded import Mark, Sharded, from_block
 from fzero.training.placeholder import Placeholder
@@ -93,6 +94,7 @@ def initialise_sharded(
     targets: Mapping[str, tuple[Layout, Mark]],
     constants: Collection[str],
     seed: int,
+    home: Home,
 ) -> tuple[dict[str, Sharded], dict[str, Tensor]]:
     """The `targets`, sharded, and the `constants`, whole. `outlines` has a meta tensor for each of the module's.
 
@@ -102,7 +104,7 @@ def initialise_sharded(
         f"fz.functional on #{digest([(n, x.shape, x.spec) for n, (x, _) in targets.items()]):x}, seed {seed}"
     )
     names = list(targets)
-    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names])
+    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names], home)
     lazy = {name: Placeholder(nursery, i, outlines[name], _CPU) for i, name in enumerate(names)}
     tensors = {**outlines, **lazy, **{name: unset(outlines[name]) for name in constants}}
     root = skeleton.fill(tensors)[0]
@@ -120,7 +122,7 @@ def initialise_sharded(
     refuse_unset(
         [name for name in names if blocks[name] is None] + [name for name in constants if is_unset(after[name])]
     )
-    leaves = {name: from_block(rank, blocks[name], *targets[name]) for name in names}  # type: ignore[arg-type]
+    leaves = {name: from_block(rank, blocks[name], *targets[name], home) for name in names}  # type: ignore[arg-type]
     return leaves, {name: after[name] for name in constants}
 
 
@@ -140,14 +142,12 @@ class _Nursery:
 
     writable = True
 
-    def __init__(self, rank: Rank, names: list[str], outlines: list[Tensor], layouts: list[Layout]) -> None:
+    def __init__(self, rank: Rank, names: list[str], outlines: list[Tensor], layouts: list[Layout], home: Home) -> None:
         self._rank, self._names, self._outlines, self._layouts = rank, names, outlines, layouts
         self._wholes: OrderedDict[int, Tensor] = OrderedDict()
         # Made first: blocks made between the wholes would keep the allocator from reusing their memory.
-        shapes = [layout.block_shape(rank.index) for layout in layouts]
-        self._blocks = [
-            torch.empty(s, dtype=x.dtype, device=rank.device) for s, x in zip(shapes, outlines, strict=True)
-        ]
+        self._blocks: dict[int, Block] = {p: self._room(p) for p in range(len(names)) if home is None}
+        self._home = home
         self._stored: set[int] = set()
         self._unset: set[int] = set()
 
@@ -165,7 +165,7 @@ class _Nursery:
     def is_untouched(self, position: int) -> bool:
         return position not in self._wholes and position not in self._stored
 
-    def finish(self) -> dict[str, Tensor | None]:
+    def finish(self) -> dict[str, Block | None]:
         for position in [*self._wholes, *(p for p, x in enumerate(self._outlines) if not x.numel())]:
             self.fetch([position])
             self._put_away(position)
@@ -175,8 +175,14 @@ class _Nursery:
     def _put_away(self, position: int) -> None:
         whole = self._wholes.pop(position)
         (self._unset.add if is_unset(whole) else self._unset.discard)(position)
-        self._blocks[position].copy_(whole[self._layouts[position].slices(self._rank.index)])
+        room = self._room(position) if self._home else loaded(self._blocks[position])
+        room.copy_(whole[self._layouts[position].slices(self._rank.index)])
+        self._blocks[position] = stow(self._rank, room, self._home)
         self._stored.add(position)
+
+    def _room(self, position: int) -> Tensor:
+        shape = self._layouts[position].block_shape(self._rank.index)
+        return torch.empty(shape, dtype=self._outlines[position].dtype, device=self._rank.device)
 
     def _gather(self, position: int) -> Tensor:
         self._rank.agreement.meet(f"initialising {self._names[position]} again")

@@ -17,10 +17,12 @@ from fzero.interop.module import Apply, split
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import Rank
+from fzero.spmd.homes import Home
 from fzero.spmd.layout import Layout, layout_of
-from fzero.spmd.placement import shard
+from fzero.spmd.placement import shard_at
 from fzero.spmd.sharded import Mark, Sharded, from_block, mark_of, marked
 from fzero.spmd.specs import partition
+from fzero.training.offload import Offload, offload_from
 from fzero.training.placeholder import Placeholder
 
 _HUB_OPTIONS = ("cache_dir", "revision", "subfolder", "token")
@@ -32,6 +34,7 @@ def from_pretrained(
     mesh: Mesh,
     *,
     adapt: Callable[[nn.Module], nn.Module] | None = None,
+    offload: str | Offload | None = None,
     **kwargs: Any,
 ) -> tuple[dict[str, Any], Apply]:
     """`fz.functional(cls.from_pretrained(name, **kwargs).train(), mesh)`, without the whole model in any process.
@@ -40,9 +43,9 @@ def from_pretrained(
     float32 unless `dtype=` says otherwise. What the files lack, such as a new head, is initialised.
 
     `adapt(module) -> module` runs before the weights are read, as in `lambda m: peft.get_peft_model(m, config)`.
-    The weights follow its renames, and those that it freezes stay frozen.
+    The weights follow its renames, and those that it freezes stay frozen. `offload` is as in `functional`.
     """
-    grid = grid_of(mesh)
+    grid, home = grid_of(mesh), offload_from(offload).params
     if not hasattr(cls, "from_pretrained"):
         raise UsageError(f"cls must be a transformers class, such as AutoModelForCausalLM, not {cls!r}.")
     if adapt is not None:
@@ -69,11 +72,12 @@ def from_pretrained(
         for key, x in stored.items()
         if isinstance(source := store.sources[x.position], _Slice)
     }
-    loaded = run(mesh, "fz.from_pretrained", _read_blocks, targets)
+    loaded = run(mesh, "fz.from_pretrained", _read_blocks, targets, home)
     for key, x in stored.items():
         if key not in loaded:  # transformers converts it from the files' format, so it passes through here whole
-            loaded[key] = shard(marked(store.fetch([x.position])[x.position], mark_of(x)), specs[key], mesh)
-    return shard(params | loaded, specs, mesh), apply
+            whole = marked(store.fetch([x.position])[x.position], mark_of(x))
+            loaded[key] = shard_at(whole, specs[key], mesh, home)
+    return shard_at(params | loaded, specs, mesh, home), apply
 
 
 def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[str]]:
@@ -245,7 +249,7 @@ class _Target(NamedTuple):
     mark: Mark
 
 
-def _read_blocks(rank: Rank, targets: dict[str, _Target]) -> dict[str, Sharded]:
+def _read_blocks(rank: Rank, targets: dict[str, _Target], home: Home) -> dict[str, Sharded]:
     facts = [(key, target.layout.shape, target.dtype, target.mark) for key, target in targets.items()]
     rank.agreement.meet(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
     leaves = {}
@@ -253,5 +257,5 @@ def _read_blocks(rank: Rank, targets: dict[str, _Target]) -> dict[str, Sharded]:
         block = source.read(layout.slices(rank.index)).to(
             rank.device, dtype, copy=True, memory_format=torch.contiguous_format
         )
-        leaves[key] = from_block(rank, block, layout, mark)
+        leaves[key] = from_block(rank, block, layout, mark, home)
     return leaves

@@ -1,6 +1,7 @@
 """The elementwise optimizers. Those that torch.optim has give its results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from fzero import rules
 from fzero.errors import UsageError, require_number
 from fzero.optim.combine import chain, chosen_by
 from fzero.optim.schedules import Rate, rate_at
-from fzero.optim.transform import Functions, Fused, Transform, note
+from fzero.optim.transform import Functions, Fused, InPlace, Transform, note
 from fzero.optim.updates import (
     AdamState,
     ScheduleState,
@@ -96,30 +97,28 @@ def _adam(
 
         return init, update
 
-    def in_place(
-        params: Tree, blocks: list[Tensor], grads: list[Tensor], state: AdamState, grad_scale: float
-    ) -> Callable[[], Tree]:
+    def in_place(params: Tree, state: AdamState, grad_scale: float) -> InPlace:
         count = state.count + 1
         step = kernel.Step(count, rate_at(lr, state.count), beta1, beta2, eps, weight_decay, decoupled, grad_scale)
         paths = flatten(params).paths
         decaying = set(paths) if rule is None else chosen_by(rule, params)
         note(lr=step.lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay, decoupled=decoupled)
         note(leaves_that_decay=len(decaying))
-        columns = blocks, grads, *(_in_order(moment, paths) for moment in (state.mu, state.nu))
 
-        def overwrite() -> AdamState:
+        def overwrite(rows: Mapping[int, Sequence[Tensor]]) -> None:
             for decays, own in ((True, step), (False, step._replace(weight_decay=0.0))):
-                group = [i for i, path in enumerate(paths) if (path in decaying) == decays]
-                kernel.update(*([column[i] for i in group] for column in columns), own)
-            return state._replace(count=count)
+                if group := [row for i, row in rows.items() if (paths[i] in decaying) == decays]:
+                    grads, blocks, mus, nus = zip(*group, strict=True)
+                    kernel.update(blocks, grads, mus, nus, own)
 
-        return overwrite
+        slots = zip(_in_order(state.mu, paths), _in_order(state.nu, paths), strict=True)
+        return InPlace(state._replace(count=count), list(slots), overwrite)
 
     parts = scale_by_adam(beta1, beta2, eps), add_decayed_weights(weight_decay, rule), scale_by_learning_rate(lr)
     return Fused.of(combine, parts, in_place)
 
 
-def _in_order(tree: Tree, paths: list[Path]) -> list[Tensor]:
+def _in_order(tree: Tree, paths: list[Path]) -> list[Any]:
     """A loaded state may keep its leaves in a container of another kind, and so in another order."""
     flat = flatten(tree)
     by_path = dict(zip(flat.paths, flat.leaves, strict=True))

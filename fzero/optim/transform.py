@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -72,14 +72,17 @@ def with_parts(transform: Transform, replace: Callable[[Transform], Transform]) 
     return Transform(*transform.combine([with_parts(part, replace) for part in transform.parts]))
 
 
+class InPlace(NamedTuple):
+    opt_state: Tree  # with the next counts
+    slots: list[tuple[Any, ...]]  # for each parameter, the leaves of the state that belong to it
+    overwrite: Callable[[Mapping[int, Sequence[Tensor]]], None]  # some parameters, by index: (grad, block, *slots)
+
+
 @dataclasses.dataclass(frozen=True)
 class Fused(Composite):
-    """A transform that can also work in one pass: `in_place(params, blocks, grads, opt_state, grad_scale)`.
+    """A transform that can also work in one pass. `in_place(params, opt_state, grad_scale)` does whatever may fail."""
 
-    That does whatever may fail, and returns a function which overwrites the blocks and gives the new state.
-    """
-
-    in_place: Callable[[Tree, list[Tensor], list[Tensor], Tree, float], Callable[[], Tree]]
+    in_place: Callable[[Tree, Tree, float], InPlace]
 
 
 @dataclasses.dataclass(frozen=True)

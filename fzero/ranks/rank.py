@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import torch
@@ -61,6 +62,7 @@ class Rank:
         self.in_tree_map = False
         self.records_backward = False  # whether the step's own backward pass is to be differentiated
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
+        self._background: list[Future[Any]] = []
         self._keys = 0
 
     def call(self, name: str, job: Callable[[], T]) -> T:
@@ -129,8 +131,15 @@ class Rank:
         """Raise at the next `read` if the 0-dim `failed` is true. Looking now would stall a GPU."""
         self._checks.append((failed, message, kind))
 
+    def await_later(self, work: Future[Any]) -> None:
+        """The next `read` waits for `work`, and raises its result unless that is None."""
+        self._background.append(work)
+
     def read(self, values: Tensor | None = None) -> list[float]:
         """Bring a float64 vector to the host, along with the outcome of all checks so far."""
+        background, self._background = self._background, []
+        if errors := [error for work in background if (error := work.result()) is not None]:
+            raise errors[0]
         checks, self._checks = self._checks, []
         parts = [failed.double().reshape(1) for failed, _, _ in checks] + ([] if values is None else [values])
         numbers = self.transport.read(torch.cat(parts)) if parts else []

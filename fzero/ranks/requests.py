@@ -31,9 +31,18 @@ History = dict[Any, Segment]
 
 
 class Requests:
-    def __init__(self, agreement: Agreement, start: Callable[[Request], Pending[Any]], history: History) -> None:
-        """`start` launches a request's collectives. `history` is that of the last step of this kind."""
-        self._agreement, self._start, self._history = agreement, start, history
+    def __init__(
+        self,
+        agreement: Agreement,
+        start: Callable[[Request], Pending[Any]],
+        expect: Callable[[tuple[int, ...]], None],
+        history: History,
+    ) -> None:
+        """`start` launches a request's collectives. `history` is that of the last step of this kind.
+
+        `expect` hears of a gather one turn before it is launched.
+        """
+        self._agreement, self._start, self._expect, self._history = agreement, start, expect, history
         self.recorded: History = {}
         self.turned = 0  # the last microbatch in which any rank has turned to backward
         self._graph = 0  # a digest of the graph that is being differentiated, or last was
@@ -96,10 +105,12 @@ class Requests:
 
     def _prefetch(self) -> None:
         """Launch the window's next gather, ahead of any reduction before it: they share a communicator."""
-        for request in self._window:
-            if request.kind == GATHER:
-                self._prefetched = self._launch(request)
-                return
+        gathers = (request for request in self._window if request.kind == GATHER)
+        if request := next(gathers, None):
+            self._prefetched = self._launch(request)
+        if request := next(gathers, None):
+            with self._agreement.committed(), torch_private.plain_operations():
+                self._expect(request.items)
 
     def _drain(self) -> None:
         while self._window:

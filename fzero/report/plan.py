@@ -8,20 +8,27 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+import fzero.kernels.quantize as codec
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_int
 from fzero.optim.transform import Transform, require_transform
 from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import Mesh
-from fzero.spmd.layout import layout_of
+from fzero.spmd.homes import Home
+from fzero.spmd.layout import Layout, layout_of
+from fzero.spmd.sharded import Mark, mark_of
 from fzero.spmd.specs import P, axes_of
 from fzero.tables import Shown, Table, in_units
 from fzero.training import placing
+from fzero.training.offload import Offload
 from fzero.training.opt_state import expected_state, state_specs
 from fzero.training.precision import Precision, at_least_fp32, cast_positions
-from fzero.training.stages import STAGES, STATE_AXIS, batch_axes
+from fzero.training.quantize import Quantize
+from fzero.training.stages import STATE_AXIS, Stage, batch_axes, stage_on
 from fzero.training.trainer import checked_options
+from fzero.training.tuning import Tuning, tuning_from
+from fzero.training.wire import ACROSS, WITHIN, bits_for, has_two_hops
 from fzero.tree import Flat, Path, Tree
 
 _KINDS = (
@@ -39,6 +46,9 @@ class Plan(Shown):
     """Made by `plan`. The bytes are those of the rank that holds the most. It prints as a table."""
 
     bytes_by_kind: dict[str, int]
+    """On its device."""
+    offloaded_bytes: dict[str, int]
+    """In host memory, under "cpu", and in each folder."""
     largest_unit: str
     """The path of the largest block that is gathered at once at stage 3."""
     largest_unit_bytes: int
@@ -53,6 +63,7 @@ class Plan(Shown):
 
     def _table(self) -> Table:
         rows = [(f"  {kind}", size) for kind, size in self.bytes_by_kind.items() if size]
+        rows += [(f"offloaded to {home}", size) for home, size in self.offloaded_bytes.items()]
         rows = [("state", self.state_bytes), *rows, (f"largest unit, {self.largest_unit}", self.largest_unit_bytes)]
         return Table(
             self._title,
@@ -74,11 +85,13 @@ def plan(
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
     precision: str | Precision | None = None,
-    offload: None = None,
+    offload: str | Offload | None = None,
     compile: bool = False,
     donate: bool = False,
     seed: int = 0,
     keep_gathered: float = 0,
+    hpz: bool = False,
+    quantize: Quantize | None = None,
 ) -> Plan:
     """Will it fit? The bytes that a rank of `zero` holds and sends with these options. Activations are not counted.
 
@@ -91,10 +104,10 @@ def plan(
     [120.0, 31.4, 16.6, 1.9]
     """
     require_transform("optimizer", optimizer)
-    precision, tuning, _ = checked_options(
-        stage, microbatches, clip_norm, precision, offload, compile, donate, seed, keep_gathered
-    )
-    grid, flat, placement = _grid_of(ranks), trees.flatten(params), STAGES[stage]
+    tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
+    precision, _ = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
+    grid, flat = _grid_of(ranks), trees.flatten(params)
+    placement = stage_on(grid, stage, hpz)
     chosen = {
         p: spec for p, spec in placing.param_specs(flat, specs, placement, grid).items() if flat.first_places[p] == p
     }
@@ -108,39 +121,77 @@ def plan(
         p: at_least_fp32(flat.leaves[p].dtype) if precision and p in trains else flat.leaves[p].dtype for p in chosen
     }
 
-    held, units, gathers, reductions, on_use = dict.fromkeys(_KINDS, 0), Counter[Path](), 0, 0.0, 0
+    held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
+    gathers = crossings = on_use = 0
+    reductions, homes = 0.0, tuning.offload
+
+    def hold(kind: str, size: int, home: Home = None) -> None:
+        if home is None:
+            held[kind] += size
+        else:
+            away[str(home)] += size
+        if kind in ("master weights", "optimizer state") and not donate:
+            hold("second state", size, home)
+
     for position, spec in chosen.items():
-        layout = layout_of(flat.leaves[position].shape, spec, grid).within(axes, 0)
-        block, whole, master = layout.row_length, math.prod(layout.shape), stored[position]
+        leaf, master = flat.leaves[position], stored[position]
+        layout = layout_of(leaf.shape, spec, grid).within(axes, 0)
+        block, whole = layout.row_length, math.prod(layout.shape)
         compute = precision.compute if precision and position in cast else master
-        held["master weights" if position in trains else "frozen leaves and buffers"] += block * master.itemsize
+        is_weight = master.is_floating_point and mark_of(leaf) is not Mark.BUFFER
+        row = _row_bytes(block, compute.itemsize, bits_for(layout, tuning.quantize.weights if is_weight else None))
+        hosts = grid.size(ACROSS) if has_two_hops(layout, tuning) else 1
+        is_copy = bool(layout.axes or compute != master or homes.params)
+        kind = "master weights" if position in trains else "frozen leaves and buffers"
+        hold(kind, block * master.itemsize, homes.params)
         if placement.shards_params and STATE_AXIS in axes_of(spec):
-            # The ZeRO paper's 16-bit block. A step makes it for each gather, and does not keep it.
-            held["compute copies"] += block * compute.itemsize * (compute != master)
-            on_use += whole * compute.itemsize * bool(layout.axes or compute != master)
-        elif layout.axes or compute != master:
-            held["compute copies"] += whole * compute.itemsize
+            # The ZeRO paper's 16-bit block. A step makes it for each gather, and keeps only hpZ's share.
+            cast_block = block * compute.itemsize * (compute != master and homes.params is None)
+            hold("compute copies", hosts * row if hosts > 1 else cast_block)
+            on_use += whole * compute.itemsize * is_copy
+        elif is_copy:
+            hold("compute copies", whole * compute.itemsize)
         units[_unit_of(flat.paths[position])] += whole * compute.itemsize
-        gathers += (layout.ranks - 1) * block * compute.itemsize
+        crossings, gathers = crossings + (hosts - 1) * row, gathers + (layout.ranks - hosts) * row
         if position in trains:
             width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
-            held["gradients"] += (block if placement.shards_gradients else whole) * width
-            copies, times = grid.size(axes) // layout.ranks, microbatches if placement.shards_gradients else 1
-            reductions += ((layout.ranks - 1) * times + 2 * (copies - 1) / copies) * block * width
-    held["compute copies"] += int(min(tuning.keep_gathered, on_use))
-    held["optimizer state"] = _optimizer_bytes(optimizer, flat, trainable, stored, chosen, stage, grid)
-    held["second state"] = 0 if donate else held["master weights"] + held["optimizer state"]
+            if placement.shards_gradients or homes.optimizer:
+                hold("gradients", block * width, homes.optimizer)
+            if not placement.shards_gradients:
+                hold("gradients", whole * width)
+            reductions += _reduced_bytes(layout, width, microbatches if placement.shards_gradients else 1, tuning)
+    hold("compute copies", int(min(tuning.keep_gathered, on_use)))
+    hold(
+        "optimizer state",
+        _optimizer_bytes(optimizer, flat, trainable, stored, chosen, placement, grid),
+        homes.optimizer,
+    )
 
     passes = 2 * microbatches if tuning.keep_gathered < on_use else 1
     (unit, size), count = units.most_common(1)[0], sum(flat.leaves[position].numel() for position in chosen)
     title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
-    return Plan(held, trees.dotted(unit), size, round(gathers * passes + reductions), title)
+    return Plan(held, dict(away), trees.dotted(unit), size, round(crossings + gathers * passes + reductions), title)
+
+
+def _row_bytes(length: int, width: int, bits: int | None) -> int:
+    return codec.coded_bytes(length, bits) if bits else length * width
+
+
+def _reduced_bytes(layout: Layout, width: int, times: int, tuning: Tuning) -> float:
+    """What a rank sends of one gradient: to the owners of its blocks `times` a step, and then among their copies."""
+    grid, block, bits = layout.grid, layout.row_length, bits_for(layout, tuning.quantize.grads)
+    scattered = (layout.ranks - 1) * _row_bytes(block, width, bits)
+    if has_two_hops(layout, tuning):
+        hosts = grid.size(ACROSS)
+        scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * block, width, bits)
+        scattered += (hosts - 1) * _row_bytes(block, width, bits)
+    copies = grid.size(batch_axes(grid)) // layout.ranks
+    share = codec.coded_bytes(-(-block // copies), bits) if bits else block * width / copies
+    return scattered * times + 2 * (copies - 1) * share
 
 
 def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
     sizes = ranks if isinstance(ranks, Mapping) else ranks.shape if isinstance(ranks, Mesh) else {STATE_AXIS: ranks}
-    if STATE_AXIS not in sizes:
-        raise UsageError(f"fz.zero shards over an axis named 'data', which {ranks} lacks.")
     return Grid.of({axis: require_int("ranks", size, 1) for axis, size in sizes.items()})
 
 
@@ -157,7 +208,7 @@ def _optimizer_bytes(
     trainable: list[int],
     dtypes: Mapping[int, torch.dtype],
     specs: Mapping[int, P],
-    stage: int,
+    stage: Stage,
     grid: Grid,
 ) -> int:
     outlines = {p: torch.empty(params.leaves[p].shape, dtype=dtypes[p], device="meta") for p in trainable}
@@ -167,6 +218,6 @@ def _optimizer_bytes(
         raise UsageError(
             f"The optimizer's init raised {error!r}. For fz.plan, it must work on meta tensors."
         ) from error
-    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, STAGES[stage])
+    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, stage)
     leaves: dict[int, Tensor] = {position: state.leaves[position] for position in placed}
     return sum(layout_of(leaf.shape, placed[p], grid).row_length * leaf.itemsize for p, leaf in leaves.items())

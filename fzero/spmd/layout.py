@@ -74,8 +74,11 @@ class Layout:
         """A row for each rank along `axes`. This is a view if dimension 0 splits evenly."""
         if self._is_flat:
             return whole.reshape(self.ranks, self.row_length)
-        unfolded = padded(whole, self._padded).reshape(self._unfolded)
-        return unfolded.permute(self._to_rows).reshape(self.ranks, self.row_length)
+        return self.whole_to_grid(whole).reshape(self.ranks, self.row_length)
+
+    def whole_to_grid(self, whole: Tensor) -> Tensor:
+        """The padded blocks, behind a dimension for each of `axes`."""
+        return padded(whole, self._padded).reshape(self._unfolded).permute(self._to_rows)
 
     def rows_to_whole(self, rows: Tensor) -> Tensor:
         """The inverse, as a contiguous tensor. This is a view if only dimension 0 is split."""

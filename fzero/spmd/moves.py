@@ -4,7 +4,7 @@ These have no gradients and post no headers: the ranks must have agreed on the l
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,16 +14,18 @@ import fzero.kernels.copies as copies
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
+from fzero.spmd.homes import Block, Stowed, loaded, prefetch
 from fzero.spmd.layout import Layout
 
 K = TypeVar("K")
 
 PACK_BELOW_BYTES = 512 * 1024  # below this, a collective of its own costs a leaf more than a copy does
 BUCKET_BYTES = 16 * 1024**2  # bounds the temporary memory of moving a whole tree
+MOST_TURNS = 128  # of streaming a tree; each may cost time for every leaf
 
 
 def gather(
-    rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
+    rank: Rank, blocks: Mapping[K, Block], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Pending[dict[K, Tensor]]:
     """The whole of each leaf, in new memory of its own. A cast to any `dtypes` comes first, so that less travels."""
     parcels = _parcels({key: dtypes.get(key, block.dtype) for key, block in blocks.items()}, layouts)
@@ -33,7 +35,7 @@ def gather(
         rows = torch.empty(layouts[keys[0]].ranks, sum(lengths), dtype=dtype, device=rank.device)
         mine = rows[rank.along(axes)]
         targets += mine.split_with_sizes(lengths) if len(keys) > 1 else [mine]
-        sources += [layouts[key].block_to_row(blocks[key]) for key in keys]
+        sources += [layouts[key].block_to_row(loaded(blocks[key])) for key in keys]
         buffers.append((keys, axes, lengths, rows))
     copies.copy(targets, sources)
     arriving = [
@@ -120,12 +122,12 @@ def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: s
 
 
 def gather_in_buckets(
-    rank: Rank, blocks: Mapping[K, Tensor], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
+    rank: Rank, blocks: Mapping[K, Block], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Iterator[tuple[K, Tensor]]:
     """Each whole leaf in turn, cast to any `dtypes`. A caller that drops them never holds the whole tree."""
     for key, block in blocks.items():
         if block.is_meta:
-            yield key, block.new_empty(layouts[key].shape)
+            yield key, loaded(block).new_empty(layouts[key].shape)
     sizes = {k: layouts[k].padded_size * b.itemsize for k, b in blocks.items() if not b.is_meta}
     for bucket in buckets(sizes):
         with rank.agreement.committed():
@@ -134,13 +136,29 @@ def gather_in_buckets(
             yield key, wholes.pop(key)
 
 
-def buckets(sizes: Mapping[K, int]) -> Iterator[list[K]]:
+def streamed(rank: Rank, rows: dict[K, Sequence[Block]], *, bounded: bool = False) -> Iterator[dict[K, list[Tensor]]]:
+    """The rows on the device, a bucket at a time while the next is on its way. This uses up `rows`.
+
+    If none is offloaded they come all at once, unless what is made from them must be `bounded` too.
+    """
+    if bounded or any(isinstance(block, Stowed) for row in rows.values() for block in row):
+        sizes = {key: sum(block.nbytes for block in row) for key, row in rows.items()}
+        groups = list(buckets(sizes, at_least=sum(sizes.values()) // MOST_TURNS))
+    else:
+        groups = [list(rows)] if rows else []
+    for group, following in zip(groups, [*groups[1:], []], strict=False):
+        prefetch(rank, (block for key in (*group, *following) for block in rows[key]))
+        yield (tensors := {key: list(map(loaded, rows.pop(key))) for key in group})
+        tensors.clear()
+
+
+def buckets(sizes: Mapping[K, int], at_least: int = 0) -> Iterator[list[K]]:
     """Consecutive keys, cut wherever their bytes reach a bucket's."""
     bucket, filled = [], 0
     for key, size in sizes.items():
         bucket.append(key)
         filled += size
-        if filled >= BUCKET_BYTES:
+        if filled >= max(BUCKET_BYTES, at_least):
             yield bucket
             bucket, filled = [], 0
     if bucket:

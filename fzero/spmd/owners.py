@@ -12,8 +12,9 @@ from fzero import tree as trees
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import as_bytes
 from fzero.spmd import moves
+from fzero.spmd.homes import Home
 from fzero.spmd.layout import Layout, Shape, layout_of
-from fzero.spmd.sharded import Sharded, block_of, from_block, layout_of_leaf
+from fzero.spmd.sharded import Sharded, block_of, from_block, layout_of_leaf, stored
 from fzero.spmd.specs import P
 from fzero.tree import Flat, Path, Tree
 
@@ -22,6 +23,7 @@ class Job(NamedTuple):
     inputs: Tree  # with Sharded leaves, which `work` gets whole
     work: Callable[[Tree], Tree]
     spec_of: Callable[[Path, Shape], P]  # for each tensor of the result
+    home: Home
 
 
 class _Outline:
@@ -38,7 +40,7 @@ class _Transfer(NamedTuple):
 def run_once(rank: Rank, jobs: Sequence[Job]) -> list[Tree]:
     """Each job's result, sharded. The ranks work at the same time, and each holds only a few whole tensors."""
     flats = [trees.flatten(job.inputs) for job in jobs]
-    if any(block_of(leaf).is_meta for flat in flats for leaf in flat.leaves if isinstance(leaf, Sharded)):
+    if any(stored(leaf).is_meta for flat in flats for leaf in flat.leaves if isinstance(leaf, Sharded)):
         return [_abstract(rank, job) for job in jobs]
     results: dict[int, Tree] = {}
     for owners in _waves([sum(map(_bytes_of, flat.leaves)) for flat in flats], rank.grid.size()):
@@ -79,7 +81,7 @@ def _collect(rank: Rank, flats: dict[int, Flat], owners: dict[int, int]) -> dict
                 layout = layout_of_leaf(leaf)
                 others = rank.grid.others(layout.axes)
                 if owner == rank.index:
-                    whole = leaves[position] = block_of(leaf).new_empty(layout.shape)
+                    whole = leaves[position] = torch.empty(layout.shape, dtype=leaf.dtype, device=rank.device)
                     whole[layout.slices(owner)] = block_of(leaf)
                     peers = (peer for peer in rank.peers(layout.axes) if peer != owner)
                     transfers += [_Transfer(peer, owner, whole[layout.slices(peer)]) for peer in peers]
@@ -94,14 +96,14 @@ def _collect(rank: Rank, flats: dict[int, Flat], owners: dict[int, int]) -> dict
 def _hand_back(
     rank: Rank, jobs: Sequence[Job], outlines: dict[int, Flat], made: dict[int, Flat], owners: dict[int, int]
 ) -> dict[int, Tree]:
-    transfers, results = [], {}
+    transfers, blocks = [], dict[int, dict[int, tuple[Tensor, Layout]]]()
     for job, flat in outlines.items():
-        leaves = list(flat.leaves)
+        blocks[job] = {}
         for position, outline in enumerate(flat.leaves):
             if isinstance(outline, _Outline):
                 layout = _layout(rank, jobs[job], flat.paths[position], outline.shape)
                 block = torch.empty(layout.block_shape(rank.index), dtype=outline.dtype, device=rank.device)
-                leaves[position] = from_block(rank, block, layout)
+                blocks[job][position] = block, layout
                 if job in made:
                     whole = made[job].leaves[position].detach().to(rank.device)
                     block.copy_(whole[layout.slices(rank.index)])
@@ -109,9 +111,14 @@ def _hand_back(
                     transfers += [_Transfer(rank.index, peer, whole[layout.slices(peer)]) for peer in peers]
                 else:
                     transfers.append(_Transfer(owners[job], rank.index, block))
-        results[job] = flat.rebuild(leaves)
     _exchange(rank, transfers)
-    return results
+    return {
+        job: flat.rebuild(
+            from_block(rank, *blocks[job][p], home=jobs[job].home) if p in blocks[job] else leaf
+            for p, leaf in enumerate(flat.leaves)
+        )
+        for job, flat in outlines.items()
+    }
 
 
 def _exchange(rank: Rank, transfers: list[_Transfer]) -> None:
@@ -139,7 +146,7 @@ def _abstract(rank: Rank, job: Job) -> Tree:
 
     def sharded(path: Path, tensor: Tensor) -> Sharded:
         layout = _layout(rank, job, path, tuple(tensor.shape))
-        return from_block(rank, tensor.new_empty(layout.block_shape(rank.index), device="meta"), layout)
+        return from_block(rank, tensor.new_empty(layout.block_shape(rank.index), device="meta"), layout, home=job.home)
 
     flat = trees.flatten(job.work(trees.map_leaves(whole, job.inputs)))
     return flat.rebuild(

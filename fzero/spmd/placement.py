@@ -14,18 +14,20 @@ from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
 from fzero.spmd.checks import checksum
+from fzero.spmd.homes import Home
 from fzero.spmd.layout import Layout, layout_of
 from fzero.spmd.sharded import (
     Mark,
     Sharded,
-    block_of,
     distinct,
     from_block,
+    home_of,
     identity,
     layout_of_leaf,
     mark_of,
     marked,
     require_usable,
+    stored,
 )
 from fzero.spmd.specs import P, specs_for
 from fzero.tree import Flat, Tree
@@ -41,8 +43,12 @@ def shard(tree: Tree, specs: Tree, mesh: Mesh) -> Tree:
     >>> fz.shard({"w": torch.ones(3, 4), "b": torch.ones(4)}, {"w": fz.P(None, "data"), "b": fz.P()}, mesh)
     {'w': Sharded(float32[3, 4], P(None, 'data')), 'b': Sharded(float32[4], P())}
     """
+    return shard_at(tree, specs, mesh, None)
+
+
+def shard_at(tree: Tree, specs: Tree, mesh: Mesh, home: Home) -> Tree:
     flat = trees.flatten(tree)
-    return place(flat, specs_for(flat, specs, grid_of(mesh), "specs"), mesh, "fz.shard")
+    return place(flat, specs_for(flat, specs, grid_of(mesh), "specs"), mesh, "fz.shard", home=home)
 
 
 def unshard(tree: Tree) -> Tree:
@@ -72,7 +78,7 @@ def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> d
 
 
 def wholes_of(rank: Rank, leaves: Mapping[int, Sharded]) -> Iterator[tuple[int, Tensor]]:
-    blocks = {position: block_of(leaf) for position, leaf in leaves.items()}
+    blocks = {position: stored(leaf) for position, leaf in leaves.items()}
     return moves.gather_in_buckets(rank, blocks, {p: layout_of_leaf(leaf) for p, leaf in leaves.items()})
 
 
@@ -89,11 +95,15 @@ class Target(NamedTuple):
     name: str
     layout: Layout
     mark: Mark
+    home: Home
 
 
-def place(flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_match: bool = False) -> Tree:
+def place(
+    flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_match: bool = False, home: Home = None
+) -> Tree:
     """The tree with its arrays in these specs. A leaf that is already there is not copied.
 
+    Leaves that move go to `home`, if one is given, and otherwise stay at their own.
     `must_match` refuses plain tensors that differ between launched processes, instead of using rank 0's.
     """
     _require_dense(flat, name)
@@ -105,7 +115,9 @@ def place(flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_mat
         if not (isinstance(leaf, Sharded) and leaf.mesh is mesh and leaf.spec == spec):
             destination[position] = seen.setdefault((id(leaf), spec), position)
             layout = layout_of(leaf.shape, spec, grid_of(mesh))
-            targets.setdefault(destination[position], Target(flat.names[position], layout, mark_of(leaf)))
+            targets.setdefault(
+                destination[position], Target(flat.names[position], layout, mark_of(leaf), home or home_of(leaf))
+            )
     if not targets:
         return flat.rebuild(flat.leaves)
     moving = {p: flat.leaves[p] for p in targets if isinstance(flat.leaves[p], Sharded)}
@@ -143,7 +155,11 @@ def _place(
         [targets[position].name for position in sorted(unequal) if must_match],
         "Build them from one seed on every process, or make each rank's values inside the function.",
     )
-    blocks = {}
+    placed = {}
+
+    def put(position: int, block: Tensor) -> None:
+        placed[position] = from_block(rank, block, *targets[position][1:])
+
     rank.transport.name_leaves(lambda position: targets[position].name)
     for position, tensor in plain.items():
         if position in unequal:
@@ -151,10 +167,11 @@ def _place(
                 tensor = (
                     rank.transport.carrying([position]).broadcast(_on_device(rank, tensor), rank.grid.names, 0).wait()
                 )
-        blocks[position] = block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor)
+        put(position, block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor))
     with rank.agreement.committed():
-        blocks |= {p: block_from(rank, whole, targets[p].layout) for p, whole in wholes_of(rank, moving)}
-    return {p: from_block(rank, blocks[p], target.layout, target.mark) for p, target in targets.items()}
+        for position, whole in wholes_of(rank, moving):
+            put(position, block_from(rank, whole, targets[position].layout))
+    return placed
 
 
 def _named(leaves: Mapping[int, Sharded], names: Mapping[int, str]) -> Flat:

@@ -15,6 +15,7 @@ from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import Mesh, run
 from fzero.ranks.rank import Rank
 from fzero.ranks.shipping import Key, Resident
+from fzero.spmd.homes import Block, Home, loaded, stow
 from fzero.spmd.layout import Layout
 from fzero.spmd.pictures import picture_of
 from fzero.spmd.specs import P
@@ -40,7 +41,8 @@ class Sharded(Resident):
     dtype: torch.dtype
     _layout: Layout
     _mark: Mark
-    _block: Tensor | None  # None in a handle, and once donated
+    _home: Home
+    _block: Block | None  # None in a handle, and once donated
 
     def __init__(self) -> None:
         raise UsageError("A Sharded is made by fz.shard or fz.shard_map.")
@@ -62,13 +64,13 @@ class Sharded(Resident):
         return math.prod(self._layout.shape)
 
     def __repr__(self) -> str:
-        return f"Sharded({describe(self)}, {self.spec})"
+        return f"Sharded({describe(self)}, {self.spec}{whereabouts(self)})"
 
     def _repr_html_(self) -> str:
         return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
 
     def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
-        return _make, (self._layout, self.dtype, self._mark, None)
+        return _make, (self._layout, self.dtype, self._mark, self._home, None)
 
     def _release(self) -> None:
         give_up(self)
@@ -90,25 +92,42 @@ class Sharded(Resident):
         )
 
 
-def _make(mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, block: Tensor | None) -> Sharded:
+def _make(
+    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, home: Home, block: Block | None
+) -> Sharded:
     leaf = object.__new__(Sharded)
     leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
-    leaf._layout, leaf._mark, leaf._block = layout, mark, block
+    leaf._layout, leaf._mark, leaf._home, leaf._block = layout, mark, home, block
     return leaf
 
 
-def from_block(rank: Rank, block: Tensor, layout: Layout, mark: Mark = Mark.NONE) -> Sharded:
+def from_block(rank: Rank, block: Block, layout: Layout, mark: Mark = Mark.NONE, home: Home = None) -> Sharded:
     """Wrap a contiguous block that nothing else will write to or read: a donating step overwrites it."""
-    return _make(rank.mesh, rank.new_key(), layout, block.dtype, mark, block)
+    return _make(rank.mesh, rank.new_key(), layout, block.dtype, mark, home, stow(rank, block, home))
 
 
-def with_block(rank: Rank, leaf: Sharded, block: Tensor) -> Sharded:
+def with_block(rank: Rank, leaf: Sharded, block: Block) -> Sharded:
     """A successor of `leaf`, with other values."""
-    return from_block(rank, block, leaf._layout, leaf._mark)
+    return rehomed(rank, leaf, block, leaf._home)
+
+
+def rehomed(rank: Rank, leaf: Sharded, block: Block, home: Home) -> Sharded:
+    return from_block(rank, block, leaf._layout, leaf._mark, home)
+
+
+def copy_of(rank: Rank, leaf: Sharded, home: Home) -> Sharded:
+    """It outlives the donation of `leaf`."""
+    block = stored(leaf)
+    return rehomed(rank, leaf, private_copy(block) if isinstance(block, Tensor) else block, home)
 
 
 def block_of(leaf: Sharded) -> Tensor:
-    """This rank's block. `require_usable` gives the better error, with the leaf's path."""
+    """This rank's block, on its device."""
+    return loaded(stored(leaf))
+
+
+def stored(leaf: Sharded) -> Block:
+    """This rank's block, where it lives. `require_usable` gives the better error, with the leaf's path."""
     if leaf._block is None:
         raise UsageError(f"{leaf!r} was donated. Use the state that the step returned.")
     return leaf._block
@@ -116,6 +135,15 @@ def block_of(leaf: Sharded) -> Tensor:
 
 def layout_of_leaf(leaf: Sharded) -> Layout:
     return leaf._layout
+
+
+def home_of(leaf: Any) -> Home:
+    return leaf._home if isinstance(leaf, Sharded) else None
+
+
+def whereabouts(leaf: Sharded) -> str:
+    """Without the folder's name, which may differ between ranks."""
+    return "" if leaf._home is None else ", in host memory" if leaf._home == "cpu" else ", on disk"
 
 
 def give_up(leaf: Sharded) -> None:
@@ -186,11 +214,11 @@ def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False)
     )
     refuse(
         f"{name} has abstract leaves, which came from meta tensors and have no values",
-        [path for path, leaf in leaves.items() if block_of(leaf).is_meta and not abstract],
+        [path for path, leaf in leaves.items() if stored(leaf).is_meta and not abstract],
         "Build the model on a real device.",
     )
 
 
 def _copy(rank: Rank, leaf: Sharded) -> Sharded:
     rank.agreement.meet(f"a copy of {leaf!r}, number {leaf._key}")
-    return with_block(rank, leaf, private_copy(block_of(leaf)))
+    return copy_of(rank, leaf, leaf._home)

@@ -5,7 +5,7 @@ from typing import Any
 
 from fzero import tree as trees
 from fzero.spmd.pictures import picture_of
-from fzero.spmd.sharded import Mark, Sharded, describe, distinct, layout_of_leaf, mark_of
+from fzero.spmd.sharded import Mark, Sharded, describe, distinct, layout_of_leaf, mark_of, whereabouts
 from fzero.spmd.specs import is_array
 from fzero.tables import Table, in_units
 from fzero.tree import Tree
@@ -65,4 +65,6 @@ def table_of(tree: Tree, title: str, note: str = "") -> Table:
 def _facts(leaf: Any) -> tuple[str, str]:
     if not is_array(leaf):
         return repr(leaf)[:40], ""
-    return describe(leaf) + _MARKS[mark_of(leaf)], repr(leaf.spec) if isinstance(leaf, Sharded) else "not sharded"
+    return describe(leaf) + _MARKS[mark_of(leaf)], f"{leaf.spec}{whereabouts(leaf)}" if isinstance(
+        leaf, Sharded
+    ) else "not sharded"

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
-from fzero.spmd.layout import Layout
+from fzero.spmd.homes import Block, loaded
 from fzero.training.gradients import Gradients, Tensors
+from fzero.training.wire import Wire
 
 
 class ExampleGradients(Gradients):
@@ -19,14 +20,14 @@ class ExampleGradients(Gradients):
     def __init__(
         self,
         rank: Rank,
-        layouts: Mapping[int, Layout],
+        wire: Wire,
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object],
         pieces: list[list[int]],
         turned: Callable[[], int],
     ) -> None:
         """`pieces` has the rows of each microbatch of each rank along the batch axes; `turned()` is the present one."""
-        super().__init__(rank, layouts, dtypes, ask, sharded=True)
+        super().__init__(rank, wire, dtypes, ask, sharded=True, home=None)
         self._peers, self._turned = rank.peers(self._axes), turned
         starts = itertools.accumulate(itertools.chain(*pieces), initial=0)
         self._rows = [[range(start := next(starts), start + rows) for rows in own] for own in pieces]
@@ -47,7 +48,7 @@ class ExampleGradients(Gradients):
         self._in_flight.append((Pending(lambda: {p: x for parcel in parcels for p, x in parcel.wait().items()}), 0))
         return self._in_flight[-1][0]
 
-    def finish(self, unsent: Iterable[int]) -> dict[int, Tensor]:
+    def finish(self, unsent: Iterable[int]) -> dict[int, Block]:
         while self._in_flight:
             self._land()
         return {position: self._block(position) for position in self.dtypes}
@@ -84,4 +85,4 @@ class ExampleGradients(Gradients):
         if position not in self._blocks:
             shape = self._total, *self._layouts[position].block_shape(self._rank.index)
             self._blocks[position] = torch.zeros(shape, dtype=self.dtypes[position], device=self._rank.device)
-        return self._blocks[position]
+        return loaded(self._blocks[position])

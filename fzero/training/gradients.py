@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 import fzero.kernels.copies as copies
+from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
-from fzero.spmd.layout import Layout
+from fzero.spmd.homes import Block, Home, loaded, prefetch, stow
 from fzero.training.stages import batch_axes
+from fzero.training.wire import Wire
 
 POOL_BYTES = 256 * 1024  # small gradients wait until there are this many bytes of them
 
@@ -22,20 +24,22 @@ class Gradients:
     def __init__(
         self,
         rank: Rank,
-        layouts: Mapping[int, Layout],
+        wire: Wire,
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object],
         sharded: bool,
+        home: Home,
     ) -> None:
-        """`dtypes` are those of the sums. `ask` reduces some once the ranks agree to.
+        """`dtypes` are those of the sums, which are kept at `home`. `ask` reduces some once the ranks agree to.
 
         If `sharded`, a split leaf's gradient goes as soon as it is made. Others add up until the last microbatch.
         """
-        self._rank, self._layouts, self._ask, self._sharded = rank, layouts, ask, sharded
-        self.dtypes, self._axes = dtypes, batch_axes(rank.grid)
+        self._rank, self._layouts, self._ask, self._sharded = rank, wire.layouts, ask, sharded
+        self.dtypes, self._axes, self._wire, self._home = dtypes, batch_axes(rank.grid), wire, home
+        self._stays = not self._axes and home is None  # a lone rank's sums are its blocks
         self._wholes: dict[int, Tensor] = {}
         self._borrowed: set[int] = set()  # wholes whose memory autograd may still be using
-        self._blocks: dict[int, Tensor] = {}
+        self._blocks: dict[int, Block] = {}
         self._pool: dict[int, None] = {}
         self._pooled_bytes = 0
         self._in_flight: deque[tuple[Pending[Tensors], int]] = deque()
@@ -43,7 +47,7 @@ class Gradients:
     def add(self, grads: Tensors, *, last: bool, factor: Tensor | None) -> None:
         """Take gradients of this rank's loss, times any `factor`. Several at once are a unit, and travel together."""
         self._accumulate({position: grad.detach().to_dense() for position, grad in grads.items()}, factor)
-        moving = [p for p in grads if self._axes and (last or (self._sharded and self._layouts[p].axes))]
+        moving = [p for p in grads if not self._stays and (last or (self._sharded and self._is_split(p)))]
         size = sum(self._wholes[position].nbytes for position in moving)
         if size >= POOL_BYTES:
             self._ask(tuple(sorted(moving)))
@@ -61,7 +65,7 @@ class Gradients:
 
     def unsent(self) -> list[int]:
         """Leaves that only an earlier microbatch reached."""
-        return sorted(self._wholes) if self._axes else []
+        return [] if self._stays else sorted(self._wholes)
 
     def start_reduce(self, positions: Collection[int]) -> Pending[Tensors]:
         """Send what this rank has of these leaves, or zeros.
@@ -74,12 +78,13 @@ class Gradients:
         self._own(unsplit)
         wholes = {p: self._wholes.pop(p) if p in self._wholes else self._zeros(p, whole=True) for p in positions}
         size = sum(whole.nbytes for whole in wholes.values())
-        summed = moves.start_all_reduce(self._rank, {p: wholes.pop(p) for p in unsplit}, self._axes)
-        scattered = moves.reduce_scatter(self._rank, wholes, self._layouts)
+        prefetch(self._rank, (self._blocks[position] for position in positions if position in self._blocks))
+        summed = self._wire.all_reduce({p: wholes.pop(p) for p in unsplit}, self._axes)
+        scattered = self._wire.reduce_scatter(wholes)
         self._in_flight.append((Pending(lambda: {**summed.wait(), **scattered.wait()}), size))
         return self._in_flight[-1][0]
 
-    def finish(self, unsent: Iterable[int]) -> dict[int, Tensor]:
+    def finish(self, unsent: Iterable[int]) -> dict[int, Block]:
         """Reduce what any rank had `unsent`, on all ranks together. An unused leaf gets zeros."""
         for bucket in moves.buckets({p: self._layouts[p].padded_size * self.dtypes[p].itemsize for p in unsent}):
             self.start_reduce(bucket)
@@ -87,15 +92,22 @@ class Gradients:
             self._land()
         self._blocks.update(_unaliased(self._wholes))  # of a rank that has the whole batch
         self._wholes = {}
-        blocks = {p: self._blocks.pop(p) if p in self._blocks else self._zeros(p, whole=False) for p in self.dtypes}
+        for position in self.dtypes:
+            if position not in self._blocks:
+                self._keep({position: self._zeros(position, whole=False)})
 
-        copied: dict[tuple[str, ...], dict[int, Tensor]] = {}
-        for position, block in blocks.items():
-            if (split := self._layouts[position].axes) and split != self._axes:
-                copied.setdefault(tuple(axis for axis in self._axes if axis not in split), {})[position] = block
-        for along, tensors in copied.items():
-            moves.all_reduce(self._rank, tensors, along)
-        return blocks
+        copied: dict[Axes, dict[int, int]] = {}
+        for position, dtype in self.dtypes.items():
+            if (layout := self._layouts[position]).axes and layout.axes != self._axes:
+                along = tuple(axis for axis in self._axes if axis not in layout.axes)
+                copied.setdefault(along, {})[position] = layout.row_length * dtype.itemsize
+        for along, sizes in copied.items():
+            for bucket in moves.buckets(sizes):
+                self._keep(self._wire.all_reduce({p: loaded(self._blocks.pop(p)) for p in bucket}, along).wait())
+        return {position: self._blocks.pop(position) for position in self.dtypes}
+
+    def _is_split(self, position: int) -> bool:
+        return bool(self._layouts[position].axes) or not self._axes
 
     def _accumulate(self, grads: Tensors, factor: Tensor | None) -> None:
         if again := [position for position in grads if position in self._wholes]:
@@ -116,10 +128,12 @@ class Gradients:
 
     def _land(self) -> None:
         blocks = self._in_flight.popleft()[0].wait()
-        again = [position for position in blocks if position in self._blocks]
-        copies.copy([self._blocks[p] for p in again], [blocks[p] for p in again], accumulate=True)
-        for position, block in blocks.items():
-            self._blocks.setdefault(position, block)
+        sums = {position: loaded(self._blocks.pop(position)) for position in blocks if position in self._blocks}
+        copies.copy(list(sums.values()), [blocks[position] for position in sums], accumulate=True)
+        self._keep({**blocks, **sums})
+
+    def _keep(self, blocks: Tensors) -> None:
+        self._blocks.update({position: stow(self._rank, block, self._home) for position, block in blocks.items()})
 
     def _zeros(self, position: int, whole: bool) -> Tensor:
         layout = self._layouts[position]

@@ -6,7 +6,7 @@ leaves to one another, so it runs on one rank for the whole tree.
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,83 +18,133 @@ from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, wit
 from fzero.ranks.agreement import digest
 from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
+from fzero.spmd import moves
 from fzero.spmd.elementwise import call_on_blocks
+from fzero.spmd.homes import Block, Home, stow
 from fzero.spmd.layout import Layout, Shape, layout_of
 from fzero.spmd.owners import Job, run_once
-from fzero.spmd.sharded import Sharded, block_of, from_block, layout_of_leaf, private_copy
+from fzero.spmd.sharded import Sharded, block_of, from_block, home_of, layout_of_leaf, private_copy, stored
 from fzero.spmd.specs import P
 from fzero.training.opt_state import owners_by_probe
 from fzero.training.placing import default_spec
 from fzero.training.randomness import keeping_rng, seed_rng
 from fzero.training.stages import Stage
-from fzero.tree import Path, Tree
+from fzero.tree import Flat, Path, Tree
+
+Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
 
 
-def lift(optimizer: Transform, rank: Rank, stage: Stage, seed: Any) -> Transform:
+def lift(optimizer: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> Transform:
+    """What its parts make goes to `home`."""
+
     def lift_part(part: Transform) -> Transform:
-        lifted = _OnBlocks(part, rank) if part.elementwise else _OnOwners(part, rank, stage, seed)
+        lifted = _OnBlocks(part, rank, home) if part.elementwise else _OnOwners(part, rank, stage, home, seed)
         return Transform(lifted.init, lifted.update)
 
     return with_parts(optimizer, lift_part)
 
 
 class _OnBlocks:
-    def __init__(self, part: Transform, rank: Rank) -> None:
-        self._part, self._rank = part, rank
+    def __init__(self, part: Transform, rank: Rank, home: Home) -> None:
+        self._part, self._rank, self._home = part, rank, home
 
     def init(self, params: Tree) -> Tree:
-        leaves = trees.flatten(params).leaves
-        owners = owners_by_probe(self._part, params)
-        layouts = {path: layout_of_leaf(leaves[owner]) for path, owner in owners.items() if owner is not None}
-        return self._sharded(self._call(self._part.init, params), layouts)
+        flat, owners = trees.flatten(params), owners_by_probe(self._part, params)
+        layouts = {path: layout_of_leaf(flat.leaves[owner]) for path, owner in owners.items() if owner is not None}
+        return self._in_turns(self._part.init, (params,), _numbered(flat, 0), layouts, owners, lambda *_: None)
 
     def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
-        layouts = _layouts_by_path((updates, state))
-        returned = self._call(self._part.update, updates, state, params)
-        _require_updates(returned, {p[1:]: x.block_shape(self._rank.index) for p, x in layouts.items() if p[0] == 0})
-        refuse(
-            "The optimizer's update changed the structure of its state",
-            trees.differences(trees.flatten(state).paths, trees.flatten(returned[1]).paths),
-            "Make every leaf in init.",
-        )
-        return self._sharded(tuple(returned), layouts)
+        args, owners = (updates, state, params), dict[Path, int | None]()
+        if self._is_offloaded(trees.flatten(args)):
+            flat, slots = trees.flatten(updates), owners_by_probe(self._part, updates)
+            owners = _numbered(flat, 0) | {(1, *path): owner for path, owner in slots.items()} | _numbered(flat, 2)
 
-    def _call(self, fn: Any, *args: Tree) -> Tree:
-        flat, trusted = trees.flatten(args), isinstance(self._part, Trusted)
-        sharded = {position: leaf for position, leaf in enumerate(flat.leaves) if isinstance(leaf, Sharded)}
+        def check(returned: Any, shapes: Mapping[Path, Shape]) -> None:
+            _require_updates(returned, {path[1:]: shape for path, shape in shapes.items() if path[0] == 0})
+            refuse(
+                "The optimizer's update changed the structure of its state",
+                trees.differences(trees.flatten(state).paths, trees.flatten(returned[1]).paths),
+                "Make every leaf in init.",
+            )
+
+        return tuple(self._in_turns(self._part.update, args, owners, _layouts_by_path(args[:2]), owners, check))
+
+    def _is_offloaded(self, args: Flat) -> bool:
+        return self._home is not None or any(map(home_of, args.leaves))
+
+    def _in_turns(
+        self,
+        fn: Any,
+        args: tuple[Tree, ...],
+        owners: Owners,
+        made_layouts: Mapping[Path, Layout],
+        made_owners: Owners,
+        check: Callable[[Any, Mapping[Path, Shape]], None],
+    ) -> Tree:
+        """`fn(*args)` on blocks. Offloaded parameters take turns, and the others' blocks are empty meanwhile."""
+        rank, given = self._rank, trees.flatten(args)
+        sharded = {position: leaf for position, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
+        members: dict[int | None, list[int]] = {}
+        for position in sharded:
+            members.setdefault(owners.get(given.paths[position]), []).append(position)
+        always = {position: block_of(sharded[position]) for position in members.pop(None, [])}
+        rows: dict[Any, Sequence[Block]] = {owner: [stored(sharded[p]) for p in own] for owner, own in members.items()}
+        made, problems = dict[int, Any](), list[str]()
+        for turn in moves.streamed(rank, rows, bounded=self._is_offloaded(given)) if rows else [{}]:
+            blocks = always | {p: x for owner, row in turn.items() for p, x in zip(members[owner], row, strict=True)}
+            blocks |= {p: _no_rows(stored(leaf)) for p, leaf in sharded.items() if p not in blocks}
+            waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in turn}
+            shapes = {path: layout.block_shape(rank.index) for path, layout in made_layouts.items()}
+            shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
+            check(returned := self._call(fn, given, blocks), shapes)
+            flat = trees.flatten(returned)
+            for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+                if isinstance(leaf, Tensor) and leaf.shape != shapes.get(path, ()):
+                    problems.append(flat.names[position])
+                elif position not in made and path not in waiting:
+                    made[position] = self._stowed(leaf) if isinstance(leaf, Tensor) else leaf
+            refuse(
+                "The optimizer is declared elementwise, but these leaves of its state changed shape",
+                problems,
+                "Keep their shapes, or leave out elementwise=True.",
+            )
+        # Only now: ranks cut their turns differently, and must make their leaves in one order.
+        scalar = layout_of((), P(), rank.grid)
+        return flat.rebuild(
+            from_block(rank, made[p], made_layouts.get(path, scalar), home=self._home)
+            if isinstance(made[p], Block)
+            else made[p]
+            for p, path in enumerate(flat.paths)
+        )
+
+    def _call(self, fn: Any, args: Flat, blocks: Mapping[int, Tensor]) -> Tree:
+        if isinstance(self._part, Trusted):
+            return interruptible(fn, *args.rebuild(blocks.get(p, leaf) for p, leaf in enumerate(args.leaves)))
         # The user's function gets copies, in case it writes to them.
-        blocks = {p: block_of(leaf) if trusted else private_copy(block_of(leaf)) for p, leaf in sharded.items()}
-        given = trees.Flat([blocks.get(p, leaf) for p, leaf in enumerate(flat.leaves)], flat.structure)
-        if trusted:
-            return interruptible(fn, *given.rebuild(given.leaves))
-        layouts = {position: layout_of_leaf(leaf) for position, leaf in sharded.items()}
+        given = Flat([private_copy(blocks[p]) if p in blocks else x for p, x in enumerate(args.leaves)], args.structure)
+        layouts = {position: layout_of_leaf(args.leaves[position]) for position in blocks}
         fix = "Leave out elementwise=True, or write it with fz.optim.per_leaf."
         subject = "The optimizer is declared elementwise, but"
         result, operations = call_on_blocks(functools.partial(interruptible, fn), given, layouts, subject, fix)
         note(checksum_of_operations=operations % 10**9)
         return result
 
-    def _sharded(self, tree: Tree, layouts: Mapping[Path, Layout]) -> Tree:
-        rank, flat = self._rank, trees.flatten(tree)
-        leaves, problems = list(flat.leaves), []
-        for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
-            if isinstance(leaf, Tensor):
-                layout = layouts.get(path) or layout_of((), P(), rank.grid)
-                problems += [flat.names[position]] if leaf.shape != layout.block_shape(rank.index) else []
-                leaves[position] = from_block(
-                    rank, private_copy(leaf if leaf.is_meta else leaf.to(rank.device)), layout
-                )
-        refuse(
-            "The optimizer is declared elementwise, but these leaves of its state changed shape",
-            problems,
-            "Keep their shapes, or leave out elementwise=True.",
-        )
-        return flat.rebuild(leaves)
+    def _stowed(self, block: Tensor) -> Block:
+        return stow(self._rank, private_copy(block if block.is_meta else block.to(self._rank.device)), self._home)
+
+
+def _numbered(flat: Flat, argument: int) -> dict[Path, int | None]:
+    """A 0-dim leaf cannot be empty, so like a scalar of the state it belongs to no turn."""
+    return {(argument, *path): p if flat.leaves[p].ndim else None for p, path in enumerate(flat.paths)}
+
+
+def _no_rows(block: Block) -> Tensor:
+    return torch.empty(0, *block.shape[1:], dtype=block.dtype, device=block.device)
 
 
 class _OnOwners:
-    def __init__(self, part: Transform, rank: Rank, stage: Stage, seed: Any) -> None:
-        self._part, self._rank, self._stage, self._seed = part, rank, stage, seed
+    def __init__(self, part: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> None:
+        self._part, self._rank, self._stage, self._home, self._seed = part, rank, stage, home, seed
 
     def init(self, params: Tree) -> Tree:
         part, flat = self._part, trees.flatten(params)
@@ -127,7 +177,7 @@ class _OnOwners:
             with self._alone(name):
                 return interruptible(fn, *wholes)
 
-        return Job(args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)))
+        return Job(args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)), self._home)
 
     @contextlib.contextmanager
     def _alone(self, name: str) -> Iterator[None]:

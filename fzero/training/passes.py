@@ -13,6 +13,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
+from fzero.spmd.homes import Block
 from fzero.spmd.sharded import Sharded
 from fzero.training.backward import Backward
 from fzero.training.batch import Share
@@ -43,7 +44,7 @@ class Passed(NamedTuple):
     loss: float
     grad_norm: float
     aux: Tree
-    grads: dict[int, Tensor]  # this rank's blocks, still to be multiplied by `scale`
+    grads: dict[int, Block]  # this rank's blocks, still to be multiplied by `scale`
     scale: float
     buffers: dict[int, Tensor]
     signs: Signs

@@ -11,9 +11,10 @@ from fzero import tree as trees
 from fzero.errors import refuse
 from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import Mesh
+from fzero.spmd.homes import Home
 from fzero.spmd.placement import place
 from fzero.spmd.sharded import Mark, Sharded, are_same, describe, mark_of
-from fzero.spmd.specs import P, axes_by_dim, axes_of, is_array, keeping, specs_for
+from fzero.spmd.specs import P, axes_by_dim, axes_of, is_array, keeping, spec_of, specs_for
 from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
 from fzero.tree import Flat, Tree
 
@@ -63,7 +64,7 @@ def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
 
 
 def default_spec(ndim: int, stage: Stage) -> P:
-    return P(STATE_AXIS) if ndim and stage.shards_state else P()
+    return P(stage.state_axes) if ndim and stage.shards_state else P()
 
 
 def param_specs(params: Flat, specs: Tree, stage: Stage, grid: Grid) -> dict[int, P]:
@@ -76,11 +77,20 @@ def param_specs(params: Flat, specs: Tree, stage: Stage, grid: Grid) -> dict[int
             for position, leaf in enumerate(params.leaves)
             if is_array(leaf)
         }
+    chosen = {position: _widened(spec, stage) for position, spec in chosen.items()}
     require_gatherable(params, chosen, grid)
     if stage.shards_state:
         return chosen
     theirs = set(grid.names) - set(BATCH_AXES)
     return {position: keeping(spec, theirs) for position, spec in chosen.items()}
+
+
+def _widened(spec: P, stage: Stage) -> P:
+    """With the state's axes in the place of `data`, unless it names another of them."""
+    if len(stage.state_axes) == 1 or set(stage.state_axes) & set(axes_of(spec)) != {STATE_AXIS}:
+        return spec
+    wider = {STATE_AXIS: stage.state_axes}
+    return spec_of([sum((wider.get(axis, (axis,)) for axis in axes), ()) for axes in axes_by_dim(spec, len(spec))])
 
 
 def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
@@ -99,7 +109,9 @@ def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
     )
 
 
-def place_like(params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str) -> list[Sharded]:
+def place_like(
+    params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str, home: Home = None
+) -> list[Sharded]:
     """The leaves of `tree`, such as gradients, that belong to the trainable `params`, placed as those are."""
     given = trees.flatten(tree)
     by_path, known = dict(zip(given.paths, given.leaves, strict=True)), set(params.paths)
@@ -125,4 +137,4 @@ def place_like(params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name:
     )
     paths = [params.paths[position] for position in trainable]
     specs = dict(enumerate(params.leaves[position].spec for position in trainable))
-    return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True)
+    return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True, home=home)

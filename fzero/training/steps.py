@@ -6,7 +6,21 @@ from typing import Any
 from fzero import tree as trees
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import Sharded, block_of, distinct, give_up, identity, private_copy, require_usable, with_block
+from fzero.spmd.homes import Block, Home, stow
+from fzero.spmd.sharded import (
+    Sharded,
+    block_of,
+    copy_of,
+    distinct,
+    give_up,
+    home_of,
+    identity,
+    private_copy,
+    rehomed,
+    require_usable,
+    stored,
+    with_block,
+)
 from fzero.training.batch import Share
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
@@ -29,9 +43,15 @@ def init(
     require_usable(rank, given, "params", abstract=True)
     rank.agreement.meet(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
     masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if precision is not None}
-    blocks = {p: private_copy(block_of(x).to(masters.get(p, x.dtype))) for p, x in distinct(given).items()}
-    params = given.replacing({p: with_block(rank, given.leaves[p], block) for p, block in blocks.items()})
+    home, leaves = updater.offload.params, distinct(given)
+    widened = {
+        p: rehomed(rank, x, block_of(x).to(masters[p]), home)
+        for p, x in leaves.items()
+        if masters.get(p, x.dtype) != x.dtype
+    }
+    params = given.replacing({p: widened.get(p) or copy_of(rank, leaf, home) for p, leaf in leaves.items()})
     opt_state = updater.init(rank, trees.flatten(params), trainable)
+    rank.read()
     rank.agreement.meet("the new state")
     for leaf in donated:
         give_up(leaf)
@@ -55,13 +75,12 @@ def gradients(
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    return state, metrics, gradient_tree(rank, params, passed), passed.signs
+    return state, metrics, gradient_tree(rank, params, passed, objective.tuning.offload.optimizer), passed.signs
 
 
-def gradient_tree(rank: Rank, params: Flat, passed: Passed) -> Tree:
+def gradient_tree(rank: Rank, params: Flat, passed: Passed, home: Home = None) -> Tree:
     """Shaped like the parameters, with None for what does not train."""
-    blocks = rescaled(passed.grads, passed.scale, params)
-    grads = {p: with_block(rank, params.leaves[p], private_copy(block)) for p, block in blocks.items()}
+    grads = rescaled(rank, passed.grads, passed.scale, params, home)
     return params.rebuild(map(grads.get, params.first_places))
 
 
@@ -72,10 +91,12 @@ def apply_gradients(
     require_usable(rank, whole := trees.flatten(state), "The state")
     require_usable(rank, given, "grads")
     rank.agreement.meet(f"trainer.apply_gradients on {identity(whole)} with {identity(given)}")
-    blocks = {
-        position: private_copy(block_of(grad)).to(at_least_fp32(params.leaves[position].dtype))
-        for position, grad in zip(trainable, given.leaves, strict=True)
-    }
+    blocks: dict[int, Block] = {}
+    for position, grad in zip(trainable, given.leaves, strict=True):
+        dtype = at_least_fp32(params.leaves[position].dtype)
+        is_ready = home_of(grad) is not None and grad.dtype == dtype
+        block = stored(grad) if is_ready else private_copy(block_of(grad)).to(dtype)
+        blocks[position] = stow(rank, block, updater.offload.optimizer)
     totals = read_totals(rank, params, blocks)
     norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))

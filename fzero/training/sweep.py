@@ -17,6 +17,7 @@ from fzero.training.compiling import prepare_compiler
 from fzero.training.examples import ExampleGradients
 from fzero.training.gradients import Gradients
 from fzero.training.precision import Precision, at_least_fp32
+from fzero.training.quantize import Quantize
 from fzero.training.randomness import seed_piece
 from fzero.training.stages import Stage, batch_axes
 from fzero.training.tuning import Tuning
@@ -53,7 +54,7 @@ class Sweep:
         if tangents:
             require_usable(rank, along := trees.flatten({params.names[p]: x for p, x in tangents.items()}), "tangents")
             self._subject += f" along {identity(along)}"
-        self.weights = Weights(rank, params, consts, self._gather, precision, tuning.keep_gathered, tangents)
+        self.weights = Weights(rank, params, consts, self._gather, precision, tuning, tangents)
         rank.cleanup.callback(self._forget)
         rank.transport.name_leaves(self.weights.name)
         leaves, cast = self.weights.leaves, self.weights.cast
@@ -62,17 +63,20 @@ class Sweep:
         prepare_compiler(rank, tuning.compile)
         if precision is not None:
             self._subject += f" in {precision.compute}, {precision.grads} #{digest(sorted(cast)):x}"
+        if tuning.hpz or tuning.quantize != Quantize():
+            self._subject += f" with hpz={tuning.hpz} and {tuning.quantize}"
         self.gradients = Gradients(
             rank,
-            self.weights.layouts,
+            self.weights.wire,
             {p: precision.grads if precision and p in cast else at_least_fp32(leaves[p].dtype) for p in trainable},
             self._reduce,
             stage.shards_gradients,
+            tuning.offload.optimizer,
         )
         # A window's requests are positions, so they hold only for trees like this one.
         placed = tuple(self.weights.layouts), tuple(self.weights.layouts.values()), tuple(self.weights.dtypes.values())
         self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed, tuning
-        self._requests = Requests(rank.agreement, self._start, rank.recall(self._program))
+        self._requests = Requests(rank.agreement, self._start, self.weights.expect, rank.recall(self._program))
         self._microbatch, self._phase, self.is_last = 0, _FORWARD, True
 
     def keep_examples_apart(self, share: Share) -> None:
@@ -80,8 +84,8 @@ class Sweep:
         rank, requests = self._rank, self._requests
         everyone = rank.agreement.meet(self._subject, [piece.rows for piece in share.pieces])
         pieces = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
-        layouts, dtypes = self.weights.layouts, self.gradients.dtypes
-        self.gradients = ExampleGradients(rank, layouts, dtypes, self._reduce, pieces, lambda: requests.turned)
+        wire, dtypes = self.weights.wire, self.gradients.dtypes
+        self.gradients = ExampleGradients(rank, wire, dtypes, self._reduce, pieces, lambda: requests.turned)
 
     def open(self, share: Share, detail: str) -> int:
         """Meet the other ranks, and return the rows of the global batch."""
@@ -126,6 +130,7 @@ class Sweep:
         rank.after_use.close()
         everyone = rank.agreement.meet("the end of its last piece", detail)
         rank.agreement.server, rank.phase = None, ""
+        self.weights.wire.forget()
         rank.remember(self._program, self._requests.recorded)
         return everyone
 

@@ -11,6 +11,8 @@ from torch import Tensor
 import fzero.kernels.norms as kernel
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
+from fzero.spmd import moves
+from fzero.spmd.homes import Block, loaded
 from fzero.spmd.sharded import layout_of_leaf
 from fzero.training.loss import Weight
 from fzero.training.stages import COPY_TOLERANCE, user_axes
@@ -37,7 +39,7 @@ class PieceLoss(NamedTuple):
 def read_totals(
     rank: Rank,
     params: Flat,
-    grads: Mapping[int, Tensor],
+    grads: Mapping[int, Block],
     losses: Sequence[PieceLoss] = (),
     buffers: Mapping[int, Tensor] = {},
 ) -> Totals:
@@ -53,8 +55,8 @@ def read_totals(
         sums[1] += weight
         sums[2] += counts & has_graph
     nothing = torch.empty(0, dtype=torch.float32, device=rank.device)
-    counted = [grad if is_first(copied_along[p]) else nothing for p, grad in grads.items()]
-    squares = [kernel.squared_norms(counted)] if counted else []
+    counted = moves.streamed(rank, {p: [grad if is_first(copied_along[p]) else nothing] for p, grad in grads.items()})
+    squares = [kernel.squared_norms([grad for (grad,) in group.values()]) for group in counted]
 
     with rank.agreement.committed():
         if theirs:
@@ -65,9 +67,9 @@ def read_totals(
             ):
                 for axes in grid.subsets():
                     norms = {
-                        f"{subject} {params.names[p]}": block.to(
-                            torch.complex128 if block.is_complex() else sums.dtype
-                        ).norm()
+                        f"{subject} {params.names[p]}": loaded(block)
+                        .to(torch.complex128 if block.dtype.is_complex else sums.dtype)
+                        .norm()
                         for p, block in blocks.items()
                         if grid.active(set(copied_along[p]) & set(theirs)) == axes
                     }

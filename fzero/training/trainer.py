@@ -13,13 +13,15 @@ from fzero.spmd.placement import place
 from fzero.spmd.sharded import Sharded, distinct
 from fzero.training import placing, steps
 from fzero.training.batch import cutter
+from fzero.training.offload import Offload
 from fzero.training.opt_state import Expected, expected_state, state_specs
 from fzero.training.passes import Objective
 from fzero.training.precision import Precision, precision_from
+from fzero.training.quantize import Quantize
 from fzero.training.silence import Silence
-from fzero.training.stages import STAGES, STATE_AXIS
+from fzero.training.stages import STAGES, stage_on
 from fzero.training.state import Metrics, State
-from fzero.training.tuning import Tuning, tuning_from
+from fzero.training.tuning import tuning_from
 from fzero.training.update import Updater
 from fzero.tree import Flat, Tree
 
@@ -35,11 +37,13 @@ def zero(
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
     precision: str | Precision | None = None,
-    offload: None = None,
+    offload: str | Offload | None = None,
     compile: bool = False,
     donate: bool = False,
     seed: int = 0,
     keep_gathered: float = 0,
+    hpz: bool = False,
+    quantize: Quantize | None = None,
 ) -> "Trainer":
     """A trainer whose steps are those of `optimizer` on the mean of `loss_fn(params, batch, *consts)`.
 
@@ -55,12 +59,15 @@ def zero(
         frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
             is shown a meta tensor.
         precision: "bf16", "fp16" or a `Precision`: compute in 16 bits, from master weights in float32.
-        offload: reserved; only None is accepted.
+        offload: "cpu" or an `Offload`: keep the state in host memory or in a folder, and stream it through.
         compile: run a module's repeated blocks, and functions wrapped in `gathered`, through `torch.compile`.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
         seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
         keep_gathered: bytes a rank may spend on keeping gathered weights after use, so that backward and later
             microbatches need not gather them again. With `math.inf`, stage 3 gathers each weight once a step.
+        hpz: on a `Mesh(replica=hosts, data=ranks_each)`, shard over all ranks and not only within a host. Each weight
+            then crosses the hosts once a step, and is gathered again inside each.
+        quantize: a `Quantize`: send weights or gradients as small integers, for an approximate result.
 
     >>> trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.5), mesh)
     >>> state, metrics = trainer.step(trainer.init(torch.zeros(2)), torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
@@ -69,15 +76,12 @@ def zero(
     """
     require_callable("loss_fn", loss_fn)
     require_transform("optimizer", optimizer)
-    if STATE_AXIS not in grid_of(mesh).names:
-        raise UsageError(f"fz.zero shards over an axis named 'data', which {mesh} lacks. Use fz.Mesh(data=...).")
-    precision, tuning, clip_norm = checked_options(
-        stage, microbatches, clip_norm, precision, offload, compile, donate, seed, keep_gathered
-    )
+    tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
+    precision, clip_norm = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
     return Trainer(
         mesh,
         Objective(loss_fn, int(stage), [], int(seed), precision, tuning),
-        Updater(optimizer, int(stage), clip_norm, donate, seed),
+        Updater(optimizer, stage_on(grid_of(mesh), stage, hpz), tuning.offload, clip_norm, donate, seed),
         specs,
         int(microbatches),
         rules.rule_from("frozen", frozen),
@@ -85,26 +89,16 @@ def zero(
 
 
 def checked_options(
-    stage: Any,
-    microbatches: Any,
-    clip_norm: Any,
-    precision: Any,
-    offload: Any,
-    compile: Any,
-    donate: Any,
-    seed: Any,
-    keep_gathered: Any,
-) -> tuple[Precision | None, Tuning, float | None]:
+    stage: Any, microbatches: Any, clip_norm: Any, precision: Any, donate: Any, seed: Any
+) -> tuple[Precision | None, float | None]:
     require_int("microbatches", microbatches, 1)
     require_int("seed", seed)
     if require_int("stage", stage) not in range(len(STAGES)):
         raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
     if not isinstance(donate, bool):
         raise UsageError(f"donate must be True or False, not {donate!r}.")
-    if offload is not None:
-        raise UsageError(f"This version of fzero does not have offload={offload!r}. Leave it out.")
     clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
-    return precision_from(precision), tuning_from(keep_gathered, compile), clip_norm
+    return precision_from(precision), clip_norm
 
 
 class Trainer:
@@ -115,7 +109,7 @@ class Trainer:
     ) -> None:
         self._mesh, self._objective, self._updater = mesh, objective, updater
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
-        self._stage = STAGES[objective.stage]
+        self._stage, self._offload = updater.stage, updater.offload
         self._silence = Silence()
         self._probed: tuple[Any, Expected] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
@@ -167,7 +161,9 @@ class Trainer:
         name = "trainer.apply_gradients"
         state, objective = self._prepare(state, name)
         params, complaint = trees.flatten(state.params), "grads do not match state.params"
-        placed = placing.place_like(params, objective.trainable, grads, self._mesh, name, complaint)
+        placed = placing.place_like(
+            params, objective.trainable, grads, self._mesh, name, complaint, self._offload.optimizer
+        )
         arguments = self._updater, state, placed, objective.trainable
         state, metrics, signs = run(self._mesh, name, steps.apply_gradients, *arguments)
         self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
@@ -190,8 +186,8 @@ class Trainer:
             [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
             "Make the state with this trainer's init.",
         )
-        state = state._replace(params=params, opt_state=place(opt_state, specs, self._mesh, name))
-        return state, self._objective._replace(trainable=trainable)
+        placed_state = place(opt_state, specs, self._mesh, name, home=self._offload.optimizer)
+        return state._replace(params=params, opt_state=placed_state), self._objective._replace(trainable=trainable)
 
     def _fingerprint(self, state: State) -> Any:
         """Equal only for the same sharded leaves in the same places. It keeps none of them alive."""
@@ -203,7 +199,7 @@ class Trainer:
 
     def _place_params(self, params: Flat, name: str) -> Tree:
         specs = placing.param_specs(params, self._specs, self._stage, grid_of(self._mesh))
-        placed = place(params, specs, self._mesh, name)
+        placed = place(params, specs, self._mesh, name, home=self._offload.params)
         if not specs:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed

@@ -1,7 +1,9 @@
 """The optimizer's half of a step: each rank updates the blocks that it owns."""
 
+import itertools
 import operator
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,22 +18,19 @@ from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
 from fzero.spmd import moves
 from fzero.spmd.checks import checksum
-from fzero.spmd.sharded import (
-    Sharded,
-    block_of,
-    distinct,
-    give_up,
-    with_block,
-)
+from fzero.spmd.homes import Block, Home
+from fzero.spmd.sharded import Sharded, copy_of, distinct, give_up, home_of, rehomed, stored
 from fzero.training.lifting import lift
-from fzero.training.stages import STAGES
+from fzero.training.offload import Offload
+from fzero.training.stages import Stage
 from fzero.training.state import State
 from fzero.tree import Flat, Tree
 
 
 class Updater(NamedTuple):
     optimizer: Transform
-    stage: int
+    stage: Stage
+    offload: Offload
     clip_norm: float | None
     donate: bool
     seed: int
@@ -44,7 +43,7 @@ class Updater(NamedTuple):
         self,
         rank: Rank,
         state: State,
-        grads: dict[int, Tensor],
+        grads: dict[int, Block],
         scale: float,
         norm: float,
         buffers: Mapping[int, Tensor],
@@ -52,69 +51,94 @@ class Updater(NamedTuple):
         """Update with the gradient `scale * grads`, whose norm is `norm`. This uses up `grads`."""
         if self.clip_norm is not None:
             scale *= min(1.0, self.clip_norm / (norm + 1e-6))
-        params, opt_state = trees.flatten(state.params), trees.flatten(state.opt_state)
+        params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         with torch.no_grad(), noting() as used:
             counts = [checksum(leaf) for leaf in opt_state.leaves if not isinstance(leaf, Sharded)]
             note(checksum_of_counts=digest(counts) % 10**9)
-            if isinstance(self.optimizer, Fused):
-                blocks, new_opt_state = self._fused(rank, params, opt_state, grads, scale, used)
-            else:
-                blocks, new_opt_state = self._generic(rank, params, state, grads, scale, used)
-        successors = {p: with_block(rank, params.leaves[p], block) for p, block in {**blocks, **buffers}.items()}
+            update = self._fused if isinstance(self.optimizer, Fused) else self._generic
+            successors, new_opt_state = update(rank, params, opt_state, state.step, grads, scale, used)
+        home = self.offload.params
+        successors |= {p: rehomed(rank, params.leaves[p], block, home) for p, block in buffers.items()}
+        for position, leaf in distinct(params).items():
+            if position not in successors and home_of(leaf) != home:  # a frozen leaf, from another trainer's state
+                successors[position] = copy_of(rank, leaf, home)
         if self.donate:
-            for leaf in [*(params.leaves[position] for position in successors), *distinct(opt_state).values()]:
+            for leaf in [*(params.leaves[p] for p in (*trained, *buffers)), *distinct(opt_state).values()]:
                 give_up(leaf)
         return state._replace(params=params.replacing(successors), opt_state=new_opt_state, step=state.step + 1)
 
     def _fused(
-        self, rank: Rank, params: Flat, opt_state: Flat, grads: dict[int, Tensor], scale: float, used: Collection[str]
-    ) -> tuple[dict[int, Tensor], Tree]:
+        self,
+        rank: Rank,
+        params: Flat,
+        opt_state: Flat,
+        step: int,
+        grads: dict[int, Block],
+        scale: float,
+        used: Collection[str],
+    ) -> tuple[dict[int, Sharded], Tree]:
         assert isinstance(self.optimizer, Fused)
-        claimed: set[int] = set()
-        targets, sources = list[Tensor](), []
-
-        def writable(leaf: Sharded) -> Tensor:
-            # The user may have put one leaf in two places, such as both moments.
-            if self.donate and id(leaf) not in claimed:
-                claimed.add(id(leaf))
-                return block_of(leaf)
-            sources.append(block_of(leaf))
-            targets.append(torch.empty_like(sources[-1]))
-            return targets[-1]
-
-        blocks = {position: writable(params.leaves[position]) for position in grads}
-        moments = opt_state.rebuild(writable(x) if isinstance(x, Sharded) else x for x in opt_state.leaves)
-        copies.copy(targets, sources)
-        overwrite = self.optimizer.in_place(
-            params.only({p: params.leaves[p] for p in grads}),
-            list(blocks.values()),
-            list(grads.values()),
-            moments,
-            scale,
+        numbered = opt_state.rebuild(p if isinstance(x, Sharded) else x for p, x in enumerate(opt_state.leaves))
+        trained = list(grads)
+        counted, slots, overwrite = self.optimizer.in_place(
+            params.only({p: params.leaves[p] for p in trained}), numbered, scale
         )
+        old = [
+            [params.leaves[p], *(opt_state.leaves[slot] for slot in own)] for p, own in zip(trained, slots, strict=True)
+        ]
+        # The user may have put one leaf in two places, such as both moments.
+        uses = Counter(id(leaf) for row in old for leaf in row)
+        is_writable = [[home_of(x) is not None or (self.donate and uses[id(x)] == 1) for x in row] for row in old]
+        rows: dict[int, Sequence[Block]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
         self._agree(rank, used)
-        new = trees.flatten(overwrite())
-        pairs = zip(opt_state.leaves, new.leaves, strict=True)
-        return blocks, new.rebuild(with_block(rank, old, x) if isinstance(old, Sharded) else x for old, x in pairs)
+        for leaf in itertools.chain(*old) if self.donate else ():
+            give_up(leaf)  # now, so that on a disk each new block can take an old one's place
+
+        successors, new_state = {}, list(trees.flatten(counted).leaves)
+        for group in moves.streamed(rank, rows, bounded=self.offload != Offload()):
+            _copy_those(
+                [(row, at) for i, row in group.items() for at, ours in enumerate(is_writable[i], 1) if not ours]
+            )
+            overwrite(group)
+            for i, (_, block, *moments) in group.items():
+                successors[trained[i]] = rehomed(rank, old[i][0], block, self.offload.params)
+                for slot, moment in zip(slots[i], moments, strict=True):
+                    new_state[slot] = rehomed(rank, opt_state.leaves[slot], moment, self.offload.optimizer)
+        return successors, opt_state.rebuild(new_state)
 
     def _generic(
-        self, rank: Rank, params: Flat, state: State, grads: dict[int, Tensor], scale: float, used: Collection[str]
-    ) -> tuple[dict[int, Tensor], Tree]:
+        self,
+        rank: Rank,
+        params: Flat,
+        opt_state: Flat,
+        step: int,
+        grads: dict[int, Block],
+        scale: float,
+        used: Collection[str],
+    ) -> tuple[dict[int, Sharded], Tree]:
         leaves = {position: params.leaves[position] for position in grads}
-        scaled = {p: with_block(rank, leaves[p], block) for p, block in rescaled(grads, scale, params).items()}
-        optimizer = self._lifted(rank, state.step)
-        updates, opt_state = optimizer.update(params.only(scaled), state.opt_state, params.only(leaves))
-        del scaled
+        scaled = params.only(rescaled(rank, grads, scale, params, self.offload.optimizer))
+        updates, new_state = self._lifted(rank, step).update(
+            scaled, opt_state.rebuild(opt_state.leaves), params.only(leaves)
+        )
         by_path = dict(zip((flat := trees.flatten(updates)).paths, flat.leaves, strict=True))
-        del flat, updates
-        changes = {p: block_of(by_path.pop(params.paths[p])) for p in leaves}
-        sums = map_many(operator.add, {p: block_of(leaf) for p, leaf in leaves.items()}, changes)
-        blocks = {p: sums.pop(p).to(leaf.dtype).contiguous() for p, leaf in leaves.items()}
+        del scaled, flat, updates
+        rows: dict[int, Sequence[Block]] = {
+            p: (stored(x), stored(by_path.pop(params.paths[p]))) for p, x in leaves.items()
+        }
+        successors = {}
+        for group in moves.streamed(rank, rows, bounded=self.offload != Offload()):
+            sums = map_many(operator.add, *({p: row[column] for p, row in group.items()} for column in (0, 1)))
+            for p in group:
+                successors[p] = rehomed(
+                    rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.offload.params
+                )
+        rank.read()
         self._agree(rank, used)
-        return blocks, opt_state
+        return successors, new_state
 
     def _lifted(self, rank: Rank, moment: Any) -> Transform:
-        return lift(self.optimizer, rank, STAGES[self.stage], (self.seed, moment))
+        return lift(self.optimizer, rank, self.stage, self.offload.optimizer, (self.seed, moment))
 
     def _agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
         """If any rank has failed, or would update in another way, none touches a donated state."""
@@ -124,13 +148,21 @@ class Updater(NamedTuple):
         )
 
 
-def rescaled(grads: dict[int, Tensor], scale: float, params: Flat) -> dict[int, Tensor]:
+def _copy_those(places: Sequence[tuple[list[Tensor], int]]) -> None:
+    """Put a copy in the place of each `row[at]`."""
+    sources = [row[at] for row, at in places]
+    for row, at in places:
+        row[at] = torch.empty_like(row[at])
+    copies.copy([row[at] for row, at in places], sources)
+
+
+def rescaled(rank: Rank, grads: dict[int, Block], scale: float, params: Flat, home: Home) -> dict[int, Sharded]:
     """`grads * scale` in the parameters' dtypes, using up `grads`. The product is taken in the wider dtype."""
     scaled = {}
     # Not in place, where a gradient that shares its memory would first be copied by a launch of its own.
-    for bucket in moves.buckets({position: grad.nbytes for position, grad in grads.items()}):
-        dtypes = [params.leaves[position].dtype for position in bucket]
-        wide = [grads[p].to(torch.promote_types(grads.pop(p).dtype, d)) for p, d in zip(bucket, dtypes, strict=True)]
-        products = torch_private.foreach("mul")(wide, scale)
-        scaled.update({p: x.to(dtype) for p, x, dtype in zip(bucket, products, dtypes, strict=True)})
+    for group in moves.streamed(rank, {position: [grads.pop(position)] for position in list(grads)}, bounded=True):
+        leaves = {position: params.leaves[position] for position in group}
+        wide = [grad.to(torch.promote_types(grad.dtype, leaves[p].dtype)) for p, (grad,) in group.items()]
+        for (p, leaf), product in zip(leaves.items(), torch_private.foreach("mul")(wide, scale), strict=True):
+            scaled[p] = rehomed(rank, leaf, product.to(leaf.dtype), home)
     return scaled

@@ -16,13 +16,15 @@ from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
-from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, layout_of_leaf, mark_of, private_copy
+from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, home_of, layout_of_leaf, mark_of, private_copy, stored
 from fzero.spmd.specs import axes_of
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
 from fzero.training.precision import Precision, cast_positions
 from fzero.training.shelf import Shelf
 from fzero.training.stages import STATE_AXIS, batch_axes
+from fzero.training.tuning import Tuning
+from fzero.training.wire import Wire
 from fzero.tree import Flat, Tree
 
 Wholes = dict[int, Tensor]
@@ -42,10 +44,10 @@ class Weights:
         consts: Flat,
         ask: Callable[[tuple[int, ...]], Wholes],
         precision: Precision | None,
-        budget: float,
+        tuning: Tuning,
         tangents: Mapping[int, Sharded],
     ) -> None:
-        """`ask` gathers leaves once the ranks agree to. Up to `budget` bytes of them are kept after use."""
+        """`ask` gathers leaves once the ranks agree to."""
         self._rank, self._params, self._consts = rank, params, consts
         self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
         self._offset = len(params.leaves)
@@ -69,18 +71,21 @@ class Weights:
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
-        self._budget, self.shelf = budget, Shelf(budget, {})
+        self._budget, self.shelf = tuning.keep_gathered, Shelf(0, {})
+        weights = {p for p, x in distinct(params).items() if x.dtype.is_floating_point}.difference(self.buffers)
+        self.wire = Wire(rank, self.layouts, tuning, weights)
 
     def hand_out(self, on_use: bool, trainable: Collection[int]) -> None:
         """Gather the params now, or, if `on_use`, stand placeholders in for them. Consts always wait for use."""
         now, sizes, buffers = [], {}, set(self.buffers)
         for position, leaf in self.leaves.items():
             layout, dtype = self.layouts[position], self.dtypes[position]
-            # A lone rank has nothing to gather, but need not hold casts of all its weights at once.
+            # A lone rank has nothing to gather, but need not hold all its casts, or all that is offloaded, at once.
             is_split = layout.axes or STATE_AXIS in axes_of(leaf.spec)
-            if not layout.axes and dtype == leaf.dtype:
+            waits = is_split and position not in buffers and (on_use or position >= self._offset)
+            if not layout.axes and dtype == leaf.dtype and not (waits and home_of(leaf)):
                 self.copies[position] = guarded(private_copy(block_of(leaf)))
-            elif is_split and position not in buffers and (on_use or position >= self._offset):
+            elif waits:
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
                 sizes[position] = layout.padded_size * dtype.itemsize
             else:
@@ -88,7 +93,7 @@ class Weights:
         self.shelf = Shelf(self._budget, {position: sizes[position] for position in self.places if position in sizes})
         # All buckets set off at once, so that one is unpacked while the next travels.
         buckets = moves.buckets({p: self.layouts[p].padded_size * self.dtypes[p].itemsize for p in now})
-        arriving = deque(map(self.start_gather, buckets))
+        arriving = deque(self.start_gather(bucket, again=False) for bucket in buckets)
         while arriving:
             self.copies.update({position: guarded(whole) for position, whole in arriving.popleft().wait().items()})
         for position in trainable:
@@ -140,8 +145,11 @@ class Weights:
         finally:
             self._pinned = before
 
-    def start_gather(self, positions: Collection[int]) -> Pending[Wholes]:
-        return moves.gather(self._rank, {p: block_of(self.leaves[p]) for p in positions}, self.layouts, self.dtypes)
+    def start_gather(self, positions: Collection[int], again: bool = True) -> Pending[Wholes]:
+        return self.wire.gather({p: stored(self.leaves[p]) for p in positions}, self.dtypes, again=again)
+
+    def expect(self, positions: Collection[int]) -> None:
+        self.wire.expect({p: stored(self.leaves[p]) for p in positions})
 
     def outline(self, position: int) -> Tensor:
         """A meta tensor like the whole leaf."""
@@ -170,6 +178,7 @@ class Weights:
     def forget(self) -> None:
         """Let go of the state, which a placeholder that the user kept would otherwise hold."""
         self.release()
+        self.wire.forget()
         self.leaves = {}
         self._params, self._consts = (Flat([], flat.structure) for flat in (self._params, self._consts))
 

@@ -14,6 +14,7 @@ from fzero.errors import RankError, UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import grid_of, run
 from fzero.ranks.rank import Rank
+from fzero.spmd.homes import Block, loaded
 from fzero.spmd.layout import layout_of
 from fzero.spmd.sharded import from_block, private_copy
 from fzero.spmd.specs import P
@@ -70,7 +71,7 @@ def per_example_grads(
 class _Attempt(NamedTuple):
     loss: float
     grad_norm: float
-    blocks: dict[int, Tensor]
+    blocks: dict[int, Block]
     loss_scale: float
 
 
@@ -83,7 +84,7 @@ def _per_example(
     result = without_overflow(objective, functools.partial(_attempt, rank, share, objective, flat, consts))
     grads = {}
     for position in objective.trainable:
-        leaf, block = flat.leaves[position], result.blocks.pop(position)
+        leaf, block = flat.leaves[position], loaded(result.blocks.pop(position))
         block = (
             block
             if result.loss_scale == 1

@@ -46,7 +46,10 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
         distinct = [{id(x): x for x in fz.tree.flatten(t).leaves if isinstance(x, fz.Sharded)} for t in trees]
         return [sum(block_of(leaf).nbytes for leaf in leaves.values()) for leaves in distinct]
 
-    kinds = fz.plan(params, optimizer, ranks=case.axes, **options).bytes_by_kind
+    offload, plan = options["offload"] or fz.Offload(), fz.plan(params, optimizer, ranks=case.axes, **options)
+    kinds = fz.plan(params, optimizer, ranks=case.axes, **options | {"offload": None}).bytes_by_kind
+    assert plan.bytes_by_kind["master weights"] == (0 if offload.params else kinds["master weights"])
+    assert plan.bytes_by_kind["optimizer state"] == (0 if offload.optimizer else kinds["optimizer state"])
     planned = [kinds["master weights"] + kinds["frozen leaves and buffers"], kinds["optimizer state"]]
     assert planned == max(each_rank(mesh, held, state.params, state.opt_state))
     assert (kinds["second state"] == 0) == (options["donate"] or not kinds["master weights"] + kinds["optimizer state"])
@@ -79,8 +82,11 @@ def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
         ({"data": 3}, {}),
         ({"data": 2}, {"microbatches": 2, "precision": "bf16", "frozen": "blocks.0.*"}),
         ({"replica": 2, "data": 2}, {"microbatches": 2, "keep_gathered": math.inf}),
+        ({"replica": 2, "data": 2}, {"microbatches": 2, "hpz": True}),
+        ({"replica": 2, "data": 2}, {"quantize": fz.Quantize("int8", "int8")}),
+        ({"replica": 2, "data": 2}, {"hpz": True, "quantize": fz.Quantize("int8", "int4")}),
     ],
-    ids=["plain", "frozen", "replicas"],
+    ids=["plain", "frozen", "replicas", "hpz", "quantised", "all of ZeRO++"],
 )
 def test_bytes_sent_bound_a_traced_step_closely(stage, axes, options):
     mesh, (params, apply) = shared_mesh(**axes), fz.functional(GPT(8, 4, 48, 12, heads=2).float())

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tempfile
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,8 @@ OPTIMIZERS = {
     "lamb": (optimizers.Lamb, fz.optim.lamb, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
 }
 
+homes = st.sampled_from([tempfile.gettempdir(), "cpu", None])
+
 
 class Leaf(NamedTuple):
     shape: tuple
@@ -36,6 +39,7 @@ class Leaf(NamedTuple):
 class Case(NamedTuple):
     axes: dict
     strict: bool
+    small_buckets: bool  # so that a few leaves move as a large model's do
     leaves: list
     nest: object
     layers: list
@@ -74,10 +78,13 @@ def cases(draw, dtypes, wrappers=None):
         "clip_norm": draw(st.sampled_from([None, 0.05, 100.0])),
         "donate": draw(st.booleans()),
         "keep_gathered": draw(st.sampled_from([0, 100, math.inf])),
+        "offload": draw(st.none() | st.builds(fz.Offload, homes, homes)),
+        "hpz": "replica" in axes and draw(st.booleans()),
     }
     return Case(
         axes=axes,
         strict=not LAUNCHED and draw(st.booleans()),
+        small_buckets=draw(st.booleans()),
         leaves=leaves,
         nest=nest,
         layers=draw(st.lists(layer, min_size=1, max_size=5)),

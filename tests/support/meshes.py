@@ -1,9 +1,11 @@
 """Meshes that the tests share, since a step costs less than a start."""
 
+import contextlib
 import os
 
 import fzero as fz
 from fzero.ranks.mesh import run
+from fzero.spmd import moves
 from tests.support import strict_backend
 
 LAUNCHED = int(os.environ.get("WORLD_SIZE", 0))
@@ -19,6 +21,22 @@ def shared_mesh(strict=False, **axes):
         if strict:
             run(_meshes[key], "a test", strict_backend.install)
     return _meshes[key]
+
+
+@contextlib.contextmanager
+def bucket_bytes(mesh, size):
+    """None leaves it as it is."""
+
+    def resize(size):
+        if size is not None and "closed" not in repr(mesh):
+            each_rank(mesh, lambda rank: setattr(moves, "BUCKET_BYTES", size))
+
+    usual = moves.BUCKET_BYTES
+    resize(size)
+    try:
+        yield
+    finally:
+        resize(size and usual)
 
 
 def each_rank(mesh, fn, *args):

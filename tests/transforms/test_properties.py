@@ -32,6 +32,9 @@ class Setting:
         self.case, self.compute, self.values = case, compute, cases.initial_values(case)
         self.mesh = shared_mesh(case.strict, **case.axes)
         self.params = fz.shard(cases.params_of(case, self.values), cases.specs_of(case), self.mesh)
+        if offload := case.options["offload"]:  # a trainer's state is where transforms meet offloaded leaves
+            trainer = fz.zero(print, fz.optim.sgd(), self.mesh, specs=cases.specs_of(case), offload=offload)
+            self.params = trainer.init(self.params).params
         self.trains = [i for i, leaf in enumerate(case.leaves) if leaf.role == "trains"]
         self.primals = [self.values[i] for i in self.trains]
         self.tangents = [

@@ -1,0 +1,164 @@
+"""Where a rank keeps a block: on its device, in host memory, or in a folder.
+
+Note [Offload]. A block that is away from the device is `Stowed`, and never changes. It leaves in the background, and
+`prefetch` starts its way back early. A write that fails is reported by the next `rank.read`, so that no rank drops
+out of a collective for it; until then its block reads as zeros.
+"""
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fzero.errors import CheckpointError
+from fzero.ranks.rank import Rank
+from fzero.ranks.transport import host_memory
+from fzero.spmd.scratch import Extent
+
+Home = Literal["cpu"] | Path | None  # None is the rank's device
+
+UNWRITTEN_BYTES = 16 * 1024**2  # how far a rank may get ahead of its disk
+
+
+class Stowed:
+    is_meta = False
+
+    def __init__(self, block: Tensor, home: Home) -> None:
+        self.home, self.device, self.shape, self.dtype = home, block.device, block.shape, block.dtype
+        self.nbytes, self.itemsize = block.nbytes, block.itemsize
+        self.arriving: Callable[[], Tensor] | None = None
+
+    def start_loading(self) -> Callable[[], Tensor]:
+        """Returns the function that waits for a copy on the device."""
+        raise NotImplementedError
+
+    def cpu(self) -> Tensor:
+        """The values, to be read only. Any thread may call this."""
+        raise NotImplementedError
+
+
+Block = Tensor | Stowed
+
+
+class _InHost(Stowed):
+    """A GPU copies to and from pinned memory on a stream of its own, while it computes."""
+
+    def __init__(self, block: Tensor) -> None:
+        super().__init__(block, "cpu")
+        self._memory, self._left = block, None
+        if block.is_cuda:
+            self._memory, side = _host_like(self), _side_stream(self.device)
+            side.wait_stream(torch.cuda.current_stream(self.device))
+            with torch.cuda.stream(side):
+                self._memory.copy_(block, non_blocking=True)
+            block.record_stream(side)
+            self._left = side.record_event()
+
+    def start_loading(self) -> Callable[[], Tensor]:
+        if self._left is None:
+            return self._memory.clone
+        side = _side_stream(self.device)
+        with torch.cuda.stream(side):
+            block = self._memory.to(self.device, non_blocking=True)
+        arrived = side.record_event()
+
+        def finish() -> Tensor:
+            (main := torch.cuda.current_stream(block.device)).wait_event(arrived)
+            block.record_stream(main)
+            return block
+
+        return finish
+
+    def cpu(self) -> Tensor:
+        if self._left is not None:
+            self._left.synchronize()
+        return self._memory
+
+
+class _InFolder(Stowed):
+    def __init__(self, rank: Rank, block: Tensor, folder: Path) -> None:
+        super().__init__(block, folder)
+        while _writes and (_writes[0][0].done() or sum(size for _, size in _writes) > UNWRITTEN_BYTES):
+            _writes.popleft()[0].result()
+        self._extent = Extent(folder, self.nbytes)
+        self._written = self._extent.scratch.thread.submit(_write, self._extent, _InHost(block))
+        _writes.append((self._written, self.nbytes))
+        rank.await_later(self._written)
+
+    def start_loading(self) -> Callable[[], Tensor]:
+        reading, device = self._extent.scratch.thread.submit(self._read, _host_like(self)), self.device
+        return lambda: reading.result().to(device, non_blocking=True)
+
+    def cpu(self) -> Tensor:
+        return self._read(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
+
+    def _read(self, into: Tensor) -> Tensor:
+        if self._written.result() is not None:
+            return into.zero_()
+        try:
+            self._extent.read(host_memory(into))
+        except OSError as error:
+            raise CheckpointError(f"Cannot read what was offloaded to {self.home}: {error}.") from error
+        return into
+
+
+_writes: deque[tuple[Future[Any], int]] = deque()
+
+
+def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
+    """An error that was raised would keep the block alive, in its traceback."""
+    try:
+        extent.write(host_memory(block.cpu()))
+    except OSError as error:
+        return CheckpointError(
+            f"Cannot offload to {extent.scratch.folder}: {error.strerror or error}. Make room there, or choose "
+            "another folder; fz.plan gives the bytes that each rank needs."
+        )
+    return None
+
+
+def _host_like(block: Stowed) -> Tensor:
+    return torch.empty(block.shape, dtype=block.dtype, device="cpu", pin_memory=block.device.type == "cuda")
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream(device)
+
+
+def stow(rank: Rank, block: Block, home: Home) -> Block:
+    """`block`, at `home`. Nothing may write to it afterwards."""
+    if block.is_meta or home == (block.home if isinstance(block, Stowed) else None):
+        return block
+    tensor = loaded(block)
+    if home is None:
+        return tensor
+    if home == "cpu":  # a background save must not find memory that is still copy-on-write
+        return _InHost(tensor.contiguous() if tensor.is_cuda else tensor.clone(memory_format=torch.contiguous_format))
+    return _InFolder(rank, tensor.contiguous(), home)
+
+
+def loaded(block: Block) -> Tensor:
+    """The block on its device. That of a stowed one is a copy, which may be written to."""
+    if isinstance(block, Tensor):
+        return block
+    arriving, block.arriving = block.arriving, None
+    return (arriving or block.start_loading())()
+
+
+def prefetch(rank: Rank, blocks: Iterable[Block]) -> None:
+    for block in blocks:
+        if isinstance(block, Stowed) and block.arriving is None:
+            block.arriving = block.start_loading()
+            rank.cleanup.callback(_discard, weakref.ref(block))
+
+
+def _discard(reference: "weakref.ref[Stowed]") -> None:
+    if (block := reference()) is not None:
+        block.arriving = None

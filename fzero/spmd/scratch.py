@@ -1,0 +1,91 @@
+"""A scratch file that holds many tensors. It has no name, so it goes with its process, however that ends."""
+
+import contextlib
+import os
+import tempfile
+import threading
+import weakref
+from collections import defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+
+class Scratch:
+    """Hands out extents, and takes each back when it is dropped. It is closed when the last one is."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._pid = folder, os.getpid()
+        self.thread = ThreadPoolExecutor(1, "fzero offload")
+        self._file: IO[bytes] | None = None
+        self._end = 0
+        # A step makes blocks of the sizes that the last one made, so a hole is only ever filled exactly.
+        self._holes: defaultdict[int, set[int]] = defaultdict(set)  # offsets, by size
+        self._hole_ending_at: dict[int, int] = {}  # its size
+        self._returned: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+
+    def descriptor(self) -> int:
+        if self._file is None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, prefix="fzero-", dir=self.folder)  # noqa: SIM115
+            weakref.finalize(self, self._file.close).atexit = False  # a background save may still be reading
+        return self._file.fileno()
+
+    def take(self, size: int) -> int:
+        with self._lock:
+            self._sort_returns()
+            if holes := self._holes[size]:
+                holes.remove(offset := min(holes))
+                del self._hole_ending_at[offset + size]
+                return offset
+            self._end += size
+            return self._end - size
+
+    def give_back(self, offset: int, size: int) -> None:
+        """The collector may call this on any thread, in a forked child, or in the middle of `take`."""
+        if size and os.getpid() == self._pid:
+            self._returned.append((offset, size))
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._sort_returns()
+                finally:
+                    self._lock.release()
+
+    def _sort_returns(self) -> None:
+        end = self._end
+        while self._returned:
+            offset, size = self._returned.popleft()
+            self._holes[size].add(offset)
+            self._hole_ending_at[offset + size] = size
+        while size := self._hole_ending_at.pop(self._end, 0):
+            self._end -= size
+            self._holes[size].remove(self._end)
+        if self._end < end and self._file is not None:
+            with contextlib.suppress(OSError, ValueError):  # the space is then only kept for longer
+                os.ftruncate(self._file.fileno(), self._end)
+
+
+_open: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary()
+os.register_at_fork(after_in_child=_open.clear)
+
+
+class Extent:
+    """Bytes in this process's scratch file in `folder`. They are written once."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self.scratch = _open.get(folder) or _open.setdefault(folder, Scratch(folder))
+        self._offset = self.scratch.take(size)
+        weakref.finalize(self, self.scratch.give_back, self._offset, size).atexit = False
+
+    def write(self, data: memoryview) -> None:
+        descriptor, done = self.scratch.descriptor(), 0
+        while done < len(data):
+            done += os.pwrite(descriptor, data[done:], self._offset + done)
+
+    def read(self, into: memoryview) -> None:
+        descriptor, done = self.scratch.descriptor(), 0
+        while done < len(into):
+            if not (count := os.preadv(descriptor, [into[done:]], self._offset + done)):
+                raise OSError("the scratch file has been cut short")
+            done += count
