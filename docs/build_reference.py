@@ -11,6 +11,7 @@ from typing import Any
 
 import fzero as fz
 from fzero.checkpoint.save import Saving
+from fzero.interop.deepspeed.arguments import ZeroArguments
 from fzero.interop.module import Apply
 from fzero.ranks.events import Event
 from fzero.report.plan import Plan
@@ -22,7 +23,7 @@ INTRODUCTION = """# Reference
 
 `make reference` writes this page from the docstrings, and `make test` runs their examples. In those, `mesh` is
 `fz.Mesh(data=2)`, `folder` is an empty directory, and `on_two_ranks(f, x)` runs `f` on the two halves of `x` under
-`fz.shard_map` and concatenates the results."""
+`fz.shard_map` and concatenates the results. `deepspeed_folder` has a checkpoint that DeepSpeed wrote."""
 
 
 def page() -> str:
@@ -35,7 +36,8 @@ def page() -> str:
             ("fz.testing.strategies", fz.testing.strategies),
         ]
     }
-    sections["Returned objects"] = {cls.__name__: cls for cls in (Apply, Event, Plan, Saving, Trace, Trainer)}
+    returned = Apply, Event, Plan, Saving, Trace, Trainer, ZeroArguments
+    sections["Returned objects"] = {cls.__name__: cls for cls in returned}
     blocks = [INTRODUCTION]
     for title, entries in sections.items():
         named = {name: value for name, value in entries.items() if not inspect.ismodule(value)}

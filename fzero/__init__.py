@@ -4,6 +4,9 @@ from fzero import optim, testing
 from fzero.checkpoint.load import export, load
 from fzero.checkpoint.save import save
 from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
+from fzero.interop.deepspeed.arguments import from_deepspeed
+from fzero.interop.deepspeed_checkpoint.load import load_deepspeed
+from fzero.interop.dtensor import from_dtensor, to_dtensor
 from fzero.interop.module import functional
 from fzero.interop.pretrained import from_pretrained
 from fzero.interop.publish import save_pretrained
@@ -68,6 +71,8 @@ __all__ = [
     "broadcast",
     "evaluate",
     "export",
+    "from_deepspeed",
+    "from_dtensor",
     "from_pretrained",
     "functional",
     "gathered",
@@ -75,6 +80,7 @@ __all__ = [
     "hvp",
     "jvp",
     "load",
+    "load_deepspeed",
     "local",
     "optim",
     "partition",
@@ -93,6 +99,7 @@ __all__ = [
     "shard_map",
     "show",
     "testing",
+    "to_dtensor",
     "trace",
     "tree_map",
     "unshard",

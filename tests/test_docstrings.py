@@ -24,6 +24,7 @@ def test_example(test, tmp_path):
 
     torch.set_default_dtype(torch.float32)
     test.globs = {"fz": fz, "torch": torch, "mesh": mesh, "folder": tmp_path, "on_two_ranks": on_two_ranks}
+    test.globs["deepspeed_folder"] = ROOT / "tests/interop/deepspeed_checkpoints/stage1_fp32"
     assert doctest.DocTestRunner().run(test).failed == 0
 
 

@@ -46,7 +46,8 @@ def test_imports_point_down():
 
 
 def test_only_ranks_import_torch_distributed():
-    assert {layer for layer, _, name in modules() if name.startswith("torch.distributed")} == {"ranks"}
+    users = {(layer, file) for layer, file, name in modules() if name.startswith("torch.distributed")}
+    assert {layer for layer, _ in users - {("interop", "dtensor.py")}} == {"ranks"}
 
 
 def test_kernels_and_references_import_nothing_of_fzero():

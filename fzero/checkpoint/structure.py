@@ -21,8 +21,13 @@ _known_records: dict[tuple[str, ...], type] = {}
 
 
 def known_record(cls: T) -> T:
-    """Let a named tuple come back as its own class. Any other comes back as a new one with the same fields."""
-    _known_records[cls.__name__, *cls._fields] = cls  # type: ignore[attr-defined]
+    """Let a named tuple come back as its own class. Any other comes back as a new one with the same fields.
+
+    It may gain fields that have defaults: a checkpoint from before then gives those.
+    """
+    record: Any = cls
+    for added in range(len(record._field_defaults) + 1):
+        _known_records[cls.__name__, *record._fields[: len(record._fields) - added]] = cls
     return cls
 
 
@@ -150,6 +155,8 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
     for (key,), child in zip(flat.paths, flat.leaves, strict=True):
         if stored is not None and key in stored:
             children.append(shaped_like(child, stored[key], process, problems, (*path, key)))
+        elif stored and type(like) in _known_records.values() and key in like._field_defaults:
+            children.append(like._field_defaults[key])
         else:
             problems += [] if child is None else [f"{trees.dotted((*path, key))}: not in the checkpoint"]
             children.append(None)

@@ -22,7 +22,8 @@ class LossScale(NamedTuple):
     """What fp16 multiplies the loss by, so that small gradients do not vanish."""
 
     scale: float
-    good_steps: int  # since it last changed
+    good_steps: int  # since it last changed or overflowed
+    forgiven: int = 0  # overflows that have not halved it, since it last doubled
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -36,6 +37,7 @@ class Precision:
             Buffers never are, and nor are the weights of a BatchNorm.
         loss_scale: fp16's first loss scale. An overflow skips the update and halves it, down to `min_loss_scale`.
         growth_interval: after this many steps without an overflow the scale doubles; None keeps it fixed.
+        hysteresis: after the start or a doubling, overflows halve the scale only from this one on, as in DeepSpeed.
 
     >>> fz.evaluate(lambda w, x: str(w.dtype), precision="bf16")(fz.shard(torch.ones(2), fz.P(), mesh), torch.ones(2))
     'torch.bfloat16'
@@ -47,6 +49,7 @@ class Precision:
     loss_scale: float
     growth_interval: int | None
     min_loss_scale: float
+    hysteresis: int
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class Precision:
         loss_scale: float = 2.0**16,
         growth_interval: int | None = 2000,
         min_loss_scale: float = 1.0,
+        hysteresis: int = 1,
     ) -> None:
         vars(self).update(
             compute=_dtype("precision", compute),
@@ -65,6 +69,7 @@ class Precision:
             loss_scale=require_number("loss_scale", loss_scale, positive=True),
             growth_interval=None if growth_interval is None else require_int("growth_interval", growth_interval, 1),
             min_loss_scale=require_number("min_loss_scale", min_loss_scale, positive=True),
+            hysteresis=require_int("hysteresis", hysteresis, 1),
         )
         if self.grads not in (torch.float32, self.compute):
             raise UsageError(f'grads must be "fp32" or the compute dtype, {compute!r}, not {grads!r}.')
@@ -114,8 +119,10 @@ def scale_in_use(precision: Precision | None, saved: LossScale | None) -> LossSc
 def next_scale(precision: Precision, used: LossScale, overflowed: bool) -> LossScale:
     if precision.growth_interval is None:
         return used
+    if overflowed and used.forgiven + 1 < precision.hysteresis:
+        return LossScale(used.scale, 0, used.forgiven + 1)
     if overflowed:
-        return LossScale(max(used.scale / 2, min(used.scale, precision.min_loss_scale)), 0)
+        return LossScale(max(used.scale / 2, min(used.scale, precision.min_loss_scale)), 0, used.forgiven)
     if used.good_steps + 1 >= precision.growth_interval:
         return LossScale(min(used.scale * 2, _LARGEST_SCALE), 0)
-    return LossScale(used.scale, used.good_steps + 1)
+    return used._replace(good_steps=used.good_steps + 1)

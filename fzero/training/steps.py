@@ -115,6 +115,6 @@ def _passes(
     skipped = not math.isfinite(passed.grad_norm)
     if used is not None and objective.precision is not None:
         state = state._replace(loss_scale=(following := next_scale(objective.precision, used, skipped)))
-        searching = following.scale < used.scale and math.isfinite(passed.loss)
+        searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(passed.loss)
         passed = passed._replace(signs=passed.signs._replace(finding_scale=searching))
     return state, passed, Metrics(passed.loss, passed.grad_norm, skipped, passed.aux)

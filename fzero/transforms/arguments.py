@@ -88,7 +88,7 @@ def without_overflow(objective: Objective, attempt: Callable[[float], S]) -> S:
         result = attempt(used.scale if used else 1.0)
         if not (used and objective.precision) or math.isfinite(result.grad_norm) or not math.isfinite(result.loss):
             return result
-        if (smaller := next_scale(objective.precision, used, overflowed=True)).scale == used.scale:
+        if (smaller := next_scale(objective.precision, used, overflowed=True)) == used:
             return result
         used = smaller
         del result

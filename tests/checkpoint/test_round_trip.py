@@ -200,7 +200,7 @@ def test_the_version_1_checkpoint_opens_and_trains(mesh):
     assert json.loads((folder / "manifest.json").read_text())["version"] == 1
     plain = fz.load(folder)
     state, params = plain["state"], plain["state"].params
-    assert (plain["position"], plain["note"], state.step, state.loss_scale) == (7, ["é", math.inf], 1, (8.0, 1))
+    assert (plain["position"], plain["note"], state.step, state.loss_scale) == (7, ["é", math.inf], 1, (8.0, 1, 0))
     assert params["embed"] is params["head"] and isinstance(params["count"], nn.Buffer) and params["count"] == 1
     assert_equal(params["embed"], torch.arange(15, dtype=torch.float32).view(5, 3) - 0.5)
     assert_equal(

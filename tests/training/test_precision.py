@@ -64,6 +64,19 @@ def test_an_overflow_on_one_rank_skips_halves_the_scale_and_holds_the_schedule(m
     assert fz.unshard(state.params).item() == pytest.approx(-1.111)
 
 
+def test_hysteresis_forgives_the_first_overflows_after_each_doubling(mesh):
+    precision = fz.Precision("fp16", loss_scale=1024, growth_interval=2, hysteresis=2)
+    trainer = fz.zero(linear, fz.optim.sgd(), mesh, precision=precision)
+    state, scales = trainer.init(torch.zeros(1)), []
+    for last in (6001, 1, 6001, 6001, 1, 1, 6001, 6001):
+        state, metrics = trainer.step(state, torch.tensor([[1.0], [1.0], [last]]))
+        assert metrics.skipped == (last > 1)
+        scales.append(state.loss_scale.scale)
+    assert scales == [1024, 1024, 512, 256, 256, 512, 512, 256]
+    _, grad = fz.value_and_grad(linear, precision=precision)(state.params, torch.full((3, 1), 4000.0))
+    assert fz.unshard(grad).item() == pytest.approx(4000, rel=1e-3)
+
+
 def test_the_scale_saves_small_gradients_and_is_not_in_the_result(mesh):
     def loss_fn(w, x):
         return fz.Loss(w.float().sum() * 1e-8, weight=5000)

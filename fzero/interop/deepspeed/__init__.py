@@ -1,0 +1,1 @@
+"""A DeepSpeed config as the arguments of `zero`."""

@@ -1,0 +1,156 @@
+"""`from_deepspeed`: the batch, the precision and the placement, and the result that holds them with the optimizer."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fzero.errors import refuse
+from fzero.interop.deepspeed.auto import Auto
+from fzero.interop.deepspeed.keys import Fate
+from fzero.interop.deepspeed.optimizers import optimizer_from
+from fzero.interop.deepspeed.reading import read_config
+from fzero.interop.deepspeed.settings import Settings
+from fzero.ranks.grid import Grid
+from fzero.ranks.mesh import Mesh, grid_of
+from fzero.tables import Shown, Table
+from fzero.training.offload import Offload
+from fzero.training.precision import Precision
+from fzero.training.quantize import Quantize
+from fzero.training.stages import REPLICA_AXIS, STATE_AXIS, batch_axes
+
+_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_Z = "zero_optimization."
+
+
+class ZeroArguments(Shown, dict[str, Any]):
+    """Made by `from_deepspeed`: a dict of `zero`'s arguments. It prints as a table of what became of each key."""
+
+    batch_size: int | None
+    """The rows of the global batch that a step should get, or None if the config does not say."""
+    _report: Table
+
+    def _table(self) -> Table:
+        return self._report
+
+
+def from_deepspeed(
+    config: str | os.PathLike[str] | Mapping[str, Any], mesh: Mesh, *, auto: Any = None
+) -> ZeroArguments:
+    """The arguments with which `zero(loss_fn, mesh=mesh, **arguments)` trains as DeepSpeed does with `config`.
+
+    Each key is honoured, or shown to have no effect when the result is printed, or refused: one error lists all
+    that are. If the config has no optimizer, nor has the result, and you pass your own.
+
+    Args:
+        config: a dict, or the path of a JSON or Hjson file of at most 64 KiB and 16 levels.
+        auto: a transformers `TrainingArguments`, or a mapping with its names, which fills the values that are "auto".
+
+    >>> config = {"train_batch_size": 32, "gradient_accumulation_steps": "auto", "optimizer": {"type": "AdamW"}}
+    >>> arguments = fz.from_deepspeed(config, mesh, auto={"gradient_accumulation_steps": 4})
+    >>> arguments.batch_size, arguments["microbatches"], arguments["clip_norm"]
+    (32, 4, 1.0)
+    >>> trainer = fz.zero(lambda w, x: (w - x).square().mean(), mesh=mesh, **arguments)
+    """
+    grid = grid_of(mesh)
+    name, tree = read_config(config)
+    settings, arguments = Settings(tree, Auto(auto)), ZeroArguments()
+    arguments.batch_size, microbatches = _batch(settings, grid.size(batch_axes(grid)))
+    arguments.update(
+        microbatches=microbatches,
+        clip_norm=settings.get("gradient_clipping") or None,
+        precision=_precision(settings),
+        **_placement(settings, grid),
+    )
+    if (optimizer := optimizer_from(settings)) is not None:
+        arguments["optimizer"] = optimizer
+    fix = 'Correct or remove each, and give auto= what "auto" needs. docs/from-deepspeed.md lists every key.'
+    refuse(f"{name} cannot be used", list(settings.problems.values()), fix)
+    entries = sorted(settings.entries.values(), key=lambda entry: (entry.fate is not Fate.HONOURED, entry.spelling))
+    rows = [(entry.spelling, entry.shown, entry.fate, entry.note) for entry in entries]
+    size = "It sets no batch size." if arguments.batch_size is None else f"A step takes {arguments.batch_size} rows."
+    note = size + " It has no optimizer: pass your own to fz.zero." * (optimizer is None)
+    arguments._report = Table(f"{name}, on {grid}", ("Key", "Value", "Here", ""), rows, "<<<<", note)
+    return arguments
+
+
+def _batch(settings: Settings, ranks: int) -> tuple[int | None, int]:
+    """The global batch size and the microbatches. Any two of DeepSpeed's three numbers give the third."""
+    total, piece, microbatches = map(settings.get, _BATCH)
+    if total is not None and piece is not None:
+        microbatches = microbatches or max(1, total // (piece * ranks))
+        settings.derive(_BATCH[2], microbatches)
+    elif total is not None and microbatches is not None:
+        settings.derive(_BATCH[1], total // (microbatches * ranks))
+    microbatches = microbatches or 1
+    if total is None and piece is not None:
+        settings.derive(_BATCH[0], total := piece * microbatches * ranks)
+    elif total is None and settings.is_auto(_BATCH[0]) and _BATCH[1] not in settings.problems:
+        settings.refuse(_BATCH[0], f'is "auto", and follows from {_BATCH[1]}, which is missing')
+    elif total is not None and total != (piece or total // (microbatches * ranks)) * microbatches * ranks:
+        factors = f"{piece or 'a whole number of'} rows x {microbatches} accumulation steps x {ranks} ranks"
+        settings.refuse(_BATCH[0], f"is {total}, which is not {factors}")
+    return total, microbatches
+
+
+def _precision(settings: Settings) -> Precision | None:
+    enabled = [name for name in ("fp16", "bf16") if settings.get(f"{name}.enabled")]
+    if len(enabled) == 2:
+        settings.refuse("fp16.enabled", "and bf16.enabled are both true: keep one")
+    if not enabled:
+        return None
+    compute = enabled[0]
+    # DeepSpeed has a dtype for accumulating and one for sending, and both default to the model's.
+    asked = {name: settings.get(name) or compute for name in ("data_types.grad_accum_dtype", "communication_data_type")}
+    grads = compute if set(asked.values()) == {compute} else "fp32"
+    for name in (name for name, dtype in asked.items() if dtype != grads):
+        settings.ignore(name, "gradients are accumulated and sent in fp32")
+    kept = [f"*{part}*" for part in settings.get("data_types.keep_in_fp32_modules") or ()]
+    if settings.is_auto("data_types.keep_in_fp32_modules"):
+        settings.ignore("data_types.keep_in_fp32_modules", "the model's own list is not read; write it out")
+    return Precision(compute, grads=grads, keep_fp32=kept, **(_loss_scaling(settings) if compute == "fp16" else {}))
+
+
+def _loss_scaling(settings: Settings) -> dict[str, Any]:
+    if fixed := settings.get("fp16.loss_scale"):
+        return {"loss_scale": fixed, "growth_interval": None}
+    return {
+        "loss_scale": 2.0 ** settings.get("fp16.initial_scale_power"),
+        "growth_interval": settings.get("fp16.loss_scale_window"),
+        "min_loss_scale": settings.get("fp16.min_loss_scale"),
+        "hysteresis": settings.get("fp16.hysteresis"),
+    }
+
+
+def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
+    stage = settings.get(_Z + "stage")
+    homes = (_home(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
+    offload, quantize = Offload(*homes), Quantize()
+    weights, grads = _Z + "zero_quantized_weights", _Z + "zero_quantized_gradients"
+    if stage == 3:
+        quantize = Quantize("int8" if settings.get(weights) else None, "int4" if settings.get(grads) else None)
+    for name in (weights, grads) if stage < 3 else ():
+        settings.ignore(name, "DeepSpeed quantises at stage 3 only")
+    _is_the_data_axis(settings, grid, _Z + "mics_shard_size")
+    return {
+        "stage": stage,
+        "offload": None if offload == Offload() else offload,
+        "hpz": _is_the_data_axis(settings, grid, _Z + "zero_hpz_partition_size") and REPLICA_AXIS in grid.names,
+        "quantize": None if quantize == Quantize() else quantize,
+    }
+
+
+def _home(settings: Settings, block: str) -> str | Path | None:
+    if (device := settings.get(block + "device")) == "nvme":
+        return Path(str(settings.require(block + "nvme_path", "the device nvme")))
+    return None if device == "none" else device
+
+
+def _is_the_data_axis(settings: Settings, grid: Grid, name: str) -> bool:
+    """Whether the mesh has the groups that a key asks for. They change no result, so a laptop may do without."""
+    if (size := settings.get(name, None) or 1) <= 1:
+        settings.ignore(name, "with this value it changes nothing")
+        return False
+    if not (fits := STATE_AXIS in grid.names and grid.size([STATE_AXIS]) == size):
+        settings.ignore(name, f"the mesh decides the groups; use fz.Mesh(replica=..., data={size})")
+    return fits

@@ -1,0 +1,86 @@
+"""The `optimizer` and `scheduler` blocks, as one transform."""
+
+import functools
+from collections.abc import Callable, Collection
+
+from fzero.interop.deepspeed import kinds
+from fzero.interop.deepspeed.schedulers import SCHEDULERS, cycled_betas
+from fzero.interop.deepspeed.settings import Settings, closest
+from fzero.optim import recipes
+from fzero.optim.schedules import Rate
+from fzero.optim.transform import Transform, Trusted
+from fzero.optim.updates import AdamState
+from fzero.tree import Tree
+
+OPTIMIZERS = ("Adam", "AdamW", "Lion", "SGD")
+_P = "optimizer.params."
+_OWN = "Leave out the optimizer and the scheduler, and pass fz.zero your own from fz.optim"
+
+
+def optimizer_from(settings: Settings) -> Transform | None:
+    """None if the config leaves the optimizer to the script, or has a problem."""
+    kind, scheduler = _type_of(settings, "optimizer", OPTIMIZERS), _type_of(settings, "scheduler", SCHEDULERS)
+    if kind is None:
+        if scheduler is not None and "optimizer.type" not in settings.problems:
+            settings.refuse("scheduler.type", f"needs an optimizer block, since the two are one transform. {_OWN}")
+        return None
+
+    def lr() -> float:
+        return settings.get(_P + "lr", 1e-4 if kind == "Lion" else 1e-3)
+
+    settings.ignore(_P + "lr", "the scheduler sets the rate")
+    rate: Rate = lr() if scheduler is None else SCHEDULERS[scheduler](settings, lr)
+    cycle = cycled_betas(settings, has_betas=kind != "SGD") if scheduler == "OneCycle" else None
+    recipe = functools.partial(_RECIPES[kind](settings, kind), rate)
+    if cycle is not None:
+        settings.ignore(_P + "betas", "the scheduler sets the betas")
+    elif kind != "SGD":
+        betas = settings.get(_P + "betas", (0.9, 0.99 if kind == "Lion" else 0.999))
+        recipe = functools.partial(recipe, betas=betas)
+    settings.refuse_unread("optimizer.params", kind)
+    if scheduler is not None:
+        settings.refuse_unread("scheduler.params", scheduler)
+    return None if settings.problems else recipe() if cycle is None else _with_cycling_betas(recipe, cycle)
+
+
+def _type_of(settings: Settings, block: str, names: Collection[str]) -> str | None:
+    key = f"{block}.type"
+    if (given := settings.get(key)) is None:
+        if settings.within(block):
+            settings.refuse(key, f"is missing, and {block}.params needs it")
+        return None
+    try:
+        return kinds.choice(*names)(given)
+    except kinds.Expected as wanted:
+        settings.excuse(f"{block}.params")
+        guess = f" Did you mean {nearest}?" if (nearest := closest(given, names)) else ""
+        settings.refuse(key, f"is {given}, which is not supported: only {wanted} is.{guess} {_OWN}")
+        return None
+
+
+def _adam(settings: Settings, kind: str) -> Callable[..., Transform]:
+    settings.ignore(_P + "adam_w_mode", "the type AdamW always decouples its decay")
+    is_decoupled = kind == "AdamW" or settings.get(_P + "adam_w_mode")
+    decay = settings.get(_P + "weight_decay", 1e-2 if settings.get(_P + "torch_adam") and is_decoupled else 0.0)
+    recipe = recipes.adamw if is_decoupled else recipes.adam
+    return functools.partial(recipe, eps=settings.get(_P + "eps"), weight_decay=decay)
+
+
+def _lion(settings: Settings, kind: str) -> Callable[..., Transform]:
+    return functools.partial(recipes.lion, weight_decay=settings.get(_P + "weight_decay"))
+
+
+def _sgd(settings: Settings, kind: str) -> Callable[..., Transform]:
+    options = {name: settings.get(_P + name) for name in ("momentum", "nesterov", "weight_decay")}
+    return functools.partial(recipes.sgd, **options)
+
+
+_RECIPES = {"Adam": _adam, "AdamW": _adam, "Lion": _lion, "SGD": _sgd}
+
+
+def _with_cycling_betas(recipe: Callable[..., Transform], betas: Callable[[int], tuple[float, float]]) -> Transform:
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
+        count = (state if isinstance(state, AdamState) else state[-1]).count  # a chain ends with its schedule
+        return recipe(betas=betas(count)).update(grads, state, params)
+
+    return Trusted(recipe().init, update)

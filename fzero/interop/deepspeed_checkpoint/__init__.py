@@ -1,0 +1,1 @@
+"""Reading the checkpoints of DeepSpeed's ZeRO, without DeepSpeed."""
