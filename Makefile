@@ -11,7 +11,7 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
-test-long: .venv/.dev .venv/.bench
+test-long: .venv/.dev .venv/.bench .venv/.ray
 	$(BIN)/python -m pytest -q -m long
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
 
@@ -38,6 +38,10 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/.ray: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[ray]'
 	@touch $@
 
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python

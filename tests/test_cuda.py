@@ -1,6 +1,7 @@
 """The demo's model on real GPUs, over NCCL. The CPU runs the same tests, so that they do not rot between GPUs."""
 
 import math
+import tempfile
 import warnings
 
 import pytest
@@ -42,6 +43,12 @@ def gpt_and_loss(layers=3, dtype=torch.float32):
         (torch.float64, 1e-10, {"microbatches": 2}),
         (torch.float32, 1e-5, {"keep_gathered": math.inf}),
         (torch.float32, 1e-5, {"compile": True}),
+        (torch.float64, 1e-10, {"microbatches": 2, "offload": fz.Offload("cpu", "cpu")}),
+        (
+            torch.float64,
+            1e-10,
+            {"microbatches": 2, "offload": fz.Offload(tempfile.gettempdir(), tempfile.gettempdir())},
+        ),
     ],
     ids=str,
 )
@@ -68,6 +75,18 @@ def test_mixed_precision_is_near_unsharded(mesh, stage, precision):
     trainer = fz.zero(fz.remat(loss_fn), fz.optim.adamw(), mesh, stage=stage, precision=precision, microbatches=2)
     grads = fz.unshard(trainer.gradients(trainer.init(params), tokens)[2])
     torch.testing.assert_close(grads, {name: params[name].grad for name in params}, rtol=0, atol=1.5e-2)
+
+
+@pytest.mark.parametrize(("grads", "bound"), [("int8", 0.05), ("int4", 0.3)])
+def test_quantised_gradients_are_near_unsharded(mesh, stage, grads, bound):
+    model, params, loss_fn = gpt_and_loss()
+    next_token_loss(model(tokens := torch.randint(11, (8, 8))), tokens).backward()
+    trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, quantize=fz.Quantize("int8", grads))
+    found, expected = (
+        fz.unshard(trainer.gradients(trainer.init(params), tokens)[2]),
+        {k: x.grad for k, x in params.items()},
+    )
+    assert fz.global_norm(fz.tree_map(torch.sub, found, expected)) < bound * fz.global_norm(expected)
 
 
 def test_the_transforms_equal_unsharded(mesh):

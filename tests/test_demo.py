@@ -1,9 +1,12 @@
 import re
 
 import pytest
+import torch
 
 import fzero as fz
+from fzero.demo.__main__ import run
 from fzero.demo.text import read_text
+from tests.support.meshes import shared_mesh
 from tests.support.processes import output_of, python
 
 FRENCH = "Où est passé le garçon qui élevait des chèvres près de la forêt ? Il a déménagé à Orléans.\n" * 4
@@ -57,3 +60,16 @@ def test_files_that_cannot_be_learned(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(fz.UsageError, match=message):
         read_text(tmp_path / "text", 65)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_quantised_communication_leaves_the_final_loss_within_one_percent(capsys):
+    def final_loss(**options):
+        run(read_text(None, 65), shared_mesh(replica=2, data=2), stage=3, steps=400, hpz=True, **options)
+        return float(re.findall(r"step +400 +loss (\S+)", capsys.readouterr().out)[0])
+
+    torch.set_default_dtype(torch.float32)
+    exact, quantised = final_loss(), final_loss(quantize=fz.Quantize("int8", "int4"))
+    print(f"final loss: {exact} exact, and {quantised} quantised")
+    assert quantised == pytest.approx(exact, rel=0.01) and quantised != exact

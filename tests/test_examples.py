@@ -6,8 +6,13 @@ import torch
 from tests.support.processes import ROOT, output_of, python
 
 
-@pytest.mark.parametrize("ranks", [None, pytest.param(2, marks=pytest.mark.long)], ids=["local", "torchrun"])
-@pytest.mark.parametrize("name", ["diffusion_experts", "reward_model"])
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        *((name, None) for name in ("diffusion_experts", "reward_model", "tensor_parallel")),
+        *(pytest.param(name, 2, marks=pytest.mark.long) for name in ("diffusion_experts", "reward_model")),
+    ],
+)
 def test_an_example_learns_with_the_unsharded_gradient(name, ranks, tmp_path):
     output = output_of(python(ROOT / f"examples/{name}.py", "--steps=40", ranks=ranks, cwd=tmp_path))
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]

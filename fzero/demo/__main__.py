@@ -16,6 +16,7 @@ from fzero import tree as trees
 from fzero.demo.gpt import GPT, next_token_loss
 from fzero.demo.text import read_text
 from fzero.errors import require_int
+from fzero.ranks.launch import read_launch
 
 CONTEXT, ROWS, SAMPLE_LENGTH = 64, 16, 200
 
@@ -30,14 +31,16 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def make_mesh(ranks: int | None) -> fz.Mesh:
-    gpus = torch.cuda.device_count()
+    gpus, is_launched = torch.cuda.device_count(), read_launch(os.environ) is not None
     if ranks is None:
-        return fz.Mesh() if "WORLD_SIZE" in os.environ or gpus else fz.Mesh(data=2)
-    too_few_gpus = "WORLD_SIZE" not in os.environ and ranks > gpus
+        return fz.Mesh() if is_launched or gpus else fz.Mesh(data=2)
+    too_few_gpus = not is_launched and ranks > gpus
     return fz.Mesh(data=require_int("--ranks", ranks, 1), device="cpu" if too_few_gpus else None)
 
 
-def run(text: str, mesh: fz.Mesh, stage: int, steps: int) -> None:
+def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> None:
+    """`options` go to `fz.zero`."""
+
     def say(line: str) -> None:
         if mesh.process_index == 0:
             print(line, flush=True)
@@ -63,7 +66,7 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int) -> None:
         return windows[torch.randint(len(windows), (ROWS,))]
 
     schedule = fz.optim.warmup_cosine_decay_schedule(1e-4, 5e-3, steps // 10, steps, 5e-4)
-    trainer = fz.zero(loss_fn, fz.optim.adamw(schedule), mesh, stage=stage, clip_norm=1.0, donate=True)
+    trainer = fz.zero(loss_fn, fz.optim.adamw(schedule), mesh, stage=stage, clip_norm=1.0, donate=True, **options)
     state = trainer.init(params)
     count = sum(leaf.numel() for leaf in params.values())
     say(f"A GPT of {count:,} parameters learns {len(text):,} characters, at stage {stage} on {mesh}.")

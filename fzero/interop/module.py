@@ -20,15 +20,21 @@ from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import on_a_rank, running_rank
 from fzero.spmd.layout import layout_of
-from fzero.spmd.placement import shard
+from fzero.spmd.placement import shard_at
 from fzero.spmd.sharded import Sharded, mark_of, private_copy
 from fzero.spmd.specs import partition, specs_for
+from fzero.training.offload import Offload, offload_from
 from fzero.training.placing import refuse_hooks
 from fzero.tree import Tree
 
 
 def functional(
-    module: nn.Module, mesh: Mesh | None = None, *, specs: Tree = None, seed: int = 0
+    module: nn.Module,
+    mesh: Mesh | None = None,
+    *,
+    specs: Tree = None,
+    seed: int = 0,
+    offload: str | Offload | None = None,
 ) -> tuple[dict[str, Any], "Apply"]:
     """Split `module` into `params` and `apply`, so that `apply(params, *args)` is `module(*args)`.
 
@@ -37,7 +43,8 @@ def functional(
     weights, and is in the module's present mode.
 
     With a `mesh`, whatever is on the meta device is born sharded, from each module's `reset_parameters` or from
-    transformers' initialisers. The values depend on `seed`, and not on the mesh.
+    transformers' initialisers. The values depend on `seed`, and not on the mesh. Given the trainer's `offload`, each
+    weight goes there as it is made, so the model need never fit in memory.
 
     >>> params, apply = fz.functional(torch.nn.Linear(2, 1))
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
@@ -46,10 +53,11 @@ def functional(
     if not isinstance(module, nn.Module):
         raise UsageError(f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping.")
     require_int("seed", seed)
+    home = offload_from(offload).params
     params, apply = split(module)
     if mesh is None:
-        if specs is not None:
-            raise UsageError("specs need a mesh: use fz.functional(module, mesh, specs=...).")
+        if specs is not None or offload is not None:
+            raise UsageError("specs need a mesh, as does offload: use fz.functional(module, mesh, ...).")
         return params, apply
     specs = partition(params, mesh) if specs is None else specs
     flat, constants = trees.flatten(params), apply._constants
@@ -63,10 +71,11 @@ def functional(
         outlines = {
             name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in (params | constants).items()
         }
-        born, made = run(mesh, "fz.functional", initialise_sharded, apply._skeleton, outlines, targets, blank, seed)
+        arguments = apply._skeleton, outlines, targets, blank, seed, home
+        born, made = run(mesh, "fz.functional", initialise_sharded, *arguments)
         params |= born
         constants |= made
-    return shard(params, specs, mesh), apply
+    return shard_at(params, specs, mesh, home), apply
 
 
 def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:

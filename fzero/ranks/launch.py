@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from fzero.errors import MeshError, UsageError
 from fzero.ranks.grid import Grid
+from fzero.ranks.slurm import with_slurm
 
 
 class Launch(NamedTuple):
@@ -18,6 +19,7 @@ class Launch(NamedTuple):
 
 def read_launch(environ: Mapping[str, str]) -> Launch | None:
     """This process's place in a launched job, or None if it runs alone."""
+    environ = with_slurm(environ)
     if dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in environ and "WORLD_SIZE" in environ:
@@ -49,6 +51,7 @@ def use_device(device: torch.device) -> None:
 
 def read_master(environ: Mapping[str, str]) -> tuple[str, int]:
     """Where the processes of a launched job find one another."""
+    environ = with_slurm(environ)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]:
         raise MeshError(
             f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. "

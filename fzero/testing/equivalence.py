@@ -24,6 +24,7 @@ from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, upda
 from fzero.training.batch import cutter
 from fzero.training.placing import trainable_positions
 from fzero.training.precision import cast_positions, precision_from
+from fzero.training.quantize import Quantize
 from fzero.training.trainer import zero
 from fzero.tree import Flat, Tree
 
@@ -75,18 +76,20 @@ def assert_equivalent(
     refuse(
         "assert_equivalent does not take", sorted(zero_options.keys() - known), "Use ranks=, stages= or zero's options."
     )
+    if zero_options.get("quantize") not in (None, Quantize()) and tolerance is None:
+        raise UsageError("quantize gives an approximate result. Say how near it must be, with tolerance=.")
     if not isinstance(consts, tuple):
         raise UsageError(f"consts must be a tuple of the arguments after the batch, not a {type(consts).__name__}.")
     if read_launch(os.environ) is not None:
         raise UsageError("assert_equivalent starts its own ranks. Run it without a launcher or a process group.")
     given, rows, is_the_cut = trees.flatten(without_local(consts)), [], not by_piece
-    with Mesh(data=1, device="cpu") as lone:
+    with _mesh_of(1, zero_options) as lone:
         zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
         comparison = _Comparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
         whole = None if by_piece else _telling(comparison.reference(lone, 1), by_piece)
         for count in counts:
-            with Mesh(data=count, device="cpu") as mesh:
+            with _mesh_of(count, zero_options) as mesh:
                 reference, placed = (
                     whole or _telling(comparison.reference(mesh), by_piece),
                     _moved(given, problem, mesh),
@@ -101,6 +104,14 @@ def assert_equivalent(
         title = f"Sharded training differs from unsharded training, by more than a relative {comparison.tolerance:g}:"
         header = "where", "what", "differs by", "largest value", "ratio of norms"
         raise NotEquivalentError(Table(title, header, rows, "<<>>>", _DEPENDS_ON_THE_CUT * is_the_cut).text())
+
+
+def _mesh_of(ranks: int, options: Mapping[str, Any]) -> Mesh:
+    """hpZ needs hosts: there are two if the ranks can be halved."""
+    hosts = 2 - ranks % 2
+    return (
+        Mesh(replica=hosts, data=ranks // hosts, device="cpu") if options.get("hpz") else Mesh(data=ranks, device="cpu")
+    )
 
 
 def _moved(consts: Flat, problem: Problem, mesh: Mesh) -> tuple[Any, ...]:

@@ -39,10 +39,15 @@ CONFIGS = {
     "range": config_of(2, "AdamW", ADAM, ("LRRangeTest", RANGE)),
     "bf16": config_of(3, "AdamW", ADAM, DECAY, bf16={"enabled": True}),
     "fp16": config_of(
-        2, "AdamW", ADAM | {"torch_adam": True}, DECAY, fp16={"enabled": True, "initial_scale_power": 22}
+        2, "AdamW", ADAM | {"torch_adam": True}, DECAY, fp16={"enabled": True, "initial_scale_power": 10}
     ),
 }
 TOLERANCES = {"bf16": 2e-2, "fp16": 3e-3}
+
+
+def boost(name, step):
+    """Overflows beyond doubt: one at the margin depends on the order of the sums."""
+    return 1e9 if name == "fp16" and step in (2, 3, 7) else 1
 
 
 def follow_deepspeed(deepspeed):
@@ -54,11 +59,12 @@ def follow_deepspeed(deepspeed):
         for step in range(STEPS):
             rate, total = engine.get_lr()[0], torch.zeros(())
             for piece in runs.batch(step).chunk(RANKS)[dist.get_rank()].chunk(ACCUMULATION):
-                engine.backward(loss := engine(piece))
+                engine.backward(loss := engine(piece) * boost(name, step))
                 engine.step()
                 total += loss.detach() / RANKS / ACCUMULATION
             dist.all_reduce(total)
-            history.append((total.item(), rate, step + 1 - engine.skipped_steps))
+            scale = engine.optimizer.cur_scale if name == "fp16" else None
+            history.append((total.item(), rate, step + 1 - engine.skipped_steps, scale))
         found[name] = history
     return found
 
@@ -86,12 +92,12 @@ def test_twenty_steps_follow_deepspeeds(histories, name):
     rates = list(rates_of(CONFIGS[name], mesh))
     torch.set_default_dtype(torch.float32)
     params, apply = fz.functional(runs.model(seed=1))
-    trainer = fz.zero(apply, mesh=mesh, **fz.from_deepspeed(CONFIGS[name], mesh))
+    trainer = fz.zero(lambda p, x, factor: apply(p, x) * factor, mesh=mesh, **fz.from_deepspeed(CONFIGS[name], mesh))
     state, errors = trainer.init(params), []
-    for step, (loss, rate, updates) in enumerate(histories[name]):
+    for step, (loss, rate, updates, scale) in enumerate(histories[name]):
         assert rates[state.step] == pytest.approx(rate, rel=1e-12)
-        state, metrics = trainer.step(state, runs.batch(step))
-        assert state.step == updates
+        state, metrics = trainer.step(state, runs.batch(step), boost(name, step))
+        assert (state.step, state.loss_scale and state.loss_scale.scale) == (updates, scale)
         errors.append(abs(metrics.loss / loss - 1))
     print(f"{name}: {state.step} updates, and losses within {max(errors):.1e}")
     assert max(errors) < TOLERANCES.get(name, 1e-5) and state.step > 10
