@@ -21,7 +21,8 @@ IDEAL = "Ideal"
 NAMES = ["DDP", "FSDP2", "DeepSpeed 1", "DeepSpeed 2", "DeepSpeed 3", "fzero 1", "fzero 2", "fzero 3"]
 
 
-def _status(field: str) -> int:
+def status(field: str) -> int:
+    """The bytes in a line of this process's status."""
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
@@ -31,10 +32,10 @@ def _peak_and_loss(name: str, workload: Workload) -> tuple[int, float]:
     torch.optim.AdamW([torch.zeros(1)])  # this imports torch's compiler, as every engine's first step would
     if name.startswith("DeepSpeed"):
         engines.import_deepspeed(workload.device)
-    imports = _status("VmRSS")
+    imports = status("VmRSS")
     engines.build_on_rank(name, workload)
     losses = [engines.step_on_rank(name, workload, step)[1] for step in range(STEPS)]
-    return torch.cuda.max_memory_allocated() if workload.device == "cuda" else _status("VmHWM") - imports, losses[-1]
+    return torch.cuda.max_memory_allocated() if workload.device == "cuda" else status("VmHWM") - imports, losses[-1]
 
 
 def peaks(workload: Workload, names: Sequence[str]) -> dict[str, float]:

@@ -35,3 +35,16 @@ def test_the_checkpoint_race_runs():
 def test_the_transforms_benchmark_runs():
     output = output_of(python(ROOT / "benchmarks/transforms.py", "--rounds=2", "--layers=2", "--width=64"))
     assert "| Time: hvp / gradient |" in output and "| per_example_grads |" in output
+
+
+@pytest.mark.long
+def test_the_offload_benchmark_runs(tmp_path):
+    arguments = "--steps=2", "--layers=2", "--width=64", "--folder", tmp_path
+    assert "| Both on disk |" in output_of(python(ROOT / "benchmarks/offload.py", *arguments))
+
+
+@pytest.mark.long
+def test_a_rank_of_1024_launches_the_collectives_of_a_rank_of_8():
+    output = output_of(python(ROOT / "benchmarks/scale.py", "--layers=3", "--steps=2"))
+    few, many = (re.search(rf"data={ranks}\) \|(.*)", output)[1].split("|")[2:6] for ranks in (8, 1024))
+    assert few == many and min(map(int, many)) > 0

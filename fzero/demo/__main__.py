@@ -100,7 +100,7 @@ def state_bytes(state: fz.State, mesh: fz.Mesh) -> tuple[int, int]:
     def held(*blocks: Any) -> Tensor:
         return torch.tensor([sum(block.untyped_storage().nbytes() for block in blocks)])
 
-    measure = fz.shard_map(held, mesh, in_specs=tuple(leaf.spec for leaf in leaves), out_specs=fz.P("data"))
+    measure = fz.shard_map(held, mesh, in_specs=tuple(leaf.spec for leaf in leaves), out_specs=fz.P(tuple(mesh.shape)))
     return int(fz.unshard(measure(*leaves)).max()), sum(leaf.numel() * leaf.dtype.itemsize for leaf in leaves)
 
 

@@ -152,7 +152,7 @@ def _from_dtensors(rank: Rank, leaves: "dict[int, DTensor]", names: list[str]) -
         "Give each only Shard and Replicate, with its redistribute().",
     )
     known = {p: each for p, each in cuts.items() if each is not None}
-    locals_ = {p: x.detach().to_local() for p, x in leaves.items()}
+    locals_ = {p: x.to_local().detach() for p, x in leaves.items()}
     theirs = {p: _nested_blocks(tuple(x.shape), known[p], rank.grid) for p, x in leaves.items()}
     refuse(
         "These DTensors have local tensors of other shapes than their placements give",

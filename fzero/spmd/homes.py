@@ -5,7 +5,10 @@ Note [Offload]. A block that is away from the device is `Stowed`, and never chan
 out of a collective for it; until then its block reads as zeros.
 """
 
+import ctypes
 import functools
+import os
+import platform
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,7 +26,8 @@ from fzero.spmd.scratch import Extent
 
 Home = Literal["cpu"] | Path | None  # None is the rank's device
 
-UNWRITTEN_BYTES = 16 * 1024**2  # how far a rank may get ahead of its disk
+UNWRITTEN_BYTES = 8 * 1024**2  # how far a rank may get ahead of its disk
+_M_MMAP_THRESHOLD = -3  # in malloc.h
 
 
 class Stowed:
@@ -84,6 +88,8 @@ class _InHost(Stowed):
 class _InFolder(Stowed):
     def __init__(self, rank: Rank, block: Tensor, folder: Path) -> None:
         super().__init__(block, folder)
+        if block.is_cpu:
+            _return_freed_memory()
         while _writes and (_writes[0][0].done() or sum(size for _, size in _writes) > UNWRITTEN_BYTES):
             _writes.popleft()[0].result()
         self._extent = Extent(folder, self.nbytes)
@@ -125,6 +131,13 @@ def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
 
 def _host_like(block: Stowed) -> Tensor:
     return torch.empty(block.shape, dtype=block.dtype, device="cpu", pin_memory=block.device.type == "cuda")
+
+
+@functools.cache
+def _return_freed_memory() -> None:
+    """Stop glibc from moving large blocks onto its heap, where a rank would come to hold much of what it streams."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 64 * 1024)
 
 
 @functools.cache

@@ -88,7 +88,7 @@ def test_under_a_launcher():
         torch.set_default_dtype(torch.float32)
         with fz.Mesh(device="cpu") as mesh:
             check(COMMITTED / "stage3_fp16", COMMITTED_RUNS["stage3_fp16"], mesh)
-            with pytest.raises(fz.CheckpointError, match="On rank 1: .*nowhere"):
+            with pytest.raises(fz.CheckpointError, match=r"On rank 1: .*nowhere"):
                 like = trainer_and_like(COMMITTED_RUNS["stage1_fp32"], mesh)[1]
                 fz.load_deepspeed(COMMITTED / ("stage1_fp32", "nowhere")[number], like)
 

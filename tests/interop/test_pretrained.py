@@ -62,6 +62,14 @@ def logits_of(apply, params):
     return fz.evaluate(lambda p, ids: apply.eval()(p, input_ids=ids).logits)(params, TOKENS)
 
 
+def test_weights_load_straight_to_disk_and_are_handed_back_from_there(mesh, tmp_path):
+    cls, model = saved("mixtral", tmp_path / "base")
+    params, apply = fz.from_pretrained(cls, tmp_path / "base", mesh, offload=fz.Offload(params=tmp_path))
+    assert all("on disk" in repr(leaf) for leaf in params.values())
+    fz.save_pretrained(tmp_path / "copy", params, apply)
+    assert_equal(dict(cls.from_pretrained(tmp_path / "copy").state_dict()), dict(model.state_dict()))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_load_train_and_hand_back(mesh, tmp_path, family):
     cls, model = saved(family, tmp_path / "base", max_shard_size="8kB")

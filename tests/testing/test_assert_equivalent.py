@@ -32,6 +32,20 @@ def test_a_module_with_options_consts_and_an_optimizer(mesh, precision):
     assert result is None
 
 
+def test_hpz_and_offload(tmp_path):
+    options = {"hpz": True, "offload": fz.Offload("cpu", tmp_path)}
+    assert assert_equivalent(models.mse, models.mlp(), models.regression(), ranks=(3, 4), stages=3, **options) is None
+
+
+def test_quantised_communication_needs_a_tolerance_and_is_held_to_it():
+    arguments, options = (models.mse, models.mlp(), models.regression()), {"quantize": fz.Quantize(grads="int8")}
+    with pytest.raises(fz.UsageError, match="tolerance="):
+        assert_equivalent(*arguments, **QUICK, **options)
+    with pytest.raises(fz.testing.NotEquivalentError, match="the gradient of"):
+        assert_equivalent(*arguments, tolerance=1e-6, **QUICK, **options)
+    assert assert_equivalent(*arguments, tolerance=0.02, **QUICK, **options) is None
+
+
 def test_a_sum_is_named_with_its_leaves_stage_ranks_and_factor():
     with pytest.raises(AssertionError) as caught:
         assert_equivalent(

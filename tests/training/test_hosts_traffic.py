@@ -4,7 +4,6 @@ import collections
 import json
 
 import pytest
-import torch
 
 import fzero as fz
 from tests.support import models

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import platform
 import resource
 import signal
 import threading
@@ -16,6 +17,7 @@ from fzero.spmd import homes, scratch
 from tests.support import models
 from tests.support.checks import assert_equal
 from tests.support.launcher import launch
+from tests.support.memory import peak_growth
 from tests.support.meshes import bucket_bytes, each_rank, shared_mesh
 from tests.support.storages import bytes_in_tensors
 
@@ -186,6 +188,21 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
     assert layer_bytes < max(peaks) < 9 * layer_bytes  # its share of the weights alone is 12
 
 
+@pytest.mark.long
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_what_a_rank_streams_does_not_stay_resident(tmp_path):
+    def train(depth):
+        model = nn.Sequential(*(nn.Linear(512, 512, device="meta") for _ in range(depth)))
+        params, apply = fz.functional(model, mesh, offload=offload)
+        trainer = fz.zero(lambda p, x: apply(p, x).sum(), fz.optim.adamw(), mesh, offload=offload, donate=True)
+        trainer.step(trainer.init(params, donate=True), torch.ones(1, 512))
+
+    with fz.Mesh(data=1, device="cpu") as mesh:
+        offload = fz.Offload(tmp_path, tmp_path)
+        train(2)  # which imports all that is needed
+        assert peak_growth(mesh, lambda: train(200))[1] < 150e6  # of 1,700 MB
+
+
 def test_a_model_that_is_born_offloaded_has_the_same_values(mesh, tmp_path):
     model = nn.Sequential(nn.Linear(4, 5, device="meta"), nn.BatchNorm1d(5, device="meta"), nn.Linear(5, 2))
     params, _ = fz.functional(model, mesh, offload=fz.Offload(params=tmp_path))
@@ -207,13 +224,14 @@ def test_the_disk_works_while_the_rank_computes(tmp_path):
     def watch(rank):
         patched = [(homes._InFolder, "start_loading"), (scratch.Extent, "read"), (scratch.Extent, "write")]
         for cls, name in patched:
+            real = getattr(cls, name)
 
-            def logging(self, *arguments, name=name, real=getattr(cls, name)):
+            def logging(self, *arguments, name=name, real=real):
                 if threading.current_thread() is threading.main_thread():
                     scratch.log.append(name)
                 return real(self, *arguments)
 
-            rank.undo.callback(setattr, cls, name, getattr(cls, name))
+            rank.undo.callback(setattr, cls, name, real)
             setattr(cls, name, logging)
         scratch.log.clear()
 

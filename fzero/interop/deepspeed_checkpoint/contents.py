@@ -116,6 +116,7 @@ def _partition_in(path: Path) -> _Partition:
         masters = _ZERO, "fp32_flat_groups" if is_stage_3 else "single_partition_of_fp32_groups"
         inner = _ZERO, _ZERO if is_stage_3 else "base_optimizer_state"
         optimizer = zero.get(inner[1]) or {"state": {}, "param_groups": []}  # people strip it to save space
+        states: dict[int, Keys]
         if isinstance(optimizer, list):  # with elastic_checkpoint
             settings, states = [], {group: (*inner, group) for group in range(len(optimizer))}
         else:
@@ -159,7 +160,7 @@ def _loss_scale(scaler: Any) -> LossScale | None:
 
 def _outline(partition: _Partition) -> Any:
     """All that the ranks of one save have in common."""
-    return partition._replace(groups=[{key: x.keys for key, x in group.items()} for group in partition.groups])
+    return partition._replace(groups=[]), [{key: x.keys for key, x in group.items()} for group in partition.groups]
 
 
 def _places(
