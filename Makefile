@@ -22,6 +22,7 @@ lint: .venv/.dev
 
 reference: .venv/.dev
 	$(BIN)/python docs/build_reference.py
+	$(BIN)/python docs/build_keys.py
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/targets.py

@@ -28,8 +28,9 @@ def test_example(test, tmp_path):
     assert doctest.DocTestRunner().run(test).failed == 0
 
 
-def test_the_reference_is_that_of_the_docstrings():
-    build = runpy.run_path(ROOT / "docs/build_reference.py")
+@pytest.mark.parametrize("script", ["build_reference.py", "build_keys.py"])
+def test_the_generated_pages_are_up_to_date(script):
+    build = runpy.run_path(ROOT / "docs" / script)
     assert build["PAGE"].read_text() == build["page"](), "run `make reference`"
 
 

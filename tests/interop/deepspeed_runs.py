@@ -25,6 +25,8 @@ from tests.support.launcher import launch
 COMMITTED = Path(__file__).with_name("deepspeed_checkpoints")
 LR, EPS, DECAY, MOMENTUM, WARMUP = 0.05, 1e-4, 0.1, 0.9, 12
 STEPS_AFTER = 4
+ENVIRON = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "0"}
+ENVIRON["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # it builds with ninja
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 OPTIMIZERS = {
     "adamw": (functools.partial(torch.optim.AdamW, eps=EPS), ("exp_avg", "exp_avg_sq")),
@@ -81,9 +83,7 @@ def rate(updates):
 
 def with_deepspeed(job, ranks):
     """What `job(deepspeed)` returns on the first of `ranks` processes."""
-    environ = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": 0}
-    environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # it builds with ninja
-    environs = [environ | {"LOCAL_RANK": rank} for rank in range(ranks)]
+    environs = [ENVIRON | {"LOCAL_RANK": rank} for rank in range(ranks)]
     outcomes = launch(functools.partial(_with_deepspeed, job), ranks, environs=environs, patience=1500)
     assert all(isinstance(outcome, list) for outcome in outcomes), "\n".join(map(str, outcomes))
     return outcomes[0][0]

@@ -1,5 +1,7 @@
 """The same config under real DeepSpeed and under fzero."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ import fzero as fz
 from fzero.interop.deepspeed.keys import ALIASES, BLOCKS, KEYS, OLD_FLAGS
 from tests.interop import deepspeed_runs as runs
 from tests.support.meshes import shared_mesh
+from tests.support.processes import ROOT, output_of, python
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]  # DeepSpeed first compiles its optimizers
 
@@ -122,3 +125,16 @@ def test_every_key_of_deepspeeds_typed_blocks_is_known():
 
     fields = runs.with_deepspeed(test_against_deepspeed.fields_of_deepspeed, 1)
     assert len(fields) > 50 and set(fields) - {*KEYS, *BLOCKS, *ALIASES, *OLD_FLAGS} == set()
+
+
+def test_the_manuals_twin_scripts_print_the_same_losses(tmp_path):
+    page = (ROOT / "docs/from-deepspeed.md").read_text()
+    config, theirs, ours, loading = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    check = "torch.testing.assert_close(fz.unshard(state.params), fz.load('fzero_run').params, rtol=0, atol=1e-4)"
+    (tmp_path / "ds_config.json").write_text(config)
+    losses = []
+    for script in theirs, ours + loading + check:
+        (tmp_path / "train.py").write_text(script)
+        output = output_of(python("train.py", ranks=2, cwd=tmp_path, env=runs.ENVIRON))
+        losses.append([float(loss) for loss in re.findall(r"^loss (\S+)", output, re.MULTILINE)])
+    assert len(losses[0]) == 20 and losses[1] == pytest.approx(losses[0], rel=1e-4)
