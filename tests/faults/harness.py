@@ -55,6 +55,8 @@ def draw(seed):
         "stage": pick.choice([0, 1, 2, 3, 3, 3]),
         "microbatches": pick.randint(1, 2),
         "donate": pick.random() < 0.5,
+        "hpz": "replica" in axes and pick.random() < 0.7,
+        "offload": pick.choice([None, None, fz.Offload(*[tempfile.gettempdir()] * 2)]),
     }
     deck = [(fault, launched) for fault, count in FAULTS.items() for launched in (False, True) for _ in range(count)]
     (fault, launched), depth = deck[seed % len(deck)], pick.randint(1, 4)
