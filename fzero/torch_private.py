@@ -44,9 +44,20 @@ def uncompiled(fn: F) -> F:
     return cast(F, torch._disable_dynamo(fn))
 
 
+@contextlib.contextmanager
+def _turned_off(config: Any, name: str) -> Iterator[None]:
+    """Each call of a config's own `patch` makes a context variable, which its thread then keeps for ever."""
+    before = getattr(config, name)
+    setattr(config, name, False)
+    try:
+        yield
+    finally:
+        setattr(config, name, before)
+
+
 def guarding_module_hooks() -> Any:
     """A context in which compiled code checks a module's hooks. By default one block's hooks would pass for all."""
-    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+    return _turned_off(torch._dynamo.config, "skip_nnmodule_hook_guards")
 
 
 def prefer_oldest_compilation() -> None:
@@ -56,7 +67,7 @@ def prefer_oldest_compilation() -> None:
 
 def compiling_for_subclasses() -> Any:
     """A context without the check of custom operators in compiled code's first call, which fails on a subclass."""
-    return functorch_config.patch(check_custom_op_aliasing=False)
+    return _turned_off(functorch_config, "check_custom_op_aliasing")
 
 
 def foreach(name: str) -> Callable[..., list[Tensor]]:

@@ -1,5 +1,6 @@
 """One test for each private torch API, so that an upgrade which changes one fails here first."""
 
+import contextvars
 import re
 from pathlib import Path
 
@@ -158,6 +159,15 @@ def test_uncompiled():
 def test_foreach():
     first, second = torch_private.foreach("add")([torch.ones(1), torch.ones(2)], 2)
     assert (first.tolist(), second.tolist()) == ([3], [3, 3])
+
+
+def test_the_compilers_settings_come_back_and_leave_nothing_behind():
+    config, variables = torch._dynamo.config, set()
+    for _ in range(3):
+        with torch_private.guarding_module_hooks(), torch_private.compiling_for_subclasses():
+            assert config.skip_nnmodule_hook_guards is False
+        variables.add(len(contextvars.copy_context()))
+    assert config.skip_nnmodule_hook_guards is True and len(variables) == 1
 
 
 def test_guarding_module_hooks():
