@@ -64,10 +64,11 @@ def test_files_that_cannot_be_learned(tmp_path, content, message):
 
 @pytest.mark.long
 @pytest.mark.timeout(1800)
-def test_quantised_communication_leaves_the_final_loss_within_one_percent(capsys):
+def test_quantised_communication_leaves_the_final_loss_within_one_percent():
     def final_loss(**options):
-        run(read_text(None, 65), shared_mesh(replica=2, data=2), stage=3, steps=400, hpz=True, **options)
-        return float(re.findall(r"step +400 +loss (\S+)", capsys.readouterr().out)[0])
+        """Of the last 50 steps: one batch's moves by over 1% when exact training starts from slightly other weights."""
+        losses = run(read_text(None, 65), shared_mesh(replica=2, data=2), stage=3, steps=400, hpz=True, **options)
+        return sum(losses[-50:]) / 50
 
     torch.set_default_dtype(torch.float32)
     exact, quantised = final_loss(), final_loss(quantize=fz.Quantize("int8", "int4"))

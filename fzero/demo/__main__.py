@@ -38,8 +38,8 @@ def make_mesh(ranks: int | None) -> fz.Mesh:
     return fz.Mesh(data=require_int("--ranks", ranks, 1), device="cpu" if too_few_gpus else None)
 
 
-def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> None:
-    """`options` go to `fz.zero`."""
+def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> list[float]:
+    """Returns each step's loss. `options` go to `fz.zero`."""
 
     def say(line: str) -> None:
         if mesh.process_index == 0:
@@ -71,8 +71,10 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> Non
     count = sum(leaf.numel() for leaf in params.values())
     say(f"A GPT of {count:,} parameters learns {len(text):,} characters, at stage {stage} on {mesh}.")
 
+    losses = []
     for step in (bar := tqdm(range(steps), unit="step", leave=False, disable=mesh.process_index > 0, mininterval=0.5)):
         state, metrics = trainer.step(state, next_batch())
+        losses.append(metrics.loss)
         bar.set_postfix_str(f"loss {metrics.loss:.3f}", refresh=False)
         if step == 0 or (step + 1) % -(-steps // 8) == 0 or step == steps - 1:
             bar.clear()
@@ -91,6 +93,7 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> Non
     expected = torch.cat([params[name].grad.flatten() for name in params])
     error = (torch.cat([grads[name].flatten() for name in params]) - expected).norm() / expected.norm()
     say(f"Distance of the gradient from unsharded PyTorch's, relative to its norm: {error:.1e}")
+    return losses
 
 
 def state_bytes(state: fz.State, mesh: fz.Mesh) -> tuple[int, int]:
