@@ -162,7 +162,7 @@ def deepspeed(workload: Workload, stage: int) -> Step:
 
 
 def fzero(workload: Workload, mesh: fz.Mesh, **options: Any) -> Step:
-    params, apply = fz.functional(workload.model(), mesh)
+    params, apply = fz.functional(workload.model(), mesh, offload=options.get("offload"))
 
     def loss_fn(params: Any, rows: Tensor) -> Tensor:
         return loss_of(functools.partial(apply, params), rows)
@@ -190,11 +190,11 @@ def without_headers(step: Step, mesh: fz.Mesh) -> Step:
     return unchecked
 
 
-_built: dict[str, Step] = {}
+built: dict[str, Step] = {}
 
 
 def build_on_rank(name: str, workload: Workload) -> None:
-    _built[name] = build(name, workload, launched_mesh(workload.device))
+    built[name] = build(name, workload, launched_mesh(workload.device))
 
 
 def step_on_rank(name: str, workload: Workload, number: int) -> tuple[float, float]:
@@ -207,6 +207,6 @@ def step_on_rank(name: str, workload: Workload, number: int) -> tuple[float, flo
     dist.all_reduce(torch.zeros(1, device=workload.device))
     synchronize()
     start = time.perf_counter()
-    loss = _built[name](rows)
+    loss = built[name](rows)
     synchronize()
     return time.perf_counter() - start, loss

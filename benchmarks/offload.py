@@ -6,40 +6,25 @@ the transfers behind, so the slowdown is near its worst.
 """
 
 import contextlib
-import functools
 import statistics
 import sys
 import tempfile
-import time
-from typing import Any
 
+import engines
 import torch
-from engines import CLIP, LR, Workload, launched_mesh, loss_of
+from engines import Workload
 from launching import launched
 from memory import status
 from tables import Target, parser_with, print_table, print_targets, ratios, with_quartiles
-from torch import Tensor
 
 import fzero as fz
 
 IN_MEMORY, ON_DISK = "In memory", "Both on disk"
 
 
-def _build(workload: Workload, offload: fz.Offload) -> None:
-    mesh = launched_mesh("cpu")
-    params, apply = fz.functional(workload._replace(device="meta").model(), mesh, offload=offload)
-
-    def loss_fn(params: Any, rows: Tensor) -> Tensor:
-        return loss_of(functools.partial(apply, params), rows)
-
-    trainer = fz.zero(loss_fn, fz.optim.adamw(LR), mesh, clip_norm=CLIP, donate=True, offload=offload)
-    vars(mesh).update(trainer=trainer, state=trainer.init(params, donate=True))
-
-
-def _step(rows: Tensor) -> tuple[float, float, int]:
-    kept, start = vars(launched_mesh("cpu")), time.perf_counter()
-    kept["state"], metrics = kept["trainer"].step(kept["state"], rows)
-    return time.perf_counter() - start, metrics.loss, status("VmHWM")
+def _build(name: str, workload: Workload, offload: fz.Offload) -> None:
+    unborn = workload._replace(device="meta")
+    engines.built[name] = engines.fzero(unborn, engines.launched_mesh(workload.device), offload=offload)
 
 
 def main() -> None:
@@ -56,11 +41,13 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         jobs = {name: stack.enter_context(launched(workload.ranks)) for name in placements}
         for name, ranks in jobs.items():
-            ranks.each(_build, workload, placements[name])
-        batches = map(workload.batch, range(given.steps + 1))
-        rounds = [{name: ranks.each(_step, rows) for name, ranks in jobs.items()} for rows in batches]
-    seconds = {name: [max(result[0] for result in each[name]) for each in rounds[1:]] for name in placements}
-    peaks = {name: max(result[2] for result in rounds[-1][name]) / 2**20 for name in placements}
+            ranks.each(_build, name, workload, placements[name])
+        rounds = [
+            {name: ranks.each(engines.step_on_rank, name, workload, step) for name, ranks in jobs.items()}
+            for step in range(given.steps + 1)
+        ]
+        peaks = {name: max(ranks.each(status, "VmHWM")) / 2**20 for name, ranks in jobs.items()}
+    seconds = {name: [max(time for time, _ in each[name]) for each in rounds[1:]] for name in placements}
     slowdowns = {name: with_quartiles(ratios(times, seconds[IN_MEMORY])) for name, times in seconds.items()}
     rows = [(x, f"{peaks[x]:,.0f}", f"{statistics.median(seconds[x]):.2f}", slowdowns[x]) for x in placements]
     print_table(["State", "Peak MiB a rank", "Seconds a step", "/ in memory"], rows)

@@ -8,17 +8,15 @@ import collections
 import contextlib
 import functools
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from engines import loss_of
-from tables import parser_with, print_table, ratios, with_quartiles
+from tables import parser_with, print_table, ratios, seconds, with_quartiles
 from torch import Tensor
-from torch.distributed._tools import fake_collectives  # noqa: F401  (the collectives' meta kernels)
 
 import fzero as fz
 from fzero.demo.gpt import GPT
@@ -55,12 +53,6 @@ def first_rank_of(grid: Grid) -> Iterator[Rank]:
     finally:
         rank.close("the benchmark ended.")
         dist.destroy_process_group()
-
-
-def seconds(work: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 def measure(model: GPT, grid: Grid, steps: int, **options: Any) -> list[object]:

@@ -1,9 +1,10 @@
-"""What the benchmarks share in reading options and printing results."""
+"""What the benchmarks share in reading options, timing and printing results."""
 
 import argparse
 import statistics
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 
 def parser_with(description: str | None, **defaults: int) -> argparse.ArgumentParser:
@@ -18,6 +19,12 @@ def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |")
     print(flush=True)
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:

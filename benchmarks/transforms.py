@@ -1,23 +1,16 @@
 """The time and memory of each transform against a gradient's, the cost of a trace, and the time of a plan."""
 
 import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tables import Target, parser_with, print_table, print_targets, ratios, with_quartiles
+from tables import Target, parser_with, print_table, print_targets, ratios, seconds, with_quartiles
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
 
 VOCABULARY, WARM_UP = 256, 1
-
-
-def seconds(call: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def calls_on(mesh: fz.Mesh, layers: int, width: int, tokens: int) -> dict[str, Callable[[], Any]]:
