@@ -18,8 +18,8 @@ def forward(params, h, layer=layer):
     return h
 
 
-def mse(params, batch):
-    return (forward(params, batch["x"]) - batch["y"]).square().mean()
+def mse(params, batch, *, layer=layer):
+    return (forward(params, batch["x"], layer) - batch["y"]).square().mean()
 
 
 def regression(rows=7, width=4):

@@ -1,6 +1,7 @@
 """What crosses between hosts, on a `Mesh(replica=hosts, data=ranks_each)`."""
 
 import collections
+import functools
 import json
 
 import pytest
@@ -12,9 +13,7 @@ from tests.support.meshes import each_rank, shared_mesh
 from tests.support.processes import output_of
 from tests.support.storages import bytes_in_tensors
 
-
-def layered(params, batch):
-    return (models.forward(params, batch["x"], fz.gathered(models.layer)) - batch["y"]).square().mean()
+layered = functools.partial(models.mse, layer=fz.gathered(models.layer))
 
 
 def traffic(**options):

@@ -1,6 +1,7 @@
 """Offload. Its results are in the equivalence property too; here are its bits, memory, files and failures."""
 
 import contextlib
+import functools
 import gc
 import os
 import platform
@@ -24,8 +25,7 @@ from tests.support.storages import bytes_in_tensors
 OPTIMIZERS = {"adamw": fz.optim.adamw(0.1), "momentum": fz.optim.sgd(0.1, 0.9), "muon": fz.optim.muon()}
 
 
-def layered(params, batch):
-    return (models.forward(params, batch["x"], fz.gathered(models.layer)) - batch["y"]).square().mean()
+layered = functools.partial(models.mse, layer=fz.gathered(models.layer))
 
 
 def trained(trainer, state, steps=2):
@@ -175,7 +175,7 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
 
     each_rank(mesh, watch)
     try:
-        with bucket_bytes(mesh, layer_bytes), torch.device("meta"):
+        with torch.device("meta"):
             model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
         with bucket_bytes(mesh, layer_bytes):
             params, apply = fz.functional(model, mesh, offload=offload)
