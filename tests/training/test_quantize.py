@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import fzero as fz
 from tests.support import cases, models, programs, reference, strict_backend
 from tests.support.checks import assert_close, assert_equal
+from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
 
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")
@@ -15,6 +16,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")
 LEVELS = {"int8": 127, "int4": 7}
 ROUNDING = 1e-6  # of float32
 ALL = fz.Quantize("int8", "int4")
+WRAPPERS = ["plain", "gathered", "remat", "remat outside"]
+
+quantizes = st.builds(fz.Quantize, st.sampled_from(["int8", None]), st.sampled_from(["int4", "int8", None]))
 
 
 def largest(tensor):
@@ -33,13 +37,35 @@ def weights_as_seen(case, mesh, state, options):
 
 
 @settings(max_examples=settings().max_examples * 2)
-@given(
-    case=cases.cases([torch.float64], wrappers=["plain", "gathered", "remat", "remat outside"]),
-    quantize=st.builds(fz.Quantize, st.sampled_from(["int8", None]), st.sampled_from(["int4", "int8", None])),
-    on_two_hosts=st.booleans(),
-)
+@given(case=cases.cases([torch.float64], WRAPPERS), quantize=quantizes, on_two_hosts=st.booleans())
 def test_the_gradient_is_that_of_the_rounded_weights_within_its_bound(case, quantize, on_two_hosts):
-    axes = {"replica": 2, "data": 2} if on_two_hosts and case.default_specs else case.axes
+    check_bound(case, quantize, on_two_hosts, eps=1e-10, floor=1e-12)
+
+
+@pytest.mark.parametrize("compute", [torch.bfloat16, torch.float16], ids=str)
+@settings(max_examples=settings().max_examples // 2)
+@given(case=cases.cases([torch.float32], WRAPPERS), quantize=quantizes, on_two_hosts=st.booleans(), wide=st.booleans())
+def test_mixed_precision_adds_only_its_own_rounding(compute, case, quantize, on_two_hosts, wide):
+    precision, info = fz.Precision(compute, grads="fp32" if wide else compute, loss_scale=16), torch.finfo(compute)
+    case = case._replace(options=case.options | {"precision": precision})
+    check_bound(case, quantize, on_two_hosts, eps=info.eps, floor=info.smallest_normal)
+
+
+@settings(max_examples=settings().max_examples // 10)
+@given(case=cases.cases([torch.float64], ["gathered", "remat"]), quantize=quantizes, on_two_hosts=st.booleans())
+def test_compiled_blocks_keep_the_bound(case, quantize, on_two_hosts):
+    case = case._replace(options=case.options | {"compile": True})
+    with fresh_compiler(shared_mesh(case.strict, **axes_of(case, on_two_hosts))):
+        check_bound(case, quantize, on_two_hosts, eps=1e-10, floor=1e-12)
+
+
+def axes_of(case, on_two_hosts):
+    return {"replica": 2, "data": 2} if on_two_hosts and case.default_specs else case.axes
+
+
+def check_bound(case, quantize, on_two_hosts, eps, floor):
+    """`eps` is the compute dtype's relative rounding, and `floor` its absolute one."""
+    axes = axes_of(case, on_two_hosts)
     mesh, values = shared_mesh(case.strict, **axes), cases.initial_values(case)
     options = case.options | {"quantize": quantize, "frozen": cases.frozen_of(case)}
     options |= {"specs": None if case.default_specs else cases.specs_of(case)}
@@ -51,8 +77,10 @@ def test_the_gradient_is_that_of_the_rounded_weights_within_its_bound(case, quan
     for leaf, value, seen in zip(case.leaves, values, weights_as_seen(case, mesh, state, options), strict=True):
         assert_equal(seen, seen[:1].expand_as(seen))
         is_exact = quantize.weights is None or value.ndim < 2 or leaf.role in ("integer", "buffer")
-        assert largest(seen[0] - value) <= (0 if is_exact else largest(value) * (1 / 254 + ROUNDING))
-        rounded.append(seen[0].requires_grad_(leaf.role == "trains"))
+        if is_exact:
+            assert_equal(seen[0], value.to(seen.dtype))
+        assert largest(seen[0] - value) <= largest(value) * (1 / 254 + ROUNDING + eps) + floor
+        rounded.append(seen[0].to(value.dtype).requires_grad_(leaf.role == "trains"))
     trained = {index: value for index, value in enumerate(rounded) if value.requires_grad}
 
     uses = []  # each use's gradient may be sent, and rounded, by itself
@@ -83,7 +111,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_within_its_bound(case, quan
                 is_exact = quantize.grads is None or trained[index].ndim < 2 or mesh.size == 1
                 share = 0 if is_exact else (1 + 1 / (2 * LEVELS[quantize.grads])) ** 3 - 1 + ROUNDING
                 total = sum(size for weight, size in uses if weight is trained[index])
-                assert largest(programs.at(grads, path) - expected[index]) <= total * (share + 1e-10) + 1e-12
+                assert largest(programs.at(grads, path) - expected[index]) <= total * (share + eps) + floor
     if case.strict:
         strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
@@ -100,6 +128,16 @@ def test_numbers_that_the_codes_can_hold_arrive_exactly(stage, axes, hpz):
     _, metrics, grads = trainer.gradients(trainer.init(weights), batch.float())
     assert metrics.loss == 127 * 450 * 3.75
     assert_equal(fz.unshard(grads), 3.75 * signs.float())
+
+
+def test_a_checkpoint_holds_the_exact_state_and_resumes_bit_for_bit(stage, tmp_path):
+    mesh, params, batch = shared_mesh(replica=2, data=2), models.mlp(2, 20), models.regression(8, 20)
+    trainer = fz.zero(models.mse, fz.optim.adamw(), mesh, stage=stage, hpz=True, quantize=ALL)
+    fz.save(tmp_path, first := trainer.init(params))
+    assert_equal(fz.load(tmp_path).params, params)
+    fz.save(tmp_path, state := trainer.step(first, batch)[0])
+    resumed, unbroken = (fz.unshard(trainer.step(x, batch)[0].params) for x in (fz.load(tmp_path, first), state))
+    assert_equal(resumed, unbroken)
 
 
 def test_copies_along_replica_stay_equal():
