@@ -155,6 +155,14 @@ def _checksum(content: dict[str, Any]) -> str:
     return files.checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
+_OTHER_FORMATS = {
+    "*model_states.pt": "If DeepSpeed wrote it, use fz.load_deepspeed",
+    "*/*model_states.pt": "If DeepSpeed wrote it, use fz.load_deepspeed",
+    "*.distcp": "If torch.distributed.checkpoint wrote it, load it with that, and then use fz.from_dtensor",
+    "config.json": "If it is a Hugging Face model, use fz.from_pretrained",
+}
+
+
 def read(folder: Path) -> Manifest:
     path = folder / NAME
     with files.explaining("read", path):
@@ -166,9 +174,9 @@ def read(folder: Path) -> Manifest:
                 if folder.exists()
                 else "it does not exist"
             )
-            raise CheckpointError(
-                f"{folder} is not a checkpoint: {cause}. Pass a folder that fz.save finished writing."
-            )
+            fixes = (fix for pattern, fix in _OTHER_FORMATS.items() if any(folder.glob(pattern)))
+            fix = next(fixes, "Pass a folder that fz.save finished writing")
+            raise CheckpointError(f"{folder} is not a checkpoint: {cause}. {fix}.")
         if (size := path.stat().st_size) > LARGEST_BYTES:
             raise CheckpointError(f"{path} has {size} bytes, and a manifest has at most {LARGEST_BYTES >> 20} MiB.")
         data = path.read_bytes()

@@ -184,6 +184,22 @@ def test_a_manifest_that_was_made_up(saved, change, cause):
         fz.load(saved)
 
 
+@pytest.mark.parametrize(
+    ("file", "reader"),
+    [
+        ("mp_rank_00_model_states.pt", "fz.load_deepspeed"),
+        ("global_step3/zero_pp_rank_0_mp_rank_00_model_states.pt", "fz.load_deepspeed"),
+        ("__0_0.distcp", "fz.from_dtensor"),
+        ("config.json", "fz.from_pretrained"),
+    ],
+)
+def test_another_librarys_checkpoint_names_its_reader(tmp_path, file, reader):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).touch()
+    with pytest.raises(fz.CheckpointError, match=reader):
+        fz.load(tmp_path)
+
+
 def test_what_is_not_a_checkpoint(tmp_path):
     for path, cause in [(tmp_path, "has no manifest.json"), (tmp_path / "none", "does not exist")]:
         with pytest.raises(fz.CheckpointError, match=cause):
