@@ -148,8 +148,20 @@ def deepspeed(workload: Workload, stage: int) -> Step:
         zero |= {"reduce_scatter": False, "sub_group_size": block}
     else:
         zero |= {"contiguous_gradients": False}
+    return _deepspeed_step(workload, model, torch.optim.AdamW(model.parameters(), LR, fused=True), zero)
+
+
+def deepspeed_offloaded(workload: Workload, stage: int) -> Step:
+    """With its own CPU optimizer, and its default buckets. At stage 3 the parameters are offloaded too."""
+    model, home = workload.model(), {"device": "cpu", "pin_memory": workload.device == "cuda"}
+    zero = {"stage": stage, "offload_optimizer": home} | ({"offload_param": home} if stage == 3 else {})
+    adam = import_deepspeed(workload.device).ops.adam.DeepSpeedCPUAdam
+    return _deepspeed_step(workload, model, adam(model.parameters(), LR, weight_decay=0.01), zero)
+
+
+def _deepspeed_step(workload: Workload, model: GPT, optimizer: torch.optim.Optimizer, zero: dict[str, Any]) -> Step:
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": CLIP, "zero_optimization": zero}
-    optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+    config["bf16"] = {"enabled": workload.bf16}
     engine = import_deepspeed(workload.device).initialize(model=model, optimizer=optimizer, config=config)[0]
 
     def step(rows: Tensor) -> float:

@@ -44,6 +44,14 @@ def test_the_offload_benchmark_runs(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)  # with cold caches, it compiles DeepSpeed's CPU optimizer
+def test_the_gpu_offload_benchmark_runs_on_the_cpu():
+    sizes = "--layers=2", "--width=64", "--tokens=8", "--steps=2"
+    output = output_of(python(ROOT / "benchmarks/offload_gpu.py", "--device=cpu", *sizes, timeout=800))
+    assert "| DeepSpeed 3, both offloaded |" in output and "| fzero, both offloaded |" in output
+
+
+@pytest.mark.long
 def test_a_rank_of_1024_launches_the_collectives_of_a_rank_of_8():
     output = output_of(python(ROOT / "benchmarks/scale.py", "--layers=3", "--steps=2"))
     few, many = (re.search(rf"data={ranks}\) \|(.*)", output)[1].split("|")[2:6] for ranks in (8, 1024))
