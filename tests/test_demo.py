@@ -18,6 +18,7 @@ def check_report(output, share):
     losses = [float(loss) for loss in re.findall(r"step +\d+ +loss (\S+)", output)]
     held, whole = map(float, re.search(r"(\S+) MB a rank, against (\S+) MB", output).groups())
     assert losses[-1] < 0.9 * losses[0] and output.count("A sample:") == 1
+    assert float(re.search(r"Final loss.*: (\S+)", output)[1]) == pytest.approx(losses[-1], rel=0.1)
     assert held / whole == pytest.approx(share, abs=0.02)
     assert float(output.split()[-1]) < 1e-5
 
@@ -66,9 +67,7 @@ def test_files_that_cannot_be_learned(tmp_path, content, message):
 @pytest.mark.timeout(1800)
 def test_quantised_communication_leaves_the_final_loss_within_one_percent():
     def final_loss(**options):
-        """Of the last 50 steps: one batch's moves by over 1% when exact training starts from slightly other weights."""
-        losses = run(read_text(None, 65), shared_mesh(replica=2, data=2), stage=3, steps=400, hpz=True, **options)
-        return sum(losses[-50:]) / 50
+        return run(read_text(None, 65), shared_mesh(replica=2, data=2), stage=3, steps=400, hpz=True, **options)
 
     torch.set_default_dtype(torch.float32)
     exact, quantised = final_loss(), final_loss(quantize=fz.Quantize("int8", "int4"))

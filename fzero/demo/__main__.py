@@ -18,7 +18,7 @@ from fzero.demo.text import read_text
 from fzero.errors import require_int
 from fzero.ranks.launch import read_launch
 
-CONTEXT, ROWS, SAMPLE_LENGTH = 64, 16, 200
+CONTEXT, ROWS, SAMPLE_LENGTH, SCORED_ROWS = 64, 16, 200, 512
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,8 +38,8 @@ def make_mesh(ranks: int | None) -> fz.Mesh:
     return fz.Mesh(data=require_int("--ranks", ranks, 1), device="cpu" if too_few_gpus else None)
 
 
-def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> list[float]:
-    """Returns each step's loss. `options` go to `fz.zero`."""
+def run(text: str, mesh: fz.Mesh, stage: int, steps: int, seed: int = 0, **options: Any) -> float:
+    """Returns the final loss. `options` go to `fz.zero`."""
 
     def say(line: str) -> None:
         if mesh.process_index == 0:
@@ -49,7 +49,7 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> lis
     code = {character: number for number, character in enumerate(alphabet)}
     windows = torch.tensor([code[character] for character in text]).unfold(0, CONTEXT + 1, 1)
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = GPT(len(alphabet), CONTEXT, width=128, layers=3, heads=4)
     params, apply = fz.functional(model)
 
@@ -71,10 +71,8 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> lis
     count = sum(leaf.numel() for leaf in params.values())
     say(f"A GPT of {count:,} parameters learns {len(text):,} characters, at stage {stage} on {mesh}.")
 
-    losses = []
     for step in (bar := tqdm(range(steps), unit="step", leave=False, disable=mesh.process_index > 0, mininterval=0.5)):
         state, metrics = trainer.step(state, next_batch())
-        losses.append(metrics.loss)
         bar.set_postfix_str(f"loss {metrics.loss:.3f}", refresh=False)
         if step == 0 or (step + 1) % -(-steps // 8) == 0 or step == steps - 1:
             bar.clear()
@@ -86,14 +84,19 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, **options: Any) -> lis
     held, whole = state_bytes(state, mesh)
     say(f"State (weights and AdamW's moments): {held / 1e6:.2f} MB a rank, against {whole / 1e6:.2f} MB unsharded.")
 
+    model.load_state_dict(fz.unshard(state.params))
+    scored = windows[:: -(-len(windows) // SCORED_ROWS)]
+    with torch.no_grad():
+        final_loss = next_token_loss(model(scored[:, :-1]), scored[:, 1:]).item()
+    say(f"Final loss, in plain PyTorch on {len(scored)} passages from all over the text: {final_loss:.3f}")
+
     batch = next_batch()
     grads = fz.unshard(trainer.gradients(state, batch)[2])
-    model.load_state_dict(fz.unshard(state.params))
     next_token_loss(model(batch[:, :-1]), batch[:, 1:]).backward()
     expected = torch.cat([params[name].grad.flatten() for name in params])
     error = (torch.cat([grads[name].flatten() for name in params]) - expected).norm() / expected.norm()
     say(f"Distance of the gradient from unsharded PyTorch's, relative to its norm: {error:.1e}")
-    return losses
+    return final_loss
 
 
 def state_bytes(state: fz.State, mesh: fz.Mesh) -> tuple[int, int]:
