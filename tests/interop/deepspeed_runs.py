@@ -28,7 +28,16 @@ STEPS_AFTER = 4
 ENVIRON = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": "0"}
 ENVIRON["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # it builds with ninja
 DTYPES = {None: torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _cpu_lion(groups, lr):
+    from deepspeed.ops.lion import DeepSpeedCPULion
+
+    return DeepSpeedCPULion(groups, lr, (0.9, 0.99))
+
+
 OPTIMIZERS = {
+    "lion": (_cpu_lion, ("exp_avg",)),
     "adamw": (functools.partial(torch.optim.AdamW, eps=EPS), ("exp_avg", "exp_avg_sq")),
     "sgd": (functools.partial(torch.optim.SGD, momentum=MOMENTUM), ("momentum_buffer",)),
 }

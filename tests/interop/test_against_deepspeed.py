@@ -45,6 +45,8 @@ CONFIGS = {
         2, "AdamW", ADAM | {"torch_adam": True}, DECAY, fp16={"enabled": True, "initial_scale_power": 10}
     ),
 }
+CONFIGS["Lion"] = config_of(2, "Lion", {})
+CONFIGS["Lion"]["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}  # its other form needs a GPU
 TOLERANCES = {"bf16": 2e-2, "fp16": 3e-3}
 
 

@@ -33,6 +33,8 @@ def trainer_and_like(run, mesh, **options):
 
     if run.optimizer == "adamw":
         optimizer = fz.optim.adamw(runs.rate, eps=runs.EPS, weight_decay=runs.DECAY, mask=decays)
+    elif run.optimizer == "lion":
+        optimizer = fz.optim.lion(runs.rate, weight_decay=runs.DECAY, mask=decays)
     else:
         decay = fz.optim.add_decayed_weights(runs.DECAY, decays)
         optimizer = fz.optim.chain(decay, fz.optim.sgd(runs.rate, runs.MOMENTUM))
@@ -56,7 +58,7 @@ def check(folder, run, mesh, **options):
     assert list(map(repr, fz.tree.flatten(state.params).leaves)) == list(map(repr, fz.tree.flatten(like.params).leaves))
     plain = fz.unshard(state)
     assert_holds(plain.params, expected["params"])
-    for key in expected["moments"].keys() & FIELDS:
+    for key in expected["moments"].keys() & FIELDS if run.optimizer == "adamw" else ():
         assert_holds(getattr(plain.opt_state, FIELDS[key]), expected["moments"][key])
     assert (state.step, state.loss_scale and state.loss_scale.scale) == (expected["step"], expected["scale"])
 
@@ -184,11 +186,29 @@ def test_one_error_lists_what_does_not_match(copy, mesh):
         fz.load_deepspeed(copy, trainer_and_like(Run(1, optimizer="sgd"), mesh)[1])
 
 
+def test_frozen_weights_that_were_not_saved_can_be_left_out(copy, mesh):
+    model = torch.load(copy / MODEL_FILE, weights_only=False)
+    model["module"] = {name: x for name, x in model["module"].items() if not name.startswith("frozen.")}
+    torch.save(model, copy / MODEL_FILE)
+    like = trainer_and_like(Run(1), mesh)[1]
+    with pytest.raises(fz.CheckpointError, match=r"(?s)frozen.weight: not in the checkpoint\n.*Put None"):
+        fz.load_deepspeed(copy, like)
+    state = fz.load_deepspeed(copy, like.replace(params=like.params | {"frozen.weight": None, "frozen.bias": None}))
+    expected = json.loads((copy / "expected.json").read_text())
+    assert_holds(fz.unshard(state.opt_state.mu), expected["moments"]["exp_avg"])
+
+
 FRESH_RUNS = {
     **{f"{stage} {kind}": Run(stage, kind) for stage in (1, 2, 3) for kind in (None, "bf16", "fp16")},
     **{f"{stage} sgd": Run(stage, optimizer="sgd") for stage in (1, 3)},
     **{f"{stage} unstepped": Run(stage, steps=0) for stage in (2, 3)},
     "bf16 with fp32 gradients": Run(1, "bf16", config={"data_types": {"grad_accum_dtype": "fp32"}}),
+    "lion": Run(
+        2,
+        zero={"offload_optimizer": {"device": "cpu"}},
+        config={"zero_force_ds_cpu_optimizer": False},
+        optimizer="lion",
+    ),
     "offloaded": Run(2, zero={"offload_optimizer": {"device": "cpu"}}, config={"zero_force_ds_cpu_optimizer": False}),
 }
 

@@ -106,7 +106,7 @@ def test_any_two_batch_sizes_give_the_third(mesh, given, expected):
         ("AdamW", {"weight_decay": 0.3, "adam_w_mode": False}, fz.optim.adamw(weight_decay=0.3)),
         ("AdamW", {"lr": "2e-1", "betas": [0.5, 0.6], "eps": 0.1}, fz.optim.adamw(0.2, (0.5, 0.6), 0.1, 0)),
         ("AdamW", {"torch_adam": True}, fz.optim.adamw(weight_decay=0.01)),
-        ("Lion", {}, fz.optim.lion()),
+        ("Lion", {}, fz.optim.lion(1e-3, (0.9, 0.999))),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}, fz.optim.sgd(0.1, 0.9, nesterov=True)),
     ],
     ids=lambda value: "" if isinstance(value, fz.optim.Transform) else str(value),
@@ -144,6 +144,44 @@ def test_precision(mesh):
     assert facts(precision(fp16={"enabled": "true"})) == (torch.float16, torch.float16, 2**16, 1000, 1, 2)
     assert facts(precision(fp16={"enabled": True, "loss_scale": 128}))[2:4] == (128, None)
     assert precision(fp16={"enabled": False, "loss_scale": 128}) is None
+    assert precision(amp={"enabled": "auto", "opt_level": "auto"}, data_types={"param_dtype": "fp32"}) is None
+    narrow = fz.from_deepspeed({"communication_data_type": "bf16"}, mesh)
+    assert row_of(narrow, "communication_data_type").endswith("no effect gradients are accumulated and sent in fp32")
+
+
+def test_modules_kept_in_fp32_need_not_all_exist(mesh):
+    config = {"bf16": {"enabled": True}, "data_types": {"keep_in_fp32_modules": ["norm", "router"]}}
+    loss_fn = lambda params, x: x.sum() * params["a.norm.w"].itemsize + params["w"].itemsize  # noqa: E731
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, **fz.from_deepspeed(config, mesh))
+    state = trainer.init({"a.norm.w": torch.ones(2).float(), "w": torch.ones(2).float()})
+    with pytest.warns(fz.TrainingWarning):
+        assert trainer.step(state, torch.full([2], 10.0))[1].loss == 42
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({}, torch.bfloat16),
+        ({"fp16": {"enabled": "auto"}}, torch.bfloat16),
+        ({"fp16": {"enabled": True}}, torch.float16),
+        ({"bf16": {"enabled": False}}, None),
+    ],
+    ids=str,
+)
+def test_the_trainers_precision_applies_where_the_config_is_silent(mesh, config, expected):
+    arguments = fz.from_deepspeed(config | {"train_batch_size": 4}, mesh, auto={"bf16": True})
+    assert (arguments["precision"] and arguments["precision"].compute) == expected
+    assert ("auto: true" if expected == torch.bfloat16 else "auto= has true") in row_of(arguments, "bf16.enabled")
+
+
+def test_the_table_says_where_the_config_overrules_auto(mesh):
+    config = {"optimizer": {"type": "Adam", "params": {"lr": 0.5, "betas": [0.8, 0.95]}}, "grad_clip": 2}
+    arguments = fz.from_deepspeed(config, mesh, auto=AUTO)
+    assert "auto= has 0.02, which is not used" in row_of(arguments, "optimizer.params.lr")
+    assert "auto= has 3, which is not used" in row_of(arguments, "gradient_accumulation_steps")
+    assert "auto=" not in row_of(arguments, "optimizer.params.betas")
+    assert "Did you mean gradient_clipping?" in row_of(arguments, "grad_clip")
+    assert_close(path_of(arguments["optimizer"]), path_of(fz.optim.adamw(0.5, (0.8, 0.95), weight_decay=0)))
 
 
 def test_offload_and_zero_plus_plus(tmp_path):
@@ -199,6 +237,11 @@ def test_one_error_lists_every_open_auto_that_changes_the_result(mesh):
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "nvme_path is missing"),
         ({"zero_optimization": {"cpu_offload": True, "offload_optimizer": {"device": "cpu"}}}, "the same setting"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
+        ({"fp16": {"enabled": True, "consecutive_hysteresis": True}}, "consecutive_hysteresis .* not supported"),
+        ({"data_types": {"param_dtype": "bf16"}}, "param_dtype must be fp32"),
+        ({"amp": {"enabled": True}}, "no Apex AMP"),
+        ({"deepspeed_config": {"train_batch_size": 4}}, "deepspeed_config is not a key .* nor is any other"),
+        ({"optimizer": {"type": "SGD", "params": {"nesterov": True}}}, "params.nesterov needs a momentum"),
         ({"fp16": True}, "fp16 must be a block"),
         ({"optimizer": {"type": "OneBitAdam"}}, "OneBitAdam, which is not supported"),
         ({"optimizer": {"type": "Adam", "params": {"momentum": 0.9}}}, "momentum is not a parameter of Adam"),

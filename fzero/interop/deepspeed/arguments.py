@@ -1,10 +1,12 @@
 """`from_deepspeed`: the batch, the precision and the placement, and the result that holds them with the optimizer."""
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fzero import rules
 from fzero.errors import refuse
 from fzero.interop.deepspeed.auto import Auto
 from fzero.interop.deepspeed.keys import Fate
@@ -20,6 +22,7 @@ from fzero.training.quantize import Quantize
 from fzero.training.stages import REPLICA_AXIS, STATE_AXIS, batch_axes
 
 _BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+_HALVES = "fp16", "bf16"
 _Z = "zero_optimization."
 
 
@@ -44,7 +47,8 @@ def from_deepspeed(
 
     Args:
         config: a dict, or the path of a JSON or Hjson file of at most 64 KiB and 16 levels.
-        auto: a transformers `TrainingArguments`, or a mapping with its names, which fills the values that are "auto".
+        auto: a transformers `TrainingArguments`, or a mapping with its names. It fills the values that are "auto", and
+            turns on fp16 or bf16 if the config is silent. Elsewhere the config wins, and the table says so.
 
     >>> config = {"train_batch_size": 32, "gradient_accumulation_steps": "auto", "optimizer": {"type": "AdamW"}}
     >>> arguments = fz.from_deepspeed(config, mesh, auto={"gradient_accumulation_steps": 4})
@@ -94,21 +98,29 @@ def _batch(settings: Settings, ranks: int) -> tuple[int | None, int]:
 
 
 def _precision(settings: Settings) -> Precision | None:
-    enabled = [name for name in ("fp16", "bf16") if settings.get(f"{name}.enabled")]
+    enabled = [name for name in _HALVES if settings.get(f"{name}.enabled")]
+    enabled = enabled or [name for name in _HALVES if settings.switch_on_from_auto(f"{name}.enabled")]
     if len(enabled) == 2:
         settings.refuse("fp16.enabled", "and bf16.enabled are both true: keep one")
-    if not enabled:
-        return None
-    compute = enabled[0]
+    compute = enabled[0] if enabled else "fp32"
+    if settings.get("data_types.param_dtype") not in (None, compute):
+        settings.refuse("data_types.param_dtype", f"must be {compute}, which is what fp16 and bf16 say")
     # DeepSpeed has a dtype for accumulating and one for sending, and both default to the model's.
     asked = {name: settings.get(name) or compute for name in ("data_types.grad_accum_dtype", "communication_data_type")}
     grads = compute if set(asked.values()) == {compute} else "fp32"
     for name in (name for name, dtype in asked.items() if dtype != grads):
         settings.ignore(name, "gradients are accumulated and sent in fp32")
-    kept = [f"*{part}*" for part in settings.get("data_types.keep_in_fp32_modules") or ()]
+    if not enabled:
+        return None
+    parts = settings.get("data_types.keep_in_fp32_modules")
+    kept = functools.partial(_has_a_part, parts) if parts else None  # a glob would have to match something
     if settings.is_auto("data_types.keep_in_fp32_modules"):
         settings.ignore("data_types.keep_in_fp32_modules", "the model's own list is not read; write it out")
     return Precision(compute, grads=grads, keep_fp32=kept, **(_loss_scaling(settings) if compute == "fp16" else {}))
+
+
+def _has_a_part(parts: list[str], path: str, leaf: Any) -> bool:
+    return any(rules.matches(path, f"*{part}*") for part in parts)
 
 
 def _loss_scaling(settings: Settings) -> dict[str, Any]:

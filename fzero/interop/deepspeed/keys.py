@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from fzero.interop.deepspeed.kinds import (
     Kind,
+    apex_switch,
     betas,
     choice,
     dtype,
@@ -89,7 +90,7 @@ BLOCKS: dict[str, list[Key]] = {
             flag,
             (True,),
         ),
-        *_refused("amp", "there is no Apex AMP; use bf16 or fp16"),
+        *_refused("amp", "there is no Apex AMP; use bf16 or fp16", apex_switch),
         *_refused("sequence_parallel_size", _PARALLEL, whole(0), (0, 1)),
         *_refused("expert_parallel", _PARALLEL),
         *_refused("elasticity", "there is no elastic batch size; set train_batch_size"),
@@ -154,7 +155,7 @@ BLOCKS: dict[str, list[Key]] = {
         *_honoured("loss_scale_window", whole(1), 1000, "Precision's growth_interval"),
         *_honoured("min_loss_scale", positive, 1.0, "Precision's min_loss_scale"),
         *_honoured("hysteresis", whole(1), 2, "Precision's hysteresis"),
-        *_no_effect("consecutive_hysteresis", "overflows are counted until the scale next doubles"),
+        *_refused("consecutive_hysteresis", "overflows are counted until the scale next doubles", flag),
         *_no_effect("auto_cast", "under apply, each layer casts its own inputs"),
         *_refused("fp16_master_weights_and_grads", "with precision=, master weights are fp32", flag),
     ],
@@ -175,7 +176,7 @@ BLOCKS: dict[str, list[Key]] = {
     "data_types": [
         *_honoured("grad_accum_dtype", dtype, None, "Precision's grads, which are fp32 if this is"),
         *_honoured("keep_in_fp32_modules", texts, None, "Precision's keep_fp32, as parts of a path"),
-        *_no_effect("param_dtype", "it can only repeat what fp16 and bf16 say"),
+        *_honoured("param_dtype", dtype, None, "it must repeat what fp16 and bf16 say"),
         *_refused("buffer_dtype", "buffers keep their dtype; cast them in the model", dtype, ()),
     ],
     "zero_optimization": [

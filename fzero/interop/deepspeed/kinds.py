@@ -87,3 +87,8 @@ def texts(value: Any) -> list[str]:
 def switch(value: Any) -> bool:
     """Whether a feature is on: a flag, or a block that does not say otherwise."""
     return flag(value.get("enabled", True) if isinstance(value, Mapping) else value)
+
+
+def apex_switch(value: Any) -> bool:
+    """The Trainer fills "auto" here only to choose between two ways of running fp16."""
+    return not (isinstance(value, Mapping) and word(value.get("enabled")) == "auto") and switch(value)

@@ -26,7 +26,7 @@ def optimizer_from(settings: Settings) -> Transform | None:
         return None
 
     def lr() -> float:
-        return settings.get(_P + "lr", 1e-4 if kind == "Lion" else 1e-3)
+        return settings.get(_P + "lr")
 
     settings.ignore(_P + "lr", "the scheduler sets the rate")
     rate: Rate = lr() if scheduler is None else SCHEDULERS[scheduler](settings, lr)
@@ -35,8 +35,7 @@ def optimizer_from(settings: Settings) -> Transform | None:
     if cycle is not None:
         settings.ignore(_P + "betas", "the scheduler sets the betas")
     elif kind != "SGD":
-        betas = settings.get(_P + "betas", (0.9, 0.99 if kind == "Lion" else 0.999))
-        recipe = functools.partial(recipe, betas=betas)
+        recipe = functools.partial(recipe, betas=settings.get(_P + "betas"))
     settings.refuse_unread("optimizer.params", kind)
     if scheduler is not None:
         settings.refuse_unread("scheduler.params", scheduler)
@@ -72,6 +71,8 @@ def _lion(settings: Settings, kind: str) -> Callable[..., Transform]:
 
 def _sgd(settings: Settings, kind: str) -> Callable[..., Transform]:
     options = {name: settings.get(_P + name) for name in ("momentum", "nesterov", "weight_decay")}
+    if options["nesterov"] and not options["momentum"]:
+        settings.refuse(_P + "nesterov", "needs a momentum above 0")
     return functools.partial(recipes.sgd, **options)
 
 

@@ -33,6 +33,8 @@ class Settings:
         self.problems: dict[str, str] = {}
         self._auto = auto
         self._add_block(config, "", "")
+        if config and not any(name in known for name in config for known in (KEYS, BLOCKS, ALIASES)):
+            self.refuse(str(next(iter(config))), "is not a key of DeepSpeed's, and nor is any other at the top level")
         for name, entry in list(self.entries.items()):
             if (key := KEYS.get(name)) is not None and key.fate is Fate.REFUSED:
                 if (value := self.get(name)) is not None and value not in key.harmless:
@@ -41,6 +43,27 @@ class Settings:
 
     def get(self, name: str, default: Any = _DEEPSPEEDS) -> Any:
         """The value of a key, which is now honoured."""
+        value = self._read(name, default)
+        if not self.is_auto(name) and (other := self._offered(name)) not in (None, value):
+            entry = self.entries.setdefault(name, Entry(name, None, f"default: {_show(value)}", Fate.HONOURED))
+            entry.note = f"{KEYS[name].note}; auto= has {_show(other)}, which is not used"
+        return value
+
+    def switch_on_from_auto(self, name: str) -> bool:
+        """As Accelerate does for a precision on which the config is silent."""
+        if (name in self.entries and self.entries[name].value is not None) or not self._offered(name):
+            return False
+        self.entries[name] = Entry(name, "auto", "")
+        return bool(self.get(name))
+
+    def _offered(self, name: str) -> Any:
+        """What `auto` has for a key, or None."""
+        with contextlib.suppress(Missing, kinds.Expected):
+            if name in FILLS and (kind := KEYS[name].kind) is not None and (value := FILLS[name](self._auto)):
+                return kind(value)
+        return None
+
+    def _read(self, name: str, default: Any) -> Any:
         key = KEYS[name]
         default = key.default if default is _DEEPSPEEDS else default
         if (entry := self.entries.get(name)) is None:
@@ -145,7 +168,9 @@ class Settings:
         elif "." in name:
             self.refuse(spelling, "is not a key of DeepSpeed's")
         else:  # other tools keep their own settings at the top level
-            self._add_idle(spelling, value, "it is not a key of DeepSpeed's, which ignores it too")
+            far = closest(name, [each for each in KEYS if each.count(".") <= 1], 0.5)
+            guess = f". Did you mean {far}?" if far else ""
+            self._add_idle(spelling, value, f"it is not a key of DeepSpeed's, which ignores it too{guess}")
 
 
 def closest(word: str, candidates: Iterable[str], cutoff: float = 0.8) -> str | None:

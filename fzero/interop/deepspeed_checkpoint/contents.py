@@ -124,11 +124,15 @@ def _partition_in(path: Path) -> _Partition:
             numbers = [number for group in settings for number in group["params"]]
             states = {group: (*inner, "state", n) for group, n in enumerate(numbers) if n in optimizer["state"]}
 
+        is_lion = any("betas" in group and "eps" not in group for group in settings)
+        unused = {"step", "exp_avg_sq"} if is_lion else {"step"}  # its CPU form keeps a second moment of zeros
         groups, steps = list[dict[str | None, _Vector]](), set[int]()
         for group in range(len(value_at(contents, masters))):
             state = value_at(contents, states[group]) if group in states else {}
             ways: dict[str | None, Keys] = {_MASTERS: (*masters, group)}
-            ways |= {key: (*states[group], key) for key, x in state.items() if isinstance(x, Tensor) and key != "step"}
+            ways |= {
+                key: (*states[group], key) for key, x in state.items() if isinstance(x, Tensor) and key not in unused
+            }
             tensors = {moment: value_at(contents, keys) for moment, keys in ways.items()}
             groups.append(
                 {moment: _Vector(ways[moment], Entry(x.dtype, (x.numel(),))) for moment, x in tensors.items()}

@@ -27,8 +27,9 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     """What DeepSpeed's `save_checkpoint` stored at ZeRO stage 1, 2 or 3. No code from its pickles is run.
 
     `path` is the folder that has `latest`, or that of one tag. If `like` is a state, the result has the master weights,
-    the optimizer's moments, the step and the loss scale. If it is params, it has the weights. Either may be abstract
-    and on any mesh: the result has its layouts and dtypes, and each rank reads only its own blocks.
+    the optimizer's moments, the step and the loss scale. If it is params, it has the weights that those name, and no
+    others. Either may be abstract and on any mesh: the result has its layouts and dtypes, and each rank reads only its
+    own blocks.
 
     Without `like`, it is a state of plain tensors. Its `opt_state` is a dict by DeepSpeed's names, such as "exp_avg".
 

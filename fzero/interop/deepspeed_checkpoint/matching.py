@@ -34,8 +34,8 @@ def matched(like: Tree, contents: Contents) -> Tree:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
         lines = "".join(f"\n  {problem}" for problem in [*problems[:_PROBLEMS_SHOWN], *more])
         raise CheckpointError(
-            f"like does not match {contents.folder}:{lines}\nMake like from the run's model and kind of optimizer, "
-            "or pass only params, with None for what is not stored."
+            f"like does not match {contents.folder}:{lines}\nMake like from the run's model and kind of optimizer. "
+            "Put None in its params for what is not stored, such as frozen weights, or pass only params."
         )
     return result
 
@@ -82,7 +82,7 @@ class _Matcher(NamedTuple):
         known = [*self.contents.weights, *self.contents.ties] if len(self.problems) < _PROBLEMS_SHOWN else []
         # A wrapper around the module, in one of the two runs, lengthens every name.
         close = [other for other in known if other.endswith(f".{name}") or name.endswith(f".{other}")]
-        close = close or difflib.get_close_matches(name, known, 1, cutoff=0.8)
+        close = close or difflib.get_close_matches(name, known, 1, cutoff=0.9)
         self.problems.append(f"{name}: not in the checkpoint" + (f", which has {close[0]}" if close else ""))
         return Wanted(None, like, like.dtype)
 
