@@ -9,16 +9,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
+from fzero.interop.plain_nodes import in_own_nodes, in_plain_nodes
 from fzero.ranks.agreement import digest
 from fzero.ranks.grid import Axes, Grid
 from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
 from fzero.ranks.rank import Rank
 from fzero.spmd.checks import require_equal
 from fzero.spmd.layout import Layout, Shape, block_range, layout_of
+from fzero.spmd.placement import unshard
 from fzero.spmd.sharded import (
     Sharded,
     block_of,
@@ -50,11 +52,17 @@ class _Cut(NamedTuple):
     dim: int
 
 
-def to_dtensor(tree: Tree, device_mesh: "DeviceMesh | None" = None) -> Tree:
+def to_dtensor(tree: Tree, device_mesh: "DeviceMesh | None" = None, *, like: nn.Module | None = None) -> Tree:
     """Replace each `Sharded` with a copy that is a DTensor. All ranks of a launched job must call it.
 
     They are on `device_mesh`, each of whose dimensions must be one or more of the mesh's axes, under any name. By
     default it has the mesh's own axes. Ties and marks are kept, and an abstract leaf gives a meta DTensor.
+
+    So that `torch.distributed.checkpoint` finds every leaf, a tuple becomes a list, and a state or another record
+    becomes a dict by the text of its keys, which are also attributes. `from_dtensor` turns them back.
+
+    With `like`, a module under FSDP2, `tree` is its params and the result is for its `load_state_dict`: a tied weight
+    has all its names, and each tensor is on the DeviceMesh of the module's own, or is whole if that is.
 
     >>> fz.to_dtensor(fz.shard(torch.ones(2), fz.P("data"), mesh))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
@@ -62,20 +70,25 @@ def to_dtensor(tree: Tree, device_mesh: "DeviceMesh | None" = None) -> Tree:
     """
     from torch.distributed.tensor import DeviceMesh
 
+    if like is not None:
+        if device_mesh is not None or not isinstance(like, nn.Module):
+            raise UsageError("like must be a module, which has its own DeviceMesh. Pass that or device_mesh, not both.")
+        return _state_dict_for(like, tree)
     flat = trees.flatten(tree)
     if not (device_mesh is None or isinstance(device_mesh, DeviceMesh)):
         raise UsageError(f"device_mesh must be torch's DeviceMesh or None, not {type(device_mesh).__name__}.")
     if (mesh := next((leaf.mesh for leaf in distinct(flat).values()), None)) is None:
         raise UsageError("fz.to_dtensor found no sharded leaf. Pass state.params, or the result of fz.shard.")
     _require_launched(mesh, "fz.to_dtensor")
-    return flat.replacing(run(mesh, "fz.to_dtensor", _to_dtensors, flat, device_mesh))
+    return in_plain_nodes(flat.replacing(run(mesh, "fz.to_dtensor", _to_dtensors, flat, device_mesh)))
 
 
 def from_dtensor(tree: Tree, mesh: Mesh) -> Tree:
     """Replace each DTensor with a copy that is a `Sharded` on `mesh`. All ranks of a launched job must call it.
 
     Each is split along the axes that have the same ranks as its DeviceMesh's dimensions. Ties and marks are kept, other
-    leaves pass through, and a meta DTensor gives an abstract leaf.
+    leaves pass through, and a meta DTensor gives an abstract leaf. A module, such as one under FSDP2, gives the params
+    that `functional` would. Its `state_dict()` would not say what is tied, frozen or a buffer.
 
     >>> fz.from_dtensor({}, mesh)  # doctest: +ELLIPSIS
     Traceback (most recent call last):
@@ -84,11 +97,42 @@ def from_dtensor(tree: Tree, mesh: Mesh) -> Tree:
     from torch.distributed.tensor import DTensor
 
     _require_launched(mesh, "fz.from_dtensor")
-    flat = trees.flatten(tree)
-    if any(isinstance(leaf, torch.nn.Module) for leaf in flat.leaves):
-        raise UsageError("fz.from_dtensor takes a tree of tensors. For a module, pass dict(module.named_parameters()).")
+    flat = trees.flatten(
+        trees.map_leaves(lambda x: _params_of(x) if isinstance(x, nn.Module) else x, in_own_nodes(tree))
+    )
     leaves = {p: leaf for p in flat.first_places if isinstance(leaf := flat.leaves[p], DTensor)}
     return flat.replacing(run(mesh, "fz.from_dtensor", _from_dtensors, leaves, flat.names))
+
+
+def _named_tensors(module: nn.Module) -> dict[str, tuple[str, Tensor]]:
+    """Each name's first alias, and its tensor. `named_parameters` is of no use: after forward, FSDP2's may be whole."""
+    firsts: dict[int, str] = {}
+    found = module.state_dict(keep_vars=True).items()
+    return {name: (firsts.setdefault(id(x), name), x) for name, x in found if isinstance(x, Tensor)}
+
+
+def _params_of(module: nn.Module) -> dict[str, Tensor]:
+    tensors = dict(_named_tensors(module).values())
+    return {name: x if isinstance(x, nn.Parameter) else nn.Buffer(x.detach().clone()) for name, x in tensors.items()}
+
+
+def _state_dict_for(module: nn.Module, params: Tree) -> dict[str, Tensor]:
+    from torch.distributed.tensor import DTensor
+
+    named, flat = _named_tensors(module), trees.flatten(params)
+    own, given = dict(named.values()), dict(zip(flat.names, flat.leaves, strict=True))
+    refuse(
+        "fz.to_dtensor was given other params than those of like",
+        trees.differences([(name,) for name in own], [(name,) for name in given]),
+        "Pass state.params of the same model.",
+    )
+    by_mesh: dict[DeviceMesh | None, dict[str, Any]] = {}
+    for name, x in own.items():
+        by_mesh.setdefault(x.device_mesh if isinstance(x, DTensor) else None, {})[name] = given[name]
+    tensors: dict[str, Tensor] = {}
+    for device_mesh, leaves in by_mesh.items():
+        tensors |= unshard(leaves) if device_mesh is None else to_dtensor(leaves, device_mesh)
+    return {name: tensors[first] for name, (first, _) in named.items()}
 
 
 def _require_launched(mesh: Mesh, name: str) -> None:

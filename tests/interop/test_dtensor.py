@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import fzero as fz
+from fzero.interop.plain_nodes import in_own_nodes, in_plain_nodes
 from tests.support.checks import assert_close, assert_equal
 from tests.support.launcher import launch
 
@@ -47,34 +48,54 @@ def test_every_spec_and_placement_on_two_axes():
         named = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
         fully_shard(parallelize_module(model, named["tp"], {"0": ColwiseParallel()}), mesh=named["dp"])
         assert_equal(fz.unshard(fz.from_dtensor(model.state_dict(), mesh)), network().state_dict())
+        model.load_state_dict(fz.to_dtensor(fz.tree_map(torch.neg, fz.from_dtensor(model, mesh)), like=model))
+        assert_equal([-x.full_tensor() for x in model.parameters()], list(network().parameters()))
 
     assert_all_pass(program, 4)
 
 
-def test_training_moves_from_fsdp2_and_back():
+def entangled():
+    """With a tie, a frozen layer and buffers."""
+    model = network().extend([nn.Linear(1, 3), nn.BatchNorm1d(3).eval(), nn.Linear(3, 8)])
+    model[7].weight, model[6].running_mean = model[0].weight, torch.randn(3)
+    model[2].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("build", [network, entangled])
+def test_training_moves_from_fsdp2_and_back(build):
     def program(number):
-        mesh, fsdp, plain = fz.Mesh(device="cpu"), fully_shard(network()), network()
+        mesh, fsdp, plain = fz.Mesh(device="cpu"), fully_shard(build()), build()
         x = torch.randn(6, 3)
-        _, apply = fz.functional(network().to("meta"))
+        fsdp(x)  # which leaves the root's weights gathered
+        with torch.device("meta"):
+            _, apply = fz.functional(build())
         trainer = fz.zero(lambda params, x: apply(params, x).square().mean(), fz.optim.sgd(0.1), mesh, donate=True)
-        state, _ = trainer.step(trainer.init(fz.from_dtensor(dict(fsdp.named_parameters()), mesh), donate=True), x)
+        state, _ = trainer.step(trainer.init(fz.from_dtensor(fsdp, mesh), donate=True), x)
         assert_equal(fsdp[0].weight.full_tensor(), plain[0].weight)
-        fsdp.load_state_dict(fz.to_dtensor(state.params, fsdp[0].weight.device_mesh))
+        for buffer in fsdp.buffers():
+            buffer.zero_()
+        fsdp.load_state_dict(fz.to_dtensor(state.params, like=fsdp))
         plain(x).square().mean().backward()
         torch.optim.SGD(plain.parameters(), 0.1).step()
         assert_close(fsdp(x), plain(x))
+        with pytest.raises(fz.UsageError, match=r"0\.weight: missing"):
+            fz.to_dtensor({"module": state.params}, like=fsdp)
 
     assert_all_pass(program, 3)
 
 
-def test_torchs_distributed_checkpoint_moves_a_state_to_other_ranks(tmp_path):
+def test_torchs_distributed_checkpoint_moves_a_whole_state_to_other_ranks(tmp_path):
     def state_on(mesh, steps):
-        params, apply = fz.functional(network())
-        trainer = fz.zero(lambda params, x: apply(params, x).square().mean(), fz.optim.adamw(eps=1e-4), mesh)
+        """It has named tuples, empty and plain tuples, None, numbers, and keys that are not text."""
+        params, apply = fz.functional(entangled())
+        parts = {True: fz.optim.adamw(eps=1e-4), False: fz.optim.sgd(lambda count: 0.1 / (count + 1), 0.9)}
+        optimizer = fz.optim.partition(parts, lambda path, leaf: leaf.ndim == 2)
+        trainer = fz.zero(lambda params, x: apply(params, x).square().mean(), optimizer, mesh)
         state = trainer.init(params)
         for _ in range(steps):
             state, _ = trainer.step(state, torch.randn(6, 3))
-        return {"params": state.params, "mu": state.opt_state.mu}
+        return state
 
     def save(number):
         dcp.save(fz.to_dtensor(state_on(fz.Mesh(device="cpu"), 1)), checkpoint_id=tmp_path)
@@ -83,11 +104,26 @@ def test_torchs_distributed_checkpoint_moves_a_state_to_other_ranks(tmp_path):
         mesh = fz.Mesh(device="cpu")
         fresh = state_on(mesh, 0)
         dcp.load(dtensors := fz.to_dtensor(fresh), checkpoint_id=tmp_path)
-        assert_close(fz.unshard(fz.from_dtensor(dtensors, mesh)), fz.unshard(state_on(mesh, 1)))
-        assert_equal(fz.unshard(fresh), fz.unshard(state_on(mesh, 0)))
+        assert dtensors.step == 1 and isinstance(dtensors.params["0.weight"], DTensor)
+        loaded, expected, before, after = (
+            fz.tree.flatten(fz.unshard(state))
+            for state in (fz.from_dtensor(dtensors, mesh), state_on(mesh, 1), state_on(mesh, 0), fresh)
+        )
+        assert loaded.structure == expected.structure
+        assert_close(loaded.leaves, expected.leaves)
+        assert_equal(after.leaves, before.leaves)
 
     assert_all_pass(save, 3)
     assert_all_pass(load, 2)
+
+
+def test_what_is_added_to_a_converted_tree_is_kept():
+    plain = in_plain_nodes({"pair": (1, fz.State(2, (), 3)), "none": None})
+    assert plain == {"pair": [1, {"params": 2, "opt_state": [], "step": 3, "loss_scale": None}], "none": None}
+    plain["epoch"] = 4
+    assert in_own_nodes(plain) == {"pair": (1, fz.State(2, (), 3)), "none": None, "epoch": 4}
+    plain["pair"].append(5)
+    assert in_own_nodes(plain)["pair"] == [1, fz.State(2, (), 3), 5]
 
 
 def test_ties_marks_and_refusals():
