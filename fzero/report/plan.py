@@ -12,7 +12,7 @@ import fzero.kernels.quantize as codec
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_int
-from fzero.optim.transform import Transform, require_transform
+from fzero.optim.transform import Fused, Transform, require_transform
 from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import Mesh
 from fzero.spmd.homes import Home
@@ -38,7 +38,9 @@ _KINDS = (
     "compute copies",
     "gradients",
     "second state",
+    "updates",
 )
+_TREES_IN_A_CHAIN = 3  # the gradients, and what one part of the optimizer takes and makes
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -123,14 +125,14 @@ def plan(
 
     held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
     gathers = crossings = on_use = 0
-    reductions, homes = 0.0, tuning.offload
+    reductions, homes, in_place = 0.0, tuning.offload, isinstance(optimizer, Fused)
 
     def hold(kind: str, size: int, home: Home = None) -> None:
         if home is None:
             held[kind] += size
         else:
             away[str(home)] += size
-        if kind in ("master weights", "optimizer state") and not donate:
+        if kind in ("master weights", "optimizer state") and not (donate and in_place):
             hold("second state", size, home)
 
     for position, spec in chosen.items():
@@ -159,6 +161,8 @@ def plan(
                 hold("gradients", block * width, homes.optimizer)
             if not placement.shards_gradients:
                 hold("gradients", whole * width)
+            if not in_place:  # the first takes the place of the gradients' blocks
+                hold("updates", block * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), homes.optimizer)
             reductions += _reduced_bytes(layout, width, microbatches if placement.shards_gradients else 1, tuning)
     hold("compute copies", int(min(tuning.keep_gathered, on_use)))
     hold(

@@ -52,7 +52,8 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
     assert plan.bytes_by_kind["optimizer state"] == (0 if offload.optimizer else kinds["optimizer state"])
     planned = [kinds["master weights"] + kinds["frozen leaves and buffers"], kinds["optimizer state"]]
     assert planned == max(each_rank(mesh, held, state.params, state.opt_state))
-    assert (kinds["second state"] == 0) == (options["donate"] or not kinds["master weights"] + kinds["optimizer state"])
+    overwrites = options["donate"] and case.optimizer == "adamw" and not has_muon
+    assert kinds["second state"] == (0 if overwrites else kinds["master weights"] + kinds["optimizer state"])
 
 
 @pytest.mark.parametrize("precision", [None, "bf16", PAPERS], ids=["fp32", "bf16", "the paper's"])
