@@ -68,6 +68,20 @@ def test_training_equals_unsharded(mesh, stage, dtype, bound, options):
     torch.testing.assert_close(fz.unshard(state.params), dict(model.state_dict()), rtol=0, atol=bound)
 
 
+@pytest.mark.parametrize("optimizer", [fz.optim.adamw(), fz.optim.sgd(0.1, 0.9)], ids=["adamw", "momentum"])
+@pytest.mark.parametrize("home", ["cpu", tempfile.gettempdir()], ids=["host", "folder"])
+def test_large_blocks_survive_their_way_out_and_in(mesh, optimizer, home):
+    """A copy of this size takes far longer than the kernel that would reuse its memory too soon."""
+    params, results = [torch.randn(2048, 2048).float() for _ in range(12)], []
+    for offload in (None, fz.Offload(home, home)):
+        trainer = fz.zero(lambda p, x: sum(w.sin().sum() for w in p), optimizer, mesh, offload=offload, donate=True)
+        state = trainer.init(params)
+        for _ in range(2):
+            state, _ = trainer.step(state, torch.ones(mesh.size))
+        results.append(fz.unshard(state[:2]))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("precision", ["bf16", fz.Precision("fp16", loss_scale=16)], ids=["bf16", "fp16"])
 def test_mixed_precision_is_near_unsharded(mesh, stage, precision):
     model, params, loss_fn = gpt_and_loss()

@@ -135,10 +135,16 @@ class Rank:
         """The next `read` waits for `work`, and raises its result unless that is None."""
         self._background.append(work)
 
+    def result_of(self, work: Future[T]) -> T:
+        """Work in the background may be waiting for the GPU, and that for a rank which is lost."""
+        if self.device.type == "cuda" and not work.done():
+            self.transport.poll(work.done)
+        return work.result()
+
     def read(self, values: Tensor | None = None) -> list[float]:
         """Bring a float64 vector to the host, along with the outcome of all checks so far."""
         background, self._background = self._background, []
-        if errors := [error for work in background if (error := work.result()) is not None]:
+        if errors := [error for work in background if (error := self.result_of(work)) is not None]:
             raise errors[0]
         checks, self._checks = self._checks, []
         parts = [failed.double().reshape(1) for failed, _, _ in checks] + ([] if values is None else [values])

@@ -6,6 +6,7 @@ out of a collective for it; until then its block reads as zeros.
 """
 
 import ctypes
+import errno
 import functools
 import os
 import platform
@@ -27,6 +28,7 @@ from fzero.spmd.scratch import Extent
 Home = Literal["cpu"] | Path | None  # None is the rank's device
 
 UNWRITTEN_BYTES = 8 * 1024**2  # how far a rank may get ahead of its disk
+DEPARTING_BYTES = 512 * 1024**2  # and of its GPU, whose memory is in use until a block has left
 _M_MMAP_THRESHOLD = -3  # in malloc.h
 
 
@@ -51,33 +53,27 @@ Block = Tensor | Stowed
 
 
 class _InHost(Stowed):
-    """A GPU copies to and from pinned memory on a stream of its own, while it computes."""
+    """A GPU copies to and from pinned memory on a stream for each direction, while it computes."""
 
-    def __init__(self, block: Tensor) -> None:
+    def __init__(self, rank: Rank, block: Tensor) -> None:
         super().__init__(block, "cpu")
         self._memory, self._left = block, None
         if block.is_cuda:
-            self._memory, side = _host_like(self), _side_stream(self.device)
+            while _departures and (_departures[0][0].query() or _bytes_in(_departures) > DEPARTING_BYTES):
+                rank.transport.poll(_departures.popleft()[0].query)
+            block = block.clone()  # record_stream does nothing for memory that is copy-on-write
+            self._memory, side = _host_like(self), _side_stream(self.device, "out")
             side.wait_stream(torch.cuda.current_stream(self.device))
             with torch.cuda.stream(side):
                 self._memory.copy_(block, non_blocking=True)
             block.record_stream(side)
             self._left = side.record_event()
+            _departures.append((self._left, self.nbytes))
 
     def start_loading(self) -> Callable[[], Tensor]:
         if self._left is None:
             return self._memory.clone
-        side = _side_stream(self.device)
-        with torch.cuda.stream(side):
-            block = self._memory.to(self.device, non_blocking=True)
-        arrived = side.record_event()
-
-        def finish() -> Tensor:
-            (main := torch.cuda.current_stream(block.device)).wait_event(arrived)
-            block.record_stream(main)
-            return block
-
-        return finish
+        return _start_upload(self._memory, self.device, after=self._left)
 
     def cpu(self) -> Tensor:
         if self._left is not None:
@@ -90,16 +86,17 @@ class _InFolder(Stowed):
         super().__init__(block, folder)
         if block.is_cpu:
             _return_freed_memory()
-        while _writes and (_writes[0][0].done() or sum(size for _, size in _writes) > UNWRITTEN_BYTES):
-            _writes.popleft()[0].result()
-        self._extent = Extent(folder, self.nbytes)
-        self._written = self._extent.scratch.thread.submit(_write, self._extent, _InHost(block))
+        while _writes and (_writes[0][0].done() or _bytes_in(_writes) > UNWRITTEN_BYTES):
+            rank.result_of(_writes.popleft()[0])
+        self._rank, self._extent = rank, Extent(folder, self.nbytes)
+        self._written = self._extent.scratch.thread.submit(_write, self._extent, _InHost(rank, block))
         _writes.append((self._written, self.nbytes))
         rank.await_later(self._written)
 
     def start_loading(self) -> Callable[[], Tensor]:
-        reading, device = self._extent.scratch.thread.submit(self._read, _host_like(self)), self.device
-        return lambda: reading.result().to(device, non_blocking=True)
+        rank, device = self._rank, self.device
+        reading = self._extent.scratch.thread.submit(lambda x: _start_upload(self._read(x), device), _host_like(self))
+        return lambda: rank.result_of(reading)()
 
     def cpu(self) -> Tensor:
         return self._read(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
@@ -115,6 +112,29 @@ class _InFolder(Stowed):
 
 
 _writes: deque[tuple[Future[Any], int]] = deque()
+_departures: deque[tuple[Any, int]] = deque()  # CUDA events
+
+
+def _bytes_in(queue: Iterable[tuple[Any, int]]) -> int:
+    return sum(size for _, size in queue)
+
+
+def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Callable[[], Tensor]:
+    """Any thread may start it. The function that it returns is for the rank's own."""
+    if device.type != "cuda":
+        return lambda: memory
+    with torch.cuda.stream(side := _side_stream(device, "in")):
+        if after is not None:
+            side.wait_event(after)
+        block = memory.to(device, non_blocking=True)
+    arrived = side.record_event()
+
+    def finish() -> Tensor:
+        (main := torch.cuda.current_stream(device)).wait_event(arrived)
+        block.record_stream(main)
+        return block
+
+    return finish
 
 
 def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
@@ -122,10 +142,11 @@ def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
     try:
         extent.write(host_memory(block.cpu()))
     except OSError as error:
-        return CheckpointError(
-            f"Cannot offload to {extent.scratch.folder}: {error.strerror or error}. Make room there, or choose "
-            "another folder; fz.plan gives the bytes that each rank needs."
-        )
+        fix = "Choose a folder that every rank can make and write to"
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            fix = "Make room there, or choose another folder; fz.plan gives the bytes that each rank needs"
+        cause = "Not a directory" if error.errno == errno.EEXIST else error.strerror or error
+        return CheckpointError(f"Cannot offload to {extent.scratch.folder}: {cause}. {fix}.")
     return None
 
 
@@ -141,7 +162,7 @@ def _return_freed_memory() -> None:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> Any:
+def _side_stream(device: torch.device, direction: Literal["in", "out"]) -> Any:
     return torch.cuda.Stream(device)
 
 
@@ -153,7 +174,8 @@ def stow(rank: Rank, block: Block, home: Home) -> Block:
     if home is None:
         return tensor
     if home == "cpu":  # a background save must not find memory that is still copy-on-write
-        return _InHost(tensor.contiguous() if tensor.is_cuda else tensor.clone(memory_format=torch.contiguous_format))
+        own = tensor.contiguous() if tensor.is_cuda else tensor.clone(memory_format=torch.contiguous_format)
+        return _InHost(rank, own)
     return _InFolder(rank, tensor.contiguous(), home)
 
 

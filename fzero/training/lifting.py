@@ -96,7 +96,8 @@ class _OnBlocks:
             waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in turn}
             shapes = {path: layout.block_shape(rank.index) for path, layout in made_layouts.items()}
             shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
-            check(returned := self._call(fn, given, blocks), shapes)
+            with _explaining_turns(len(turn) < len(members) and not isinstance(self._part, Trusted)):
+                check(returned := self._call(fn, given, blocks), shapes)
             flat = trees.flatten(returned)
             for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
                 if isinstance(leaf, Tensor) and leaf.shape != shapes.get(path, ()):
@@ -131,6 +132,19 @@ class _OnBlocks:
 
     def _stowed(self, block: Tensor) -> Block:
         return stow(self._rank, private_copy(block if block.is_meta else block.to(self._rank.device)), self._home)
+
+
+@contextlib.contextmanager
+def _explaining_turns(some_wait: bool) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, UsageError) as error:
+        if not some_wait or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise UsageError(
+            f"{error}\nWith offload, an elementwise optimizer gets a few leaves at a time, and the others are empty. "
+            "If it combines different parameters, leave out elementwise=True."
+        ) from error
 
 
 def _numbered(flat: Flat, argument: int) -> dict[Path, int | None]:

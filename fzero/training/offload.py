@@ -39,13 +39,16 @@ class Offload:
 def _home(name: str, value: Any) -> Home:
     if value is None or (isinstance(value, str) and value == "cpu"):
         return value  # type: ignore[return-value]
-    if not isinstance(value, str | os.PathLike) or value == "":
+    if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):
         raise UsageError(f'Offload\'s {name} must be None, "cpu" or a folder, not {value!r}.')
     if isinstance(value, str) and value.lower().partition(":")[0] in _DEVICES:
         raise UsageError(
             f'Offload\'s {name} must be None, "cpu" or a folder. If {value!r} is a folder, write "./{value}".'
         )
-    return Path(value).expanduser().absolute()
+    try:
+        return Path(value).expanduser().absolute()
+    except RuntimeError:
+        raise UsageError(f"Offload's {name} is {value!r}, and no such home is known. Give the full path.") from None
 
 
 def offload_from(value: Any) -> Offload:

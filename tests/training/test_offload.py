@@ -121,11 +121,37 @@ def test_a_full_disk_is_an_error_that_leaves_the_old_state_whole(mesh, tmp_path,
     assert_equal(fz.unshard(trained(trainer, state)[:3]), fz.unshard(trained(plain, before)[:3]))
 
 
-def test_a_folder_that_cannot_be_made(mesh, tmp_path):
+PLANNED = OPTIMIZERS | {"lamb": fz.optim.lamb(), "averaged": fz.optim.chain(fz.optim.adamw(), fz.optim.params_ema(0.9))}
+
+
+@pytest.mark.parametrize("optimizer", PLANNED)
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("both", [False, True], ids=["optimizer", "both"])
+def test_the_room_that_plan_gives_is_enough_and_half_of_it_is_not(tmp_path, optimizer, donate, both):
+    mesh, params = shared_mesh(data=2), models.mlp(8, 30)
+    options = {"offload": fz.Offload(tmp_path, tmp_path if both else None), "donate": donate}
+    room = fz.plan(params, PLANNED[optimizer], ranks=mesh, **options).offloaded_bytes[str(tmp_path)]
+    trainer = fz.zero(layered, PLANNED[optimizer], mesh, **options)
+    with bucket_bytes(mesh, 64):
+        with full_disk(mesh, [0], int(1.15 * room)):  # a layer of the eight may be in flight
+            assert trained(trainer, trainer.init(params), 1).step == 1
+        with full_disk(mesh, [0], room // 2), pytest.raises(fz.CheckpointError, match="Make room"):
+            trained(trainer, trainer.init(params), 1)
+
+
+@pytest.mark.parametrize("folder", ["file", "file/scratch"])
+def test_a_folder_that_cannot_be_made(mesh, tmp_path, folder):
     (tmp_path / "file").touch()
-    trainer = fz.zero(layered, fz.optim.adamw(), mesh, offload=fz.Offload(tmp_path / "file/scratch"))
-    with pytest.raises(fz.CheckpointError, match=r"Cannot offload to .*file/scratch: Not a directory"):
+    trainer = fz.zero(layered, fz.optim.adamw(), mesh, offload=fz.Offload(tmp_path / folder))
+    with pytest.raises(fz.CheckpointError, match=f"Cannot offload to .*{folder}: Not a directory. Choose a folder"):
         trainer.init(models.mlp())
+
+
+def test_an_elementwise_optimizer_that_combines_parameters_is_told_of_the_turns(mesh):
+    shared = fz.optim.Transform(lambda p: (), lambda g, state, p: ([-(g[0] + g[1])] * 2, state), elementwise=True)
+    trainer = fz.zero(lambda p, x: p[0].sum() + p[1].sum(), shared, mesh, offload="cpu")
+    with bucket_bytes(mesh, 64), pytest.raises(fz.UsageError, match="a few leaves at a time"):
+        trainer.step(trainer.init([torch.ones(9, 9), torch.ones(9, 9)]), torch.ones(3))
 
 
 def test_scratch_has_no_name_does_not_grow_and_goes_with_its_state(mesh, tmp_path):
@@ -250,6 +276,8 @@ def test_the_disk_works_while_the_rank_computes(tmp_path):
     ("make", "message"),
     [
         (lambda mesh: fz.Offload("nvme"), 'If .nvme. is a folder, write "./nvme"'),
+        (lambda mesh: fz.Offload("a\0b"), "optimizer must be None"),
+        (lambda mesh: fz.Offload("~no-such-user/x"), "no such home"),
         (lambda mesh: fz.Offload(params=True), "params must be None"),
         (lambda mesh: fz.zero(layered, fz.optim.sgd(), mesh, offload="/scratch"), r"or a fz.Offload\("),
         (lambda mesh: fz.functional(nn.Linear(1, 1), offload="cpu"), "need a mesh"),
