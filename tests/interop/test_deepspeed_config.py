@@ -179,6 +179,8 @@ def test_the_table_says_where_the_config_overrules_auto(mesh):
     arguments = fz.from_deepspeed(config, mesh, auto=AUTO)
     assert "auto= has 0.02, which is not used" in row_of(arguments, "optimizer.params.lr")
     assert "auto= has 3, which is not used" in row_of(arguments, "gradient_accumulation_steps")
+    unclipped = fz.from_deepspeed(config, mesh, auto={"max_grad_norm": 0})
+    assert "auto= has 0.0, which is not used" in row_of(unclipped, "gradient_clipping")
     assert "auto=" not in row_of(arguments, "optimizer.params.betas")
     assert "Did you mean gradient_clipping?" in row_of(arguments, "grad_clip")
     assert_close(path_of(arguments["optimizer"]), path_of(fz.optim.adamw(0.5, (0.8, 0.95), weight_decay=0)))

@@ -50,8 +50,9 @@ def _uses(auto: Auto, dtype: str, other: str) -> Any:
     return auto.get(f"{dtype}_full_eval") or auto.need(dtype)
 
 
+# The Trainer fills these whatever its arguments are. The batch size follows from its two factors.
+CONSTANTS = {"train_batch_size": None, "scheduler.params.warmup_min_lr": 0}
 FILLS: dict[str, Callable[[Auto], Any]] = {
-    "train_batch_size": lambda auto: None,  # it follows from the next two
     "train_micro_batch_size_per_gpu": lambda auto: auto.need("per_device_train_batch_size"),
     "gradient_accumulation_steps": lambda auto: auto.need("gradient_accumulation_steps"),
     "gradient_clipping": lambda auto: auto.need("max_grad_norm"),
@@ -59,7 +60,6 @@ FILLS: dict[str, Callable[[Auto], Any]] = {
     "optimizer.params.betas": lambda auto: auto.need("adam_beta1", "adam_beta2"),
     "optimizer.params.eps": lambda auto: auto.need("adam_epsilon"),
     "optimizer.params.weight_decay": lambda auto: auto.need("weight_decay"),
-    "scheduler.params.warmup_min_lr": lambda auto: 0,
     "scheduler.params.warmup_max_lr": lambda auto: auto.need("learning_rate"),
     "scheduler.params.warmup_num_steps": _warmup_steps,
     "scheduler.params.total_num_steps": _total_steps,

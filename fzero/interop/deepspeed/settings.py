@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fzero.interop.deepspeed import kinds
-from fzero.interop.deepspeed.auto import DEFAULTING, FILLS, Auto, Missing
+from fzero.interop.deepspeed.auto import CONSTANTS, DEFAULTING, FILLS, Auto, Missing
 from fzero.interop.deepspeed.keys import ALIASES, BLOCKS, KEYS, OLD_FLAGS, Fate
 
 _DEEPSPEEDS = object()
@@ -59,8 +59,8 @@ class Settings:
     def _offered(self, name: str) -> Any:
         """What `auto` has for a key, or None."""
         with contextlib.suppress(Missing, kinds.Expected):
-            if name in FILLS and (kind := KEYS[name].kind) is not None and (value := FILLS[name](self._auto)):
-                return kind(value)
+            if name in FILLS and (kind := KEYS[name].kind) is not None:
+                return kind(FILLS[name](self._auto))
         return None
 
     def _read(self, name: str, default: Any) -> Any:
@@ -120,6 +120,8 @@ class Settings:
             self.problems.pop(name, None)
 
     def _filled(self, name: str) -> Any:
+        if name in CONSTANTS:
+            return CONSTANTS[name]
         if name in FILLS:
             try:
                 return FILLS[name](self._auto)
