@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import time
 
 import psutil
 import pytest
@@ -82,9 +83,14 @@ def resources():
 
 
 def soak(mesh, steps):
-    """Ranks branch, and now and then one raises. Returns every process's resources after a fifth, and at the end."""
+    """Ranks branch, and now and then one raises or is late. Returns their resources after a fifth, and at the end.
 
-    def loss_fn(params, batch, fails):
+    A rank's first long wait pages in 2 MiB of library code, so that must not be left to the machine's load.
+    """
+
+    def loss_fn(params, batch, fails, late=None):
+        if fz.axis_index("data") == late:
+            time.sleep(3 * transport._WAIT_SLICE.total_seconds())
         return fz.Loss(routed(params, batch) / (not fails or fz.axis_index("data")) ** -1, aux=batch["x"])
 
     trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, donate=True, clip_norm=1.0)
@@ -93,7 +99,7 @@ def soak(mesh, steps):
         if step % 50 == 0:
             with pytest.raises(fz.RankError):
                 trainer.step(state, routed_batch(5), True)
-        state, _ = trainer.step(state, routed_batch(5), False)
+        state, _ = trainer.step(state, routed_batch(5), False, {10: 0, 20: 1}.get(step % 100))
         if step in (steps // 5, steps):
             measured.append([resources(), *each_rank(mesh, lambda rank: resources())])
     return measured
