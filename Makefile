@@ -12,7 +12,7 @@ test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
 test-long: .venv/.dev .venv/.bench .venv/.ray
-	$(BIN)/python -m pytest -q -m long
+	$(BIN)/python -m pytest -q -m "long and not hypothesis"
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
 
 lint: .venv/.dev

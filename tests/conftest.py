@@ -1,3 +1,4 @@
+import collections
 import os
 
 import cloudpickle
@@ -5,17 +6,36 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.support.breadth import quick_cases
 from tests.support.meshes import LAUNCHED, shared_mesh
 
+# From 10 examples on, Hypothesis spends some on near copies of earlier ones. Below that, only the first is minimal.
 QUICK = settings(
-    derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, database=None, max_examples=6, suppress_health_check=list(HealthCheck)
 )
 settings.register_profile("quick", QUICK, phases=[Phase.generate])  # shrinking on real ranks takes minutes
-settings.register_profile("long", QUICK, max_examples=120)
+settings.register_profile("long", QUICK, max_examples=160)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 # tests/launched runs only under torchrun, which tests/ranks/test_launch.py starts.
 collect_ignore = [] if LAUNCHED else ["launched"]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` deselects
+def pytest_collection_modifyitems(items):
+    """Mark most cases of each test that is marked `sweep` as long."""
+    if LAUNCHED:  # the run under torchrun is itself a long test
+        return
+    sweeps = collections.defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and item.get_closest_marker("sweep") and not item.get_closest_marker("long"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        limit = cases[0].get_closest_marker("sweep").args
+        quick = quick_cases([case.callspec.params for case in cases], *limit)
+        for index, case in enumerate(cases):
+            if index not in quick:
+                case.add_marker(pytest.mark.long)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ def check_report(output, share):
     assert float(output.split()[-1]) < 1e-5
 
 
+@pytest.mark.long
 def test_on_local_ranks_with_a_file(tmp_path):
     (tmp_path / "text").write_text(FRENCH, "utf-16")
     finished = python("-m", "fzero.demo", "--steps=8", "--ranks=3", "--text", tmp_path / "text", cwd=tmp_path)
@@ -34,6 +35,7 @@ def test_under_torchrun(tmp_path):
     check_report(output_of(python("-m", "fzero.demo", "--steps=8", "--stage=0", ranks=2, cwd=tmp_path)), share=1)
 
 
+@pytest.mark.long
 def test_an_error_is_one_line(tmp_path):
     finished = python("-m", "fzero.demo", "--text", tmp_path / "missing.txt")
     assert (finished.returncode, finished.stderr.count("\n")) == (1, 1) and "missing.txt" in finished.stderr

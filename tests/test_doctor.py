@@ -8,6 +8,7 @@ from fzero.ranks.mesh import run
 from tests.support.processes import output_of, python
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [None, 3], ids=["alone", "torchrun"])
 def test_one_table_with_each_collective(ranks):
     output = output_of(python("-m", "fzero.doctor", ranks=ranks))
@@ -15,6 +16,7 @@ def test_one_table_with_each_collective(ranks):
     assert f"Mesh(data={ranks or 2})" in output and output.count("| ok, ") == 2 + len(doctor.collectives(0, 1))
 
 
+@pytest.mark.long
 def test_a_conflict_is_in_the_table():
     finished = python("-m", "fzero.doctor", env={"RANK": "5", "WORLD_SIZE": "2"})
     assert (finished.returncode, finished.stderr) == (1, "")

@@ -5,12 +5,13 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import fzero as fz
 from tests.support import programs, reference, strict_backend
+from tests.support.breadth import examples
 from tests.support.cases import (
     BOUNDS,
     OPTIMIZERS,
@@ -120,14 +121,14 @@ def _check_steps(case, cast, bound):
         strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
 
-@settings(max_examples=settings().max_examples * (1 if LAUNCHED else 5))
+@examples(7 if LAUNCHED else 5)  # under torchrun the profile is quick, even in `make test-long`
 @given(cases([torch.float64]))
 def test_training_equals_unsharded_in_float64(case):
     check_case(case)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@settings(max_examples=settings().max_examples // 2)
+@examples(1 / 2)
 @given(data=st.data())
 def test_training_stays_within_the_bound_of_other_dtypes(dtype, data):
     case = data.draw(cases([dtype, torch.float32, torch.float64]))
@@ -156,7 +157,8 @@ def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads
     check_case(case, cast, BOUNDS[compute] / 4)
 
 
-@settings(max_examples=settings().max_examples // 5)
+@pytest.mark.long
+@examples(1 / 5)
 @given(cases([torch.float64]))
 def test_compiled_training_equals_unsharded(case):
     layers = [layer._replace(wrapper="gathered") if layer.wrapper == "plain" else layer for layer in case.layers]

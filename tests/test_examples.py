@@ -6,11 +6,12 @@ import torch
 from tests.support.processes import ROOT, output_of, python
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
         *((name, None) for name in ("diffusion_experts", "reward_model", "tensor_parallel")),
-        *(pytest.param(name, 2, marks=pytest.mark.long) for name in ("diffusion_experts", "reward_model")),
+        *((name, 2) for name in ("diffusion_experts", "reward_model")),
     ],
 )
 def test_an_example_learns_with_the_unsharded_gradient(name, ranks, tmp_path):

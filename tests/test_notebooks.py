@@ -11,12 +11,14 @@ def execute(notebook, folder):
     return NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_plots(path, tmp_path):
     outputs = [out for cell in execute(nbformat.read(path, 4), tmp_path).cells for out in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
+@pytest.mark.long
 def test_an_error_on_a_rank_quotes_the_cell(tmp_path):
     cells = [
         'import fzero as fz\nmesh = fz.Mesh(data=2, device="cpu")',
@@ -57,6 +59,7 @@ _ = loss(), loss()"""
     assert [said.count(text) for text in ("hello\n", "[rank 1] from 1", "UserWarning: careful")] == [2, 2, 1]
 
 
+@pytest.mark.long
 def test_running_the_cells_again_leaks_nothing_and_loses_nothing(tmp_path):
     make = 'mesh = fz.Mesh(data=2, device="cpu")\nmesh'
     train = "trainer = fz.zero(lambda w, x: w.sum(), fz.optim.sgd(), mesh)\nstate = trainer.init(torch.ones(2))\nstate"

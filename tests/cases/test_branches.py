@@ -15,6 +15,8 @@ from fzero.training import gradients
 from tests.support import models, reference
 from tests.support.checks import assert_close, assert_equal, assert_gradients_match
 
+pytestmark = pytest.mark.sweep
+
 HIDDEN = (2, 5, 9)
 
 

@@ -8,6 +8,8 @@ import fzero as fz
 from tests.support import models, reference
 from tests.support.checks import assert_close
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_b1_one_rank_raises_and_even_a_donated_state_survives(mesh, stage, where):

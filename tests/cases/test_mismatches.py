@@ -14,6 +14,8 @@ from tests.support import models
 from tests.support.checks import assert_gradients_match
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 X = torch.ones(4, 3, dtype=torch.float32)
 
 

@@ -11,6 +11,8 @@ import fzero as fz
 from tests.support import models
 from tests.support.checks import assert_close, assert_gradients_match
 
+pytestmark = pytest.mark.sweep
+
 
 def network():
     blocks = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh()) for _ in range(2))

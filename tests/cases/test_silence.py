@@ -12,6 +12,8 @@ from fzero.training.silence import SKIPS_IN_A_ROW, STEPS_WITHOUT_GRADIENT
 from tests.support import models
 from tests.support.checks import assert_close, assert_equal
 
+pytestmark = pytest.mark.sweep
+
 
 def warnings_by_step(trainer, params, batches):
     state, said = trainer.init(params), {}

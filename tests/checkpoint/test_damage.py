@@ -47,13 +47,8 @@ def die_at(count, folder):
     sys.addaudithook(audit)
 
 
-@pytest.mark.parametrize(
-    ("victims", "existing"),
-    [
-        ((0, 1), True),
-        *(pytest.param(*case, marks=pytest.mark.long) for case in [((0,), True), ((1,), True), ((0, 1), False)]),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize(("victims", "existing"), [((0, 1), True), ((0,), True), ((1,), True), ((0, 1), False)])
 def test_d4_a_kill_at_every_file_operation(mesh, tmp_path, victims, existing):
     found = []
     for count in itertools.count():

@@ -22,6 +22,8 @@ from tests.support.checks import assert_close, assert_equal
 from tests.support.launcher import launch
 from tests.support.meshes import each_rank, shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 DTYPES = [torch.float64, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
 
 
@@ -99,6 +101,7 @@ def train(trainer, state, batches):
     return state
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "precision", [None, fz.Precision("fp16", loss_scale=2.0**18, growth_interval=3)], ids=["f64", "fp16"]
 )

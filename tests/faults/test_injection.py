@@ -2,9 +2,12 @@ import pytest
 
 from tests.faults import harness
 
-QUICK = range(40)  # once through the deck of faults
+# Forty seeds go once through the deck. These draw one raise, mismatch, interrupt, kill and stall.
+QUICK = {8, 20, 26, 32, 36}
 
 
-@pytest.mark.parametrize("seed", [*QUICK, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(40, 80))])
+@pytest.mark.parametrize(
+    "seed", [seed if seed in QUICK else pytest.param(seed, marks=pytest.mark.long) for seed in range(80)]
+)
 def test_a_fault_ends_in_the_reference_or_the_right_error(seed):
     harness.check(harness.draw(seed))

@@ -71,6 +71,7 @@ def check(folder, run, mesh, **options):
         torch.testing.assert_close(final[name], torch.tensor(values), rtol=0, atol=tolerance)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("name", COMMITTED_RUNS)
 @pytest.mark.parametrize(
     ("axes", "options"),
@@ -120,6 +121,7 @@ def test_a_leaf_that_is_split_by_column(mesh):
         assert_holds(fz.unshard(fz.load_deepspeed(COMMITTED / name, like)), {"up.weight": expected["up.weight"]})
 
 
+@pytest.mark.long
 def test_deepspeed_is_not_imported():
     program = f"import fzero, sys; fzero.load_deepspeed({str(COMMITTED / 'stage3_fp16')!r}); print(sorted(sys.modules))"
     assert "'deepspeed'" not in output_of(python("-c", program))

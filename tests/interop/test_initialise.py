@@ -11,6 +11,8 @@ from tests.support.checks import assert_close, assert_equal
 from tests.support.memory import peak_growth
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def born(make, mesh, **options):
     with torch.device("meta"):
@@ -32,6 +34,7 @@ def test_d2_the_whole_is_the_same_on_every_mesh():
     assert 0.12 < first["0.weight"].max() <= 1 / 8  # nn.Linear's own bound
 
 
+@pytest.mark.long
 def test_d2_no_process_holds_it_all():
     with fz.Mesh(data=4, device="cpu") as mesh:
         born(lambda: nn.Linear(2, 2), mesh)

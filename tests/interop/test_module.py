@@ -15,6 +15,8 @@ from fzero.interop.units import find_units
 from tests.support import reference
 from tests.support.checks import assert_close, assert_equal
 
+pytestmark = pytest.mark.sweep
+
 
 def check_module(model, loss, batch, mesh, stage):
     """`loss(forward, batch)` through `functional`, against the module itself, on weights that it did not have."""
@@ -145,6 +147,7 @@ def test_a_tied_llama_with_its_own_checkpointing(mesh, reentrant):
     check_module(model, loss, {"x": torch.randint(11, (3, 5))}, mesh, stage=3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("called_before", [False, True])
 def test_a_mixture_of_experts_keeps_its_router_loss_on_fresh_workers(called_before):
     from transformers import MixtralConfig, MixtralForCausalLM

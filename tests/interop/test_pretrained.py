@@ -13,6 +13,8 @@ from tests.support import reference
 from tests.support.checks import assert_equal
 from tests.support.memory import peak_growth
 
+pytestmark = pytest.mark.sweep
+
 SIZES = {"vocab_size": 19, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 CAUSAL = hf.AutoModelForCausalLM
 FAMILIES = {
@@ -70,6 +72,7 @@ def test_weights_load_straight_to_disk_and_are_handed_back_from_there(mesh, tmp_
     assert_equal(dict(cls.from_pretrained(tmp_path / "copy").state_dict()), dict(model.state_dict()))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_load_train_and_hand_back(mesh, tmp_path, family):
     cls, model = saved(family, tmp_path / "base", max_shard_size="8kB")
@@ -93,6 +96,7 @@ def test_load_train_and_hand_back(mesh, tmp_path, family):
     assert not torch.allclose(reopened(TOKENS).logits, model(TOKENS).logits, atol=1e-3)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"]}, {"init_lora_weights": "pissa"}], ids=str
 )
@@ -201,6 +205,7 @@ def test_a_transformers_model_on_the_meta_device(mesh, family):
     torch.testing.assert_close(logits_of(apply, params), model(TOKENS).logits)
 
 
+@pytest.mark.long
 def test_no_process_holds_the_whole_model(tmp_path):
     sizes = SIZES | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
     (model := hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))).save_pretrained(tmp_path / "base")

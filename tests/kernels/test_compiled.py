@@ -52,6 +52,7 @@ def bytes_moved(ptx, access):
     return 16 * len(re.findall(rf"{access}\.global\S*{VECTOR}", ptx))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("call", "dtype", "other", "read", "written"),  # in bytes for each element
     [
@@ -90,6 +91,7 @@ def test_other_steps_do_not_recompile(compiled):
     assert compiled[0] is compiled[1]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("bits", "dtype"), [(8, torch.bfloat16), (4, torch.float32)], ids=str)
 def test_quantising_compiles_once_and_rounds_as_its_reference_does(compiled, bits, dtype):
     for count, length in ((2, 5), (1, 1), (16, 4096)):

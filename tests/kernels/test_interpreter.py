@@ -10,6 +10,7 @@ import pytest
 from tests.kernels.harness import needs_triton
 
 
+@pytest.mark.long
 @needs_triton
 @pytest.mark.hypothesis
 def test_the_kernels_in_the_interpreter():
@@ -28,6 +29,7 @@ def test_the_kernels_in_the_interpreter():
     subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
+@pytest.mark.long
 def test_the_cpu_paths_need_no_triton():
     program = """
 import sys

@@ -1,10 +1,11 @@
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fzero.kernels import quantize
 from tests.kernels.harness import floats
+from tests.support.breadth import examples
 from tests.support.checks import assert_equal
 
 each_width = pytest.mark.parametrize("bits", [8, 4])
@@ -15,7 +16,7 @@ def round_trip(rows, bits):
 
 
 @each_width
-@settings(max_examples=settings().max_examples // 3, suppress_health_check=list(HealthCheck))
+@examples(1 / 3)
 @given(
     dtype=floats,
     count=st.integers(1, 3),

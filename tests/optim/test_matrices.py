@@ -12,6 +12,8 @@ from tests.support import optimizers
 from tests.support.checks import assert_close, assert_equal
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def parameters():
     return {"tall": torch.randn(7, 5), "wide": torch.randn(2, 9), "head.w": torch.randn(3, 3), "norm": torch.randn(4)}

@@ -10,6 +10,8 @@ import fzero as fz
 from tests.support import optimizers
 from tests.support.checks import assert_close, assert_equal
 
+pytestmark = pytest.mark.sweep
+
 ORACLES = {
     fz.optim.sgd: torch.optim.SGD,
     fz.optim.adam: torch.optim.Adam,

@@ -64,6 +64,7 @@ def test_the_first_host_of_a_node_list(nodelist, first):
     assert first_host(nodelist) == first
 
 
+@pytest.mark.long
 def test_under_srun(hosts, tmp_path, expected):
     arguments = SCRIPT, "--folder", tmp_path, f"--steps={STEPS}"
     job = Job(hosts[rank // 2].start(*arguments, env=srun(rank)) for rank in range(4))
@@ -83,6 +84,7 @@ def test_under_ray_train(hosts, tmp_path, expected):
     assert dict(losses_in(output)) == expected
 
 
+@pytest.mark.long
 def test_a_cut_link_ends_the_job_with_the_lost_ranks_names(hosts, tmp_path):
     job = hosts.torchrun(SCRIPT, "--folder", tmp_path, "--steps=100000", "--timeout=15", ranks_each=2)
     job.wait_for_output("step 3 ")
@@ -121,6 +123,7 @@ with fz.Mesh() as mesh:
 """
 
 
+@pytest.mark.long
 def test_a_save_to_a_folder_that_is_not_shared_is_refused(hosts, tmp_path):
     (tmp_path / "save.py").write_text(SAVING)
     views = [host.make_private(tmp_path / "own") for host in hosts]

@@ -48,12 +48,14 @@ def interrupted_step(mesh, stuck):
     return trainer.step(state, batch, False)[0].step
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("stuck", [spin, lambda: time.sleep(600)], ids=["spinning", "sleeping"])
 def test_a_step_that_would_never_end_is_stopped(mesh, stuck):
     assert interrupted_step(mesh, stuck) == 2
     assert launch(lambda number: interrupted_step(fz.Mesh(device="cpu"), stuck), 2) == [2, 2]
 
 
+@pytest.mark.long
 def test_a_rank_that_cannot_be_stopped_closes_the_mesh(monkeypatch):
     def deaf():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -64,6 +66,7 @@ def test_a_rank_that_cannot_be_stopped_closes_the_mesh(monkeypatch):
         interrupted_step(fz.Mesh(data=2, device="cpu"), deaf)
 
 
+@pytest.mark.long
 def test_at_any_moment_a_donated_state_survives(mesh):
     trainer, batch = fz.zero(models.mse, fz.optim.adamw(0.1), mesh, donate=True), models.regression()
     state, unbroken, pick = trainer.init(params := models.mlp()), trainer.init(params), random.Random(0)
@@ -85,6 +88,7 @@ def test_the_programs_own_handler_is_left_alone(mesh):
     assert (seen, fz.unshard(result)) == (["asked to stop"], 1)
 
 
+@pytest.mark.long
 def test_launched_ranks_can_save_after_ctrl_c_finds_one_between_calls():
     def program(number):
         trainer = fz.zero(models.mse, fz.optim.adamw(), fz.Mesh(device="cpu"), donate=True)

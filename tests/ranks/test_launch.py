@@ -7,13 +7,15 @@ import pytest
 from tests.support.processes import ROOT, output_of, python
 
 
-@pytest.mark.parametrize("ranks", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (3, 4))])
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_equivalence_property_and_the_field_cases_under_torchrun(ranks):
     tests = ["tests/launched", "tests/cases", "tests/test_equivalence.py::test_training_equals_unsharded_in_float64"]
     output = output_of(python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *tests, ranks=ranks, cwd=ROOT))
     assert len(re.findall(r"\d+ passed", output)) == ranks
 
 
+@pytest.mark.long
 def test_the_readmes_program_gives_one_result_with_no_main_guard_and_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1])

@@ -43,6 +43,7 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 1), (8, 5)])
 def test_b2_every_survivor_names_the_dead_rank_and_where_it_waited(ranks, victim):
     outcomes = launch(error_of(lambda index: index == victim and (time.sleep(0.5), die()), ranks), ranks)
@@ -52,6 +53,7 @@ def test_b2_every_survivor_names_the_dead_rank_and_where_it_waited(ranks, victim
         assert seconds < 5 and closed
 
 
+@pytest.mark.long
 def test_a_rank_that_holds_the_gil_is_not_counted_among_the_dead():
     def before(index):
         return {1: lambda: (time.sleep(0.5), die()), 2: lambda: hold_the_gil(600)}.get(index, tuple)()
@@ -60,6 +62,7 @@ def test_a_rank_that_holds_the_gil_is_not_counted_among_the_dead():
         assert "rank 1 died" in message and "rank 2: unresponsive" in message and seconds < 5
 
 
+@pytest.mark.long
 def test_a_forked_child_does_not_hide_its_parents_death():
     def before(index):
         if index == 1:
@@ -72,6 +75,7 @@ def test_a_forked_child_does_not_hide_its_parents_death():
     assert "rank 1 died" in message and seconds < 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("launched", [False, True])
 def test_a_slow_rank_is_waited_for(launched):
     def program(number):
@@ -93,6 +97,7 @@ def test_b2_a_stalled_rank_is_named_with_its_line():
         assert 1.5 <= seconds < 4 and closed
 
 
+@pytest.mark.long
 def test_b2_under_torchrun_a_stall_ends_the_job(tmp_path):
     (script := tmp_path / "job.py").write_text("""
 import os, time, fzero as fz
@@ -106,6 +111,7 @@ fz.shard_map(lambda: 1, mesh, in_specs=(), out_specs=fz.P())()
     assert survivors(list(map(int, finished.stdout.split()))) == []
 
 
+@pytest.mark.long
 def test_a_worker_that_is_stopped_between_calls_is_named():
     mesh = fz.Mesh(data=2, device="cpu", timeout=1)
     os.kill(mesh._ranks.pids[1], signal.SIGSTOP)
@@ -114,6 +120,7 @@ def test_a_worker_that_is_stopped_between_calls_is_named():
     assert survivors(mesh._ranks.pids) == []
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("leaver", [0, 1])
 @pytest.mark.parametrize(
     ("how", "farewell"), [("exit", "program ended"), ("close", r"close\(\)"), ("raise", "KeyError")]
@@ -138,6 +145,7 @@ def test_b5_a_rank_that_leaves_the_loop_is_named(leaver, how, farewell):
         )
 
 
+@pytest.mark.long
 def test_under_torchrun_an_error_in_the_program_reaches_the_others(tmp_path):
     (script := tmp_path / "job.py").write_text("""
 import signal, fzero as fz
@@ -158,6 +166,7 @@ def held_resources():
     return process.num_fds(), process.num_threads(), threading.active_count(), len(process.net_connections("inet"))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("broken", [False, True])
 def test_a_launched_mesh_leaves_no_port_descriptor_or_thread(broken):
     def program(number):
@@ -175,6 +184,7 @@ def test_a_launched_mesh_leaves_no_port_descriptor_or_thread(broken):
         assert first == second and second[2:] == (1, 0)
 
 
+@pytest.mark.long
 def test_local_workers_leave_no_process_or_file(tmp_path):
     program = """
 import time, psutil, fzero as fz

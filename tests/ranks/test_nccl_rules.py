@@ -16,6 +16,8 @@ from tests.support import models, strict_backend
 from tests.support.checks import assert_gradients_match
 from tests.support.meshes import each_rank, shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def layered(params, batch):
     return models.forward(params, batch["x"], fz.gathered(models.layer)).mean()

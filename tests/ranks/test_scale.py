@@ -16,6 +16,8 @@ from tests.support.checks import assert_gradients_match
 from tests.support.launcher import launch
 from tests.support.meshes import each_rank
 
+pytestmark = pytest.mark.sweep
+
 
 def routed(params, batch):
     h = batch["x"]
@@ -28,6 +30,7 @@ def routed_batch(rows):
     return models.regression(rows) | {"route": torch.randint(4, (rows, 3))}
 
 
+@pytest.mark.long
 def test_eight_ranks_on_their_own_paths():
     with fz.Mesh(replica=2, data=4, device="cpu") as mesh:
         assert_gradients_match(routed, models.mlp(4), routed_batch(19), mesh, microbatches=2)

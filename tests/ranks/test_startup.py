@@ -100,6 +100,7 @@ def make_mesh(change=lambda number: {}):
     return program
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("environs", "change", "message"),
     [
@@ -118,6 +119,7 @@ def test_every_process_refuses_and_none_waits_for_the_timeout(environs, change, 
         assert re.search(message, text) and seconds < 15
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("present", "message"), [((0, 1), "rank 2 did not join"), ((1,), "Rank 0 did not answer")])
 def test_a_process_that_never_comes_is_named(present, message):
     def hurry(number):
@@ -148,6 +150,7 @@ def test_a_stranger_at_a_lifelines_port_is_ignored():
     assert launch(program, 2) == [(None, 2)] * 2
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("victim", "at"), [(0, "conflicts"), (0, "connect"), (1, "connect"), (2, "_default_group")])
 def test_a_death_during_start_up_is_named(victim, at):
     def doomed(number):
@@ -160,6 +163,7 @@ def test_a_death_during_start_up_is_named(victim, at):
     assert all(f"rank {victim} died" in text and seconds < 6 for text, seconds in outcomes), outcomes
 
 
+@pytest.mark.long
 def test_a_second_mesh_starts_beside_a_forked_child_and_a_live_traceback():
     def program(number):
         with fz.Mesh(device="cpu", timeout=float("inf")):
@@ -175,6 +179,7 @@ def test_a_second_mesh_starts_beside_a_forked_child_and_a_live_traceback():
     assert launch(program, 2) == [2, 2]
 
 
+@pytest.mark.long
 def test_meshes_come_and_go_and_the_programs_own_group_stays():
     def program(number):
         totals = []
@@ -194,6 +199,7 @@ def test_meshes_come_and_go_and_the_programs_own_group_stays():
     assert launch(program, 3) == [[3] * 7] * 3
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     (script := tmp_path / "job.py").write_text("""
 import os, fzero as fz

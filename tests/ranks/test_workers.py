@@ -51,6 +51,7 @@ def test_workers_use_loopback_only_and_their_orders_have_no_address(mesh):
     assert [c.laddr for process in processes for c in process.net_connections("unix") if c.laddr] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", ["parent", "fork server"])
 def test_busy_workers_do_not_outlive_a_killed_parent(victim):
     program = """
@@ -82,6 +83,7 @@ def test_a_killed_rank_is_named_and_the_mesh_closes():
     assert survivors(pids) == [] and "closed" in repr(mesh)
 
 
+@pytest.mark.long
 def test_a_stalled_rank_is_named_at_the_timeout():
     mesh = fz.Mesh(data=2, device="cpu", timeout=3)
     with pytest.raises(fz.MeshError, match=r"(?s)rank 1 did not arrive within 3 s.*timeout="):
@@ -167,6 +169,7 @@ def test_bad_meshes(options, message):
         fz.Mesh(**options)
 
 
+@pytest.mark.long
 def test_the_fork_server_never_touches_cuda():
     """Its imports run here with every way into the CUDA driver made to raise."""
     program = """

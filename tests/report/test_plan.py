@@ -15,6 +15,8 @@ from tests.support import cases, models
 from tests.support.meshes import each_rank, shared_mesh
 from tests.support.storages import bytes_in_tensors
 
+pytestmark = pytest.mark.sweep
+
 PAPERS = fz.Precision("bf16", grads="bf16")
 
 
@@ -56,6 +58,7 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
     assert kinds["second state"] == (0 if overwrites else kinds["master weights"] + kinds["optimizer state"])
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("precision", [None, "bf16", PAPERS], ids=["fp32", "bf16", "the paper's"])
 def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
     """Counted on every storage that the rank's tensors hold, at the end of the first microbatch's backward pass."""

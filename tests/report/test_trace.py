@@ -87,6 +87,7 @@ for call in calls:
 """
 
 
+@pytest.mark.long
 def test_bytes_sent_are_those_of_the_network_interface():
     """In a network namespace of its own where there can be one, so that other programs' traffic does not count."""
     isolate = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.func import grad, jacrev, jvp, vjp, vmap
 
 import fzero as fz
 from tests.support import strategies, strict_backend
+from tests.support.breadth import examples
 from tests.support.checks import assert_close, assert_equal
 from tests.support.meshes import each_rank, shared_mesh
 
@@ -87,7 +88,7 @@ def random_like(tensors):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=settings().max_examples // 2)
+@examples(1 / 2)
 @given(data=st.data())
 def test_values_in_any_dtype_and_tree(kind, data):
     mesh, axis, groups, options, shapes = data.draw(calls(kind))
@@ -102,7 +103,7 @@ def test_values_in_any_dtype_and_tree(kind, data):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(max_examples=settings().max_examples // 2)
+@examples(1 / 2)
 @given(data=st.data())
 def test_each_is_adjoint_to_its_transpose(kind, data):
     """<f(x), y> = <x, transpose(y)>, where a value that all ranks share counts once."""
@@ -126,7 +127,7 @@ def test_each_is_adjoint_to_its_transpose(kind, data):
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "pvary"])
-@settings(max_examples=settings().max_examples // 3)
+@examples(1 / 3)
 @given(data=st.data())
 def test_derivatives_to_second_order_and_vmap(kind, data):
     mesh, axis, groups, options, shapes = data.draw(calls(kind))

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.checks import assert_equal
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize(
     ("options", "message"),

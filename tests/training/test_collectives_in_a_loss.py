@@ -7,6 +7,8 @@ from tests.support import models, reference
 from tests.support.checks import assert_close
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def check(loss_fn, plain, params, batch, mesh, **options):
     """Against `plain` on the whole batch."""

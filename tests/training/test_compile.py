@@ -17,6 +17,8 @@ from tests.support.checks import assert_gradients_match
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 GAIN = 1.0
 
 
@@ -68,6 +70,7 @@ def amplified(x):
     return GAIN * x
 
 
+@pytest.mark.long
 def test_inductor_gives_the_unsharded_gradients_and_compiles_a_block_once(mesh):
     model, tokens = GPT(11, 8, 16, layers=3, heads=2), torch.randint(11, (4, 8))
     params, apply = fz.functional(model)
@@ -82,6 +85,7 @@ def test_inductor_gives_the_unsharded_gradients_and_compiles_a_block_once(mesh):
             assert graphs() == 1
 
 
+@pytest.mark.long
 def test_inductor_draws_the_random_numbers_of_an_eager_step(mesh):
     with fresh_compiler(mesh, quick=False) as graphs:
         assert_as_eager(
@@ -90,6 +94,7 @@ def test_inductor_draws_the_random_numbers_of_an_eager_step(mesh):
         assert graphs()
 
 
+@pytest.mark.long
 def test_a_notebooks_blocks_are_compiled_once_and_follow_its_globals(mesh, graphs, monkeypatch):
     arguments = *module_loss(nn.Sequential(nn.Linear(4, 4), Block(), Block(), Block())), models.regression(8), mesh
     before = results(*arguments, compile=True)
@@ -175,12 +180,14 @@ MODULES = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", MODULES)
 def test_modules(mesh, graphs, name):
     assert_as_eager(*module_loss(MODULES[name]()), models.regression(8), mesh)
     assert graphs()
 
 
+@pytest.mark.long
 def test_mixed_precision_casts_inside_one_graph(mesh, graphs):
     model = nn.Sequential(nn.Linear(4, 4), *(Block(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(2))).float()
     precision = fz.Precision("bf16", keep_fp32="*.inner.1.*")
@@ -205,22 +212,26 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", LOSSES)
 def test_functions(mesh, graphs, name):
     assert_as_eager(LOSSES[name], models.mlp(), models.regression(8), mesh)
     assert graphs()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("decorate", [doubled, lambda f: f])
 def test_remat_inside_a_gathered_function(mesh, graphs, decorate):
     assert_as_eager(through(fz.gathered(decorate(fz.remat(models.layer)))), models.mlp(), models.regression(8), mesh)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("block", [Recomputed, CheckpointedBranch])
 def test_a_checkpoint_that_cannot_be_traced_recomputes_what_it_ran(mesh, graphs, block):
     assert_as_eager(*module_loss(twice(block)()), models.regression(8), mesh)
 
 
+@pytest.mark.long
 def test_a_function_that_closes_over_a_sharded_weight_stays_right(mesh, graphs):
     def loss_fn(params, batch):
         return fz.gathered(lambda w, h: (h @ w).tanh() @ params["w1"].T)(params["w0"], batch["x"]).mean()
@@ -228,6 +239,7 @@ def test_a_function_that_closes_over_a_sharded_weight_stays_right(mesh, graphs):
     assert_as_eager(loss_fn, models.mlp(), models.regression(8), mesh)
 
 
+@pytest.mark.long
 def test_the_program_may_compile_for_itself(mesh, graphs, stage):
     def loss_fn(params, batch):
         return through(fz.gathered(torch.compile(models.layer, backend="aot_eager")))(params, batch)
@@ -246,6 +258,7 @@ def test_under_a_transform_nothing_is_compiled_and_a_warning_says_so(mesh, graph
     assert not graphs()
 
 
+@pytest.mark.long
 def test_a_second_backward_pass_through_compiled_code_is_refused(mesh, graphs):
     def loss_fn(params, batch):
         x = batch["x"].requires_grad_()
@@ -255,6 +268,7 @@ def test_a_second_backward_pass_through_compiled_code_is_refused(mesh, graphs):
         results(loss_fn, models.mlp(), models.regression(8), mesh, compile=True)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "write", [lambda w: w.data.mul_(2), lambda w: w.detach().mul_(2), lambda w: setattr(w, "data", 2 * w)]
 )

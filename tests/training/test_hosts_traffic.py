@@ -13,6 +13,8 @@ from tests.support.meshes import each_rank, shared_mesh
 from tests.support.processes import output_of
 from tests.support.storages import bytes_in_tensors
 
+pytestmark = pytest.mark.sweep
+
 layered = functools.partial(models.mse, layer=fz.gathered(models.layer))
 
 

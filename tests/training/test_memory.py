@@ -15,6 +15,8 @@ from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
 from tests.support.storages import peaks_of
 
+pytestmark = pytest.mark.sweep
+
 WIDTH = 256  # so that each matrix's gradient travels alone
 MATRIX = WIDTH * WIDTH * 8
 
@@ -46,6 +48,7 @@ def test_d1_gathered_bytes_do_not_grow_with_depth(loss):
     assert MATRIX <= shallow == deep < 3.1 * MATRIX
 
 
+@pytest.mark.long
 def test_compiled_blocks_keep_no_weight_for_backward():
     batch = models.regression(8, WIDTH)
     with fresh_compiler(shared_mesh(True, data=2)) as graphs:

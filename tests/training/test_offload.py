@@ -22,6 +22,8 @@ from tests.support.memory import peak_growth
 from tests.support.meshes import bucket_bytes, each_rank, shared_mesh
 from tests.support.storages import bytes_in_tensors
 
+pytestmark = pytest.mark.sweep
+
 OPTIMIZERS = {"adamw": fz.optim.adamw(0.1), "momentum": fz.optim.sgd(0.1, 0.9), "muon": fz.optim.muon()}
 
 

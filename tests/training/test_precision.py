@@ -10,6 +10,8 @@ from tests.support import models
 from tests.support.checks import assert_equal
 from tests.support.meshes import each_rank, shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.fixture(autouse=True)
 def _float32(_seeded_float64):

@@ -2,16 +2,17 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import fzero as fz
 from tests.support import cases, models, programs, reference, strict_backend
+from tests.support.breadth import examples
 from tests.support.checks import assert_close, assert_equal
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
 
-pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")
+pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")]
 
 LEVELS = {"int8": 127, "int4": 7}
 ROUNDING = 1e-6  # of float32
@@ -36,14 +37,14 @@ def weights_as_seen(case, mesh, state, options):
     return trainer.gradients(state, torch.ones(mesh.size))[1].aux
 
 
-@settings(max_examples=settings().max_examples * 2)
+@examples(2)
 @given(case=cases.cases([torch.float64], WRAPPERS), quantize=quantizes, on_two_hosts=st.booleans())
 def test_the_gradient_is_that_of_the_rounded_weights_within_its_bound(case, quantize, on_two_hosts):
     check_bound(case, quantize, on_two_hosts, eps=1e-10, floor=1e-12)
 
 
 @pytest.mark.parametrize("compute", [torch.bfloat16, torch.float16], ids=str)
-@settings(max_examples=settings().max_examples // 2)
+@examples(1 / 2)
 @given(case=cases.cases([torch.float32], WRAPPERS), quantize=quantizes, on_two_hosts=st.booleans(), wide=st.booleans())
 def test_mixed_precision_adds_only_its_own_rounding(compute, case, quantize, on_two_hosts, wide):
     precision, info = fz.Precision(compute, grads="fp32" if wide else compute, loss_scale=16), torch.finfo(compute)
@@ -51,7 +52,8 @@ def test_mixed_precision_adds_only_its_own_rounding(compute, case, quantize, on_
     check_bound(case, quantize, on_two_hosts, eps=info.eps, floor=info.smallest_normal)
 
 
-@settings(max_examples=settings().max_examples // 10)
+@pytest.mark.long
+@examples(1 / 10)
 @given(case=cases.cases([torch.float64], ["gathered", "remat"]), quantize=quantizes, on_two_hosts=st.booleans())
 def test_compiled_blocks_keep_the_bound(case, quantize, on_two_hosts):
     case = case._replace(options=case.options | {"compile": True})

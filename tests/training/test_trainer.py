@@ -14,6 +14,8 @@ from tests.support import models, reference
 from tests.support.checks import assert_close, assert_equal
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def test_a_step_is_its_two_halves(mesh, stage):
     trainer = fz.zero(models.mse, fz.optim.adamw(0.1), mesh, stage=stage, clip_norm=0.01)

@@ -12,6 +12,8 @@ import fzero as fz
 from tests.support import models
 from tests.support.checks import assert_close, assert_gradients_match
 
+pytestmark = pytest.mark.sweep
+
 
 def closing_over(wrap):
     """The weights reach the wrapped function by closure, and not as arguments."""

@@ -12,6 +12,8 @@ from tests.support import models, reference
 from tests.support.checks import assert_close, assert_equal, assert_gradients_match
 from tests.support.meshes import shared_mesh
 
+pytestmark = pytest.mark.sweep
+
 
 def whole_batch_gradients(loss_fn, params, batch):
     return reference.mean_loss_and_gradients(loss_fn, params, batch, ranks=1)

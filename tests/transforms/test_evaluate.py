@@ -6,6 +6,8 @@ import fzero as fz
 from tests.support import models
 from tests.support.checks import assert_close
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("microbatches", [1, 3])

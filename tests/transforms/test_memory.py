@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.meshes import shared_mesh
 from tests.support.storages import peaks_of
 
+pytestmark = pytest.mark.sweep
+
 WIDTH = 192  # so that each matrix's gradient travels alone
 MATRIX = WIDTH * WIDTH * 8
 

@@ -7,13 +7,14 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import fzero as fz
 from fzero.testing import strategies as published
 from tests.support import models, strategies
+from tests.support.breadth import examples
 from tests.support.checks import assert_close, assert_equal, assert_gradients_match
 from tests.support.meshes import shared_mesh
 
@@ -87,7 +88,7 @@ ALONG = {
 }
 
 
-@settings(max_examples=settings().max_examples * 3)
+@examples(3)
 @given(placed(), st.sampled_from(list(LOCAL)), st.booleans())
 def test_tree_map(trees, name, second_is_plain):
     plain, sharded = trees
@@ -99,7 +100,7 @@ def test_tree_map(trees, name, second_is_plain):
         assert [x.spec for x in once_each(result)] == [x.spec for x in once_each(sharded[0])]
 
 
-@settings(max_examples=settings().max_examples * 5)
+@examples(5)
 @given(st.data(), strategies.mesh_shapes, st.sampled_from(list(ALONG)), st.integers(-2, 1))
 def test_tree_map_gives_the_unsharded_result_or_raises(data, axes, name, dim):
     x = data.draw(published.tensors(st.lists(st.sampled_from([2, 3, 4, 1, 6]), min_size=2, max_size=3)))
