@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fzero import torch_private
 from fzero.errors import UsageError, refuse
 
 Predicate = Callable[[str, Tensor], Any]
@@ -43,7 +44,9 @@ def require_matches(name: str, rule: Rule, names: Sequence[str]) -> None:
 
 
 def matches(name: str, glob: str) -> bool:
-    return name == glob or fnmatch.fnmatchcase(name, glob)
+    # A pattern may be taken from `named_parameters`, whose paths go through torch's checkpoint wrappers.
+    unwrapped = torch_private.without_activation_wrappers(glob)
+    return name in (glob, unwrapped) or fnmatch.fnmatchcase(name, unwrapped) or fnmatch.fnmatchcase(name, glob)
 
 
 def outline(leaf: Any, trains: bool = True) -> Tensor:

@@ -182,6 +182,11 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def without_activation_wrappers(path: str) -> str:
+    """A dotted path without the attribute in which torch's checkpoint and offload wrappers keep their module."""
+    return path.replace("_checkpoint_wrapped_module.", "")
+
+
 def forward_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's attributes without its hooks for `load_state_dict`, which refer to that very module."""
     return vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}

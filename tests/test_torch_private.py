@@ -227,3 +227,11 @@ def test_named_arguments():
 def test_same_storage_size():
     whole = torch.empty(6, device="meta")
     assert [torch_private.same_storage_size(whole[:2], torch.empty(n)) for n in (6, 2)] == [True, False]
+
+
+def test_a_path_without_activation_wrappers_is_the_name_in_the_state_dict():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+
+    module = nn.Sequential(offload_wrapper(checkpoint_wrapper(nn.Linear(2, 2))))
+    paths = [path for path, _ in module.named_parameters()]
+    assert list(map(torch_private.without_activation_wrappers, paths)) == list(module.state_dict()) != paths

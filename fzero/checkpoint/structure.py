@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from fzero import tree as trees
+from fzero.checkpoint.renames import stored_paths
 from fzero.errors import refuse
 from fzero.spmd.local import Local
 from fzero.spmd.specs import is_array
@@ -151,6 +152,8 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
     if has_grown and stored is not None and len(stored) > len(like):
         problems.append(f"{name}: has {len(like)} items, and the checkpoint {len(stored)}; put None for those to skip")
     flat = trees.flatten(like, lambda each: each is not like, none_is_leaf=True)
+    if stored is not None and isinstance(like, Mapping):
+        stored = _with_renames(stored, like)
     children = []
     for (key,), child in zip(flat.paths, flat.leaves, strict=True):
         if stored is not None and key in stored:
@@ -161,6 +164,14 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
             problems += [] if child is None else [f"{trees.dotted((*path, key))}: not in the checkpoint"]
             children.append(None)
     return flat.rebuild(children)
+
+
+def _with_renames(stored: dict[Any, Node], like: Mapping[Any, Any]) -> dict[Any, Node]:
+    """`stored`, in which a weight that is there under its attribute path also has the name that `like` uses."""
+    if like.keys() <= stored.keys():
+        return stored
+    paths = stored_paths(key for key in stored if key not in like)
+    return {name: stored[path] for name, path in paths.items()} | stored
 
 
 def _stored_children(node: Node, process: Process) -> dict[Any, Node] | None:

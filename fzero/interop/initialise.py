@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.errors import UsageError, refuse
+from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
 from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
@@ -114,7 +115,7 @@ def initialise_sharded(
         run_initialisers(
             root, lambda x: nursery.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x)
         )
-        after = dict(root.named_parameters()) | dict(root.named_buffers())
+        after = named_tensors(root).all()
         for name in names:
             if after.get(name, lazy[name]) is not lazy[name]:  # it was assigned, and not filled
                 lazy[name].copy_(after[name].detach())

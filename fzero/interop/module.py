@@ -15,6 +15,7 @@ from fzero.interop import quirks
 from fzero.interop.buffers import WriteThrough
 from fzero.interop.casting import cast_inputs
 from fzero.interop.initialise import initialise_sharded
+from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh, grid_of, run
@@ -38,8 +39,8 @@ def functional(
 ) -> tuple[dict[str, Any], "Apply"]:
     """Split `module` into `params` and `apply`, so that `apply(params, *args)` is `module(*args)`.
 
-    `params` maps dotted names to the module's own parameters and persistent buffers; a tied weight appears
-    once. With a `mesh`, they are sharded copies, placed by `specs` or else by `partition`. `apply` holds no
+    `params` has the module's own parameters and persistent buffers, by their names in `state_dict`; a tied weight
+    appears once. With a `mesh`, they are sharded copies, placed by `specs` or else by `partition`. `apply` holds no
     weights, and is in the module's present mode.
 
     With a `mesh`, whatever is on the meta device is born sharded, from each module's `reset_parameters` or from
@@ -91,10 +92,9 @@ def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
         "Run it once on an example input first.",
     )
     refuse_hooks(params)
-    saved = {id(value) for value in module.state_dict(keep_vars=True).values()}
-    buffers = {name: buffer for name, buffer in module.named_buffers() if id(buffer) in saved}
-    constants = {name: buffer for name, buffer in module.named_buffers() if name not in buffers}
+    params, buffers, constants, renamed = named_tensors(module)
     apply = Apply(module, params, buffers, constants)
+    apply._renamed = renamed
     return params | {name: nn.Buffer(buffer.detach()) for name, buffer in buffers.items()}, apply
 
 
@@ -106,6 +106,7 @@ class Apply:
     ) -> None:
         """`constants` are the buffers that are not persistent, such as rotary tables."""
         self._names = [*params, *buffers]
+        self._renamed: dict[str, str] = {}
         self._skeleton = Skeleton(module, params | buffers | constants)
         self._units = find_units(module)
         self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
@@ -136,6 +137,8 @@ class Apply:
         return self.train(False)
 
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
+        if self._renamed and isinstance(params, Mapping):  # a checkpoint may hold the attribute paths
+            params = {self._renamed.get(name, name): leaf for name, leaf in params.items()}
         self._require_fit(params)
         device = running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
         with torch_private.plain_operations():

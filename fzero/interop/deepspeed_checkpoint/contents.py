@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fzero import torch_private
 from fzero.checkpoint.files import Entry
 from fzero.errors import CheckpointError
 from fzero.interop.deepspeed_checkpoint.folder import MERGE_FIRST, Files, find_files, unsupported
@@ -200,7 +201,7 @@ def _with_untrained(
     (path,) = files.models(1, first.is_stage_3)
     with _expecting(path) as model:
         module = {name: x for name, x in model["module"].items() if isinstance(x, Tensor)}
-        buffers = set(model["buffer_names"])
+        buffers = set(map(torch_private.without_activation_wrappers, model["buffer_names"]))
         frozen = dict(model.get("frozen_param_shapes") or {}) if first.is_stage_3 else {}
         # At stage 3 the module has an empty tensor for each parameter.
         whole = {name: x for name, x in module.items() if not first.is_stage_3 or name in buffers}

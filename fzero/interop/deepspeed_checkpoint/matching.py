@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fzero import tree as trees
+from fzero.checkpoint.renames import stored_paths
 from fzero.errors import CheckpointError, UsageError
 from fzero.interop.deepspeed_checkpoint.contents import Contents
 from fzero.interop.deepspeed_checkpoint.folder import unsupported
@@ -28,7 +29,7 @@ class Wanted:
 
 def matched(like: Tree, contents: Contents) -> Tree:
     """`like`, with the stored numbers and a `Wanted` for each tensor. Tied leaves share one."""
-    matcher = _Matcher(contents, [], {})
+    matcher = _Matcher(contents, [], {}, stored_paths([*contents.weights, *contents.ties]))
     result = matcher.state(like) if isinstance(like, State) else matcher.params(like)
     if problems := matcher.problems:
         more = [f"and {len(problems) - _PROBLEMS_SHOWN} more"] if len(problems) > _PROBLEMS_SHOWN else []
@@ -44,11 +45,16 @@ class _Matcher(NamedTuple):
     contents: Contents
     problems: list[str]
     seen: dict[int, tuple[str, Wanted]]  # by the id of a leaf of `like`, at its first name
+    paths: dict[str, str]  # DeepSpeed keeps masters and moments by attribute path, and 16-bit copies by name
+
+    def _stored_name(self, name: str) -> str:
+        path = self.paths.get(name, name)
+        return self.contents.ties.get(path, path)
 
     def state(self, like: State) -> State:
         contents, params = self.contents, self.params(like.params)
         flat = trees.flatten(params)
-        names = {path: contents.ties.get(name, name) for path, name in zip(flat.paths, flat.names, strict=True)}
+        names = {path: self._stored_name(name) for path, name in zip(flat.paths, flat.names, strict=True)}
         if like.opt_state is None or like.opt_state is Ellipsis:
             opt_state = like.opt_state and self._all_moments()
         else:  # to go on without some of what was trained is another run
@@ -76,7 +82,7 @@ class _Matcher(NamedTuple):
         )
 
     def _weight(self, name: str, like: Any) -> Wanted:
-        stored = self.contents.ties.get(name, name)
+        stored = self._stored_name(name)
         if stored in self.contents.weights:
             return self._fitted(name, like, self.contents.weights[stored], self.contents.marks[stored])
         known = [*self.contents.weights, *self.contents.ties] if len(self.problems) < _PROBLEMS_SHOWN else []
