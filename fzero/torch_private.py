@@ -80,6 +80,16 @@ def copy_on_write(tensor: Tensor) -> Tensor:
     return torch._lazy_clone(tensor)
 
 
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors' storages are one piece of memory. Unlike `data_ptr`, it does not end a `copy_on_write`."""
+    return torch._C._data_address(first) == torch._C._data_address(second)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether `tensor` is a wrapper that a torch.func transform made."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def version(tensor: Tensor) -> int:
     """A count of the in-place operations on `tensor`."""
     return tensor._version

@@ -235,3 +235,17 @@ def test_a_path_without_activation_wrappers_is_the_name_in_the_state_dict():
     module = nn.Sequential(offload_wrapper(checkpoint_wrapper(nn.Linear(2, 2))))
     paths = [path for path, _ in module.named_parameters()]
     assert list(map(torch_private.without_activation_wrappers, paths)) == list(module.state_dict()) != paths
+
+
+def test_share_memory_sees_the_first_write_to_a_lazy_copy():
+    tensor = torch.ones(3)
+    lazy = torch_private.copy_on_write(tensor)
+    assert torch_private.share_memory(tensor, lazy) and torch_private.share_memory(tensor, lazy)
+    tensor.data.add_(1)
+    assert not torch_private.share_memory(tensor, lazy)
+
+
+def test_is_transformed():
+    seen = []
+    torch.func.grad(lambda x: seen.append(torch_private.is_transformed(x)) or x)(torch.ones(()))
+    assert seen == [True] and not torch_private.is_transformed(torch.ones(()))
