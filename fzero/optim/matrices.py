@@ -12,7 +12,7 @@ from fzero.errors import UsageError, require_int, require_number
 from fzero.optim import recipes
 from fzero.optim.combine import chain, masked, partition
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.transform import Transform, per_leaf
+from fzero.optim.transform import Transform, note, per_leaf, with_notes
 from fzero.optim.updates import add_decayed_weights, pair_of, scale, scale_by_adam, scale_by_learning_rate, trace
 
 _GAINS = {
@@ -53,10 +53,14 @@ def muon(
         nearest = _newton_schulz(update, ns_coefficients, ns_steps, eps)
         return nearest.to(update.dtype) * _GAINS[adjust_lr_fn](*update.shape), state
 
+    def note_hyperparameters(state: tuple[()]) -> None:
+        a, b, c = ns_coefficients
+        note(ns_a=a, ns_b=b, ns_c=c, ns_steps=ns_steps, ns_eps=eps, match_rms=adjust_lr_fn == "match_rms_adamw")
+
     matrices = chain(
         trace(require_number("momentum", momentum, below=1), nesterov),
         scale(1 - momentum),  # torch keeps a mean, and not a sum
-        per_leaf(lambda param: (), orthogonalise, uses_params=False),
+        with_notes(per_leaf(lambda param: (), orthogonalise, uses_params=False), note_hyperparameters),
         add_decayed_weights(weight_decay),
         scale_by_learning_rate(lr),
         masked(chain(), rule),  # which refuses a pattern that matches nothing
@@ -96,7 +100,7 @@ def lamb(
     return chain(
         scale_by_adam(*pair_of("betas", betas), eps),
         add_decayed_weights(weight_decay, mask),
-        per_leaf(lambda param: (), trust),
+        with_notes(per_leaf(lambda param: (), trust), lambda state: None),
         scale_by_learning_rate(lr),
     )
 
@@ -140,7 +144,11 @@ def adafactor(
         size = _rms(param).clamp(min=least_scale) * min(rate, count**-0.5) / (_rms(direction) / d).clamp(min=1)
         return -size * direction - rate * weight_decay * param, FactoredState(count, squares)
 
-    return per_leaf(init, update)
+    def note_hyperparameters(state: FactoredState) -> None:
+        note(lr=rate_at(lr, state.count), beta2_decay=beta2_decay, d=d, weight_decay=weight_decay)
+        note(eps1=math.nan if smallest is None else smallest, eps2=least_scale)
+
+    return with_notes(per_leaf(init, update), note_hyperparameters)
 
 
 def _rms(x: Tensor) -> Tensor:

@@ -90,6 +90,8 @@ class PerLeaf(Transform):
     init_leaf: Callable[[Tensor], Tree]
     update_leaf: Callable[[Tensor, Tree, Any], tuple[Tensor, Tree]]
     uses_params: bool
+    # One of fzero's own optimizers calls `note` here, given a leaf's state. Every rank runs it, with or without work.
+    note_hyperparameters: Callable[[Tree], None] | None = None
 
     def per_leaf_of(self, updates: Flat, opt_state: Tree, params: Tree) -> tuple[list[Tree], list[Any]]:
         """The state and the parameter of each leaf."""
@@ -138,6 +140,12 @@ def per_leaf(
         functools.partial(trees.map_leaves, init_leaf), update_tree, init_leaf, update_leaf, uses_params
     )
     return transform
+
+
+def with_notes(transform: Transform, note_hyperparameters: Callable[[Tree], None]) -> Transform:
+    """A transform from `per_leaf` that says which numbers it uses, so that they need not be found by a trial run."""
+    assert isinstance(transform, PerLeaf)
+    return dataclasses.replace(transform, note_hyperparameters=note_hyperparameters)
 
 
 _noted: ContextVar[dict[str, None] | None] = ContextVar("noted", default=None)

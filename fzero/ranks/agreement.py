@@ -49,6 +49,7 @@ class Post(NamedTuple):
     where: str = ""
     hint: str = ""
     level: int = 0  # of which all ranks learn the highest
+    checksums: Any = None  # see `Comparison`
 
 
 class Server(Protocol):
@@ -57,6 +58,14 @@ class Server(Protocol):
     def pause(self) -> int: ...
     def serve(self, request: Request) -> None: ...
     def resume(self, window_agreed: bool) -> None: ...
+
+
+class Comparison(Protocol):
+    """Values that must be equal on all ranks. Their checksums ride along with a meeting, which saves a header."""
+
+    checksums: Any
+
+    def verify(self, everyone: list[Any]) -> None: ...
 
 
 class Agreement:
@@ -68,6 +77,7 @@ class Agreement:
     def reset(self) -> None:
         """Between calls."""
         self.server: Server | None = None
+        self.comparison: Comparison | None = None  # for the next meeting; all ranks have one, or none has
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
         self.level = 0  # the highest at the first turn that had any
@@ -77,9 +87,13 @@ class Agreement:
     def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
         """Wait until all ranks are here, and return each one's `detail`."""
         window = self.server.pause() if self.server else 0
-        posts = self.post(Post(name, detail, window, where or call_site(), hint))
+        comparison, self.comparison = self.comparison, None
+        checksums = None if comparison is None else comparison.checksums
+        posts = self.post(Post(name, detail, window, where or call_site(), hint, checksums=checksums))
         if self.server:
             self.server.resume(all(post.window == window for post in posts))
+        if comparison is not None:
+            comparison.verify([post.checksums for post in posts])
         return [post.detail for post in posts]
 
     def post(self, mine: Post) -> list[Post]:
@@ -148,7 +162,7 @@ class Agreement:
         message = shipping.dumps(mine)
         # Equal requests need no order.
         summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
-        summary = summary or digest(shipping.dumps((mine.want, mine.window, mine.detail)))
+        summary = summary or digest(shipping.dumps((mine.want, mine.window, mine.detail, mine.checksums)))
         with self.committed():
             header = [summary, -summary, len(message), mine.level]
             high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)

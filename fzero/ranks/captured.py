@@ -37,7 +37,7 @@ class CannotRestore(Exception):
 
 
 @contextlib.contextmanager
-def without_side_effects(*roots: Any) -> Iterator[None]:
+def without_side_effects(*roots: Any) -> Iterator["Captured"]:
     """Undo, on exit, what the block did to the Python state that `roots` can reach, and keep the block silent.
 
     A check uses this to call the user's function an extra time. The global random number generators are not
@@ -51,7 +51,7 @@ def without_side_effects(*roots: Any) -> Iterator[None]:
         raise CannotRestore(f"{captured.iterators[0][0]} is an iterator, which cannot be rewound.")
     try:
         with _silenced():
-            yield
+            yield captured
     finally:
         for variable in captured.variables:
             variable.restore()
@@ -120,7 +120,8 @@ class Captured:
         elif kind is np.ndarray:
             self._add(variables.ArrayValues, name, value, is_users and value.flags.writeable)
         elif issubclass(kind, variables.RandomState.KINDS):
-            self._add(variables.RandomState, name, value, not issubclass(kind, random.SystemRandom))
+            has_own_state = value not in variables.GLOBAL_GENERATORS and not issubclass(kind, random.SystemRandom)
+            self._add(variables.RandomState, name, value, has_own_state)
             return
         elif kind is types.FunctionType:
             self._visit_function(value)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fzero.ranks import namespaces
 from fzero.ranks.transport import host_memory
+from fzero.ranks.variables import GLOBAL_GENERATORS
 
 Key = tuple[int, int]
 
@@ -74,6 +75,8 @@ class _Pickler(cloudpickle.Pickler):
             return _tensor, (pickle.PickleBuffer(host_memory(data)), *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
+        if id(value) in _GENERATOR_INDICES:  # `from random import random` must not get a copy, which no step seeds
+            return _global_generator, (_GENERATOR_INDICES[id(value)],)
         if _is_special_module(value):
             return importlib.import_module, (value.__name__,)
         reduction = super().reducer_override(value)
@@ -95,7 +98,12 @@ class _Pickler(cloudpickle.Pickler):
         return reduction
 
 
+_GENERATOR_INDICES = {id(generator): index for index, generator in enumerate(GLOBAL_GENERATORS)}
 _FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+
+
+def _global_generator(index: int) -> Any:
+    return GLOBAL_GENERATORS[index]
 
 
 def _is_of_a_module(function: types.FunctionType) -> bool:

@@ -154,6 +154,9 @@ class Elements(Variable):
         return not same_objects(self.owner, self.saved)
 
 
+GLOBAL_GENERATORS: list[Any] = [torch.default_generator, random.seed.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
+
+
 class RandomState(Variable):
     """The state of a random number generator, as bytes."""
 

@@ -54,10 +54,10 @@ def _name_of(category: Any) -> str:
 class Voice:
     """A worker's end. Outside a call, as from a thread that outlives one, text goes to the inherited streams."""
 
-    def __init__(self, send: Callable[[Printed | Warned], None]) -> None:
+    def __init__(self, send: Callable[[Any], None]) -> None:
         self._send, self._lock = send, threading.RLock()
         self._filters: list[Filter] | None = None  # during a call, the program's
-        self._streams = _Stream("stdout", sys.stdout, self._say), _Stream("stderr", sys.stderr, self._say)
+        self._streams = _Stream("stdout", sys.stdout, self.say), _Stream("stderr", sys.stderr, self.say)
         sys.stdout, sys.stderr = self._streams
         self._show, warnings.showwarning = warnings.showwarning, self._warn  # type: ignore[assignment]
 
@@ -72,7 +72,8 @@ class Voice:
         with self._lock:
             self._filters = None
 
-    def _say(self, said: Printed | Warned) -> bool:
+    def say(self, said: Any) -> bool:
+        """Send a message to the program, if it is listening."""
         with self._lock:
             if self._filters is not None:
                 self._send(said)
@@ -87,7 +88,7 @@ class Voice:
         # Raised here, it stops the call before any update. Raised by the program, it would lose the call's result.
         if next((each.action for each in self._filters or () if _matches(each, warned)), None) == "error":
             raise message
-        if not self._say(warned):
+        if not self.say(warned):
             self._show(message, category, filename, line, *rest)
 
 

@@ -1,5 +1,6 @@
 """A local worker: one rank, which runs the calls that its parent sends."""
 
+import builtins
 import ctypes
 import os
 import pickle
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, namespaces, shipping
+from fzero.ranks import interrupts, namespaces, prompts, settings, shipping
 from fzero.ranks.cards import own_card
 from fzero.ranks.job import join
 from fzero.ranks.mesh import mesh_of_worker
@@ -33,6 +34,12 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
         os.dup2(given, standard)
         os.close(given)
     parent = Connection(channel)
+
+    def ask(wanted: prompts.LineWanted) -> str | None:
+        sys.stdout.flush()
+        worker.voice.say(wanted)
+        return parent.recv()
+
     try:
         start = parent.recv()
         try:
@@ -41,6 +48,7 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
             failure = error if isinstance(error, Error) else MeshError(f"A worker could not start: {error!r}")
             parent.send_bytes(shipping.dumps(failure))
             return
+        builtins.input = prompts.programs_input(ask)
         parent.send_bytes(shipping.dumps(None))
         while worker.rank.closed_by is None:
             parent.send_bytes(worker.answer(parent.recv(), [parent.recv_bytes(), parent.recv_bytes()]))
@@ -68,6 +76,7 @@ def _join(start: Start, listener: int | None) -> Rank:
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
     torch.set_num_threads(start.threads)
     torch.manual_seed(start.seed)
+    settings.seed_python_and_numpy(start.seed)
 
     def open_store(patience: float) -> tuple[dist.Store, bool]:
         leads, timeout = listener is not None, timedelta(seconds=patience)
@@ -83,13 +92,13 @@ def _join(start: Start, listener: int | None) -> Rank:
 
 class Worker:
     def __init__(self, rank: Rank, voice: Voice) -> None:
-        self.rank, self._voice = rank, voice
+        self.rank, self.voice = rank, voice
         self._residents: dict[Any, Any] = {MESH: rank.mesh}
 
     def answer(self, call: Call, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
         interrupts.forget()
-        self._voice.begin(call.filters)
+        self.voice.begin(call.filters)
         for key in call.dropped:
             if key in self._residents:
                 self._residents.pop(key)._release()
@@ -102,7 +111,8 @@ class Worker:
             return MESH if value is self.rank.mesh else None
 
         def job() -> bytes:
-            call.settings.adopt()
+            settings.change_environment(call.environment)
+            settings.adopt(call.settings)
             fn, args = self._unpickle(pickles.pop(0))
             return shipping.dumps(fn(self.rank, *self._unpickle(pickles.pop(0)), *args), refer)
 
@@ -111,8 +121,11 @@ class Worker:
         except Error as error:
             return shipping.dumps(error)
         finally:
+            # A debugger leaves its own behind.
+            sys.settrace(None)
+            signal.signal(signal.SIGINT, interrupts.note)
             namespaces.end_call()
-            self._voice.end()
+            self.voice.end()
         self._residents.update(made)
         return reply if self.rank.reports else pickle.dumps(None)
 

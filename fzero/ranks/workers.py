@@ -18,10 +18,10 @@ from typing import Any
 import torch
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, shipping
+from fzero.ranks import interrupts, prompts, settings, shipping
 from fzero.ranks.forkserver import ForkServer, acquire_server
 from fzero.ranks.grid import Grid, name_ranks
-from fzero.ranks.orders import MESH, Call, Settings, Start
+from fzero.ranks.orders import MESH, Call, Start
 from fzero.ranks.voices import Chorus, Printed, Warned, strict_filters
 
 _POLL_SECONDS = 0.1
@@ -43,6 +43,7 @@ class Workers:
         self._dropped: deque[shipping.Key] = deque()
         self._timeout = max(timeout, _SHORTEST_SILENCE_SECONDS)
         self._lock = threading.Lock()
+        self._environment = settings.Environment()
         with self._closing_on_failure():
             self._start(grid, devices, timeout)
             if (failure := self._collect(Chorus(len(devices)))) is not None:
@@ -61,7 +62,7 @@ class Workers:
                     store = [listener.fileno()] if rank == 0 else []
                     self.pids.append(self._server.fork([theirs.fileno(), 1, 2, *store]))
                 seed = (torch.initial_seed() + rank) % 2**64
-                start = Start(grid, rank, device, timeout, port, threads, seed, dict(os.environ))
+                start = Start(grid, rank, device, timeout, port, threads, seed, self._environment.known)
                 self._send(rank, [pickle.dumps(start)])
 
     def call(self, name: str, fn: Any, args: tuple[Any, ...], own: Callable[[int], tuple[Any, ...]]) -> Any:
@@ -76,7 +77,9 @@ class Workers:
                 raise MeshError(self.closed_by)
             with self._closing_on_failure():
                 dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-                order = pickle.dumps(Call(name, Settings.current(), dropped, strict_filters()))
+                order = pickle.dumps(
+                    Call(name, settings.current(), self._environment.changes(), dropped, strict_filters())
+                )
                 for rank in range(len(self._channels)):
                     self._send(rank, [order, common, owns.pop(0)])
                 try:
@@ -110,6 +113,7 @@ class Workers:
         """Wait for all ranks, and return the first one's reply."""
         replies: dict[int, Any] = {}
         deaths: list[str] = []
+        asking = prompts.Waiting(len(self._channels))
         awaited, deadline = set(range(len(self._channels))), math.inf
         while awaited and time.monotonic() < deadline:
             interrupts.require_prompt()
@@ -118,6 +122,9 @@ class Workers:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(self.pids[rank], signal.SIGINT)
             chorus.print_overdue()
+            if not deaths and (asker := asking.next_rank()) is not None:
+                chorus.print_all()
+                self._send(asker, [pickle.dumps(asking.read_line(asker))])
             ready = wait([self._channels[rank] for rank in awaited], _POLL_SECONDS)
             for rank in [rank for rank in awaited if self._channels[rank] in ready]:
                 try:
@@ -129,6 +136,9 @@ class Workers:
                 else:
                     if isinstance(reply := shipping.loads(data, self._resolve), Printed | Warned):
                         chorus.hear(rank, reply)
+                        continue
+                    if isinstance(reply, prompts.LineWanted):
+                        asking.add(rank, reply.prompt)
                         continue
                     replies[rank] = reply
                 awaited.remove(rank)

@@ -89,8 +89,10 @@ def cannot_follow(name: str) -> UsageError:
 
 
 class OnBlocks(torch_private.DispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, note_operand: Callable[[Tensor], None]) -> None:
+        """`note_operand` hears of each full tensor that is combined with a block."""
         super().__init__()
+        self._note_operand = note_operand
         self.trace: list[Any] = []  # for ranks to compare
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -109,6 +111,10 @@ class OnBlocks(torch_private.DispatchMode):
                 args, kwargs = _on_tensors(lambda x: x.to(devices[0]), (args, kwargs))
             return func(*args, **kwargs)
         self.trace.append((name, scalars_in(given)))
+        for operand in given:
+            is_traced = isinstance(operand, Tensor) and operand.is_cpu and not operand.ndim
+            if isinstance(operand, Tensor) and not isinstance(operand, Block) and not is_traced:
+                self._note_operand(operand)
         if name.startswith("new_"):
             return func(args[0].local, *args[1:], **kwargs)
         if torch.Tag.inplace_view in func.tags:  # as in matmul, which squeezes its result

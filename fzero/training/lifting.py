@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
+from fzero.optim import trial
 from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, with_parts
 from fzero.ranks.agreement import digest
 from fzero.ranks.interrupts import interruptible
@@ -172,10 +173,22 @@ class _OnOwners:
     def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
         part, flat = self._part, trees.flatten(updates)
         if not isinstance(part, PerLeaf):
+            self._compare_by_trial(part.update, [(updates, state, params)])
             return run_once(self._rank, [self._update_job("update", part.update, updates, state, params)])[0]
-        rows = zip(flat.names, flat.leaves, *part.per_leaf_of(flat, state, params), strict=True)
+        rows = list(zip(flat.names, flat.leaves, *part.per_leaf_of(flat, state, params), strict=True))
+        if part.note_hyperparameters is None:
+            self._compare_by_trial(part.update_leaf, list({row[1].ndim: row[1:] for row in rows}.values()))
+        elif rows:
+            part.note_hyperparameters(rows[0][2])
         results = run_once(self._rank, [self._update_job(name, part.update_leaf, *row) for name, *row in rows])
         return flat.rebuild(update for update, _ in results), flat.rebuild(state for _, state in results)
+
+    def _compare_by_trial(self, update: Any, calls: list[tuple[Tree, ...]]) -> None:
+        """A leaf is updated by one rank alone, so nothing else would show that the processes' rates differ."""
+        if self._rank.mesh.process_count > 1 and trial.is_due(self._seed[1]):
+            with self._alone("a trial"):
+                operations = trial.operations_of(update, calls)
+            trial.require_same(self._rank, operations)
 
     def _update_job(self, name: str, update: Any, *args: Tree) -> Job:
         layouts = _layouts_by_path(args[0])

@@ -1,21 +1,34 @@
-"""A step has its own random numbers, and leaves the program's alone."""
+"""A step has its own random numbers, and leaves the program's alone: torch's, NumPy's and Python's."""
 
 import contextlib
+import random
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from fzero.ranks.agreement import digest
+from fzero.ranks.settings import seed_python_and_numpy
 
 
-def keeping_rng(device: torch.device) -> contextlib.AbstractContextManager[None]:
-    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+@contextlib.contextmanager
+def keeping_rng(device: torch.device) -> Iterator[None]:
+    """Put the global random number generators back as they were, on exit."""
+    python_state, numpy_state = random.getstate(), np.random.get_state(legacy=False)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def seed_rng(device: torch.device, seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
+    seed_python_and_numpy(seed)
 
 
 def seed_piece(device: torch.device, seed: Any, share: int, microbatch: int) -> None:

@@ -7,7 +7,8 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
 from fzero.optim.transform import Transform, require_transform
-from fzero.ranks.mesh import Mesh, grid_of, run
+from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
+from fzero.spmd.checks import compare_consts
 from fzero.spmd.local import without_local
 from fzero.spmd.placement import place
 from fzero.spmd.sharded import Sharded, distinct
@@ -62,7 +63,7 @@ def zero(
         offload: "cpu" or an `Offload`: keep the state in host memory or in a folder, and stream it through.
         compile: run a module's repeated blocks, and functions wrapped in `gathered`, through `torch.compile`.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
-        seed: with the step and the piece, it seeds torch's random numbers inside `loss_fn`.
+        seed: with the step and the piece, it seeds the global generators of torch, NumPy and Python inside `loss_fn`.
         keep_gathered: bytes a rank may spend on keeping gathered weights after use, so that backward and later
             microbatches need not gather them again. With `math.inf`, stage 3 gathers each weight once a step.
         hpz: on a `Mesh(replica=hosts, data=ranks_each)`, shard over all ranks and not only within a host. Each weight
@@ -212,6 +213,8 @@ class Trainer:
 
 
 def prepare_consts(consts: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:
+    if mesh.process_count > 1 and (rank := own_rank(mesh)) is not None:
+        compare_consts(rank, consts)
     consts = without_local(consts)
     flat = trees.flatten(consts)
     placing.require_gatherable(flat, {p: leaf.spec for p, leaf in distinct(flat).items()}, grid_of(mesh))

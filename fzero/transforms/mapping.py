@@ -1,6 +1,7 @@
 """A function over the leaves of sharded trees."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from fzero.ranks.interrupts import interruptible
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
 from fzero.spmd.blocks import Block, Cut, OnBlocks
-from fzero.spmd.checks import require_equal
+from fzero.spmd.checks import SameOnAllProcesses, require_equal
 from fzero.spmd.layout import layout_of
 from fzero.spmd.placement import block_from, wholes_of
 from fzero.spmd.sharded import (
@@ -83,12 +84,29 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
     # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay cut.
     degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
     wholes = dict(wholes_of(rank, degenerate))
-    mode, results, rank.in_tree_map = OnBlocks(), [], True
+    same = SameOnAllProcesses(
+        rank,
+        "fz.tree_map's function uses a tensor that differs between the processes: {}. "
+        "Build it from one seed on every process, or fz.shard it, which takes rank 0's.",
+    )
+    operands: dict[int, weakref.ref[Tensor]] = {}
+
+    def note_operand(tensor: Tensor) -> None:
+        """Each rank uses its own part of a full tensor, so a difference would not show in the results."""
+        is_new = id(tensor) not in operands or operands[id(tensor)]() is not tensor
+        if rank.mesh.process_count > 1 and is_new:
+            operands[id(tensor)] = weakref.ref(tensor)
+            same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {name}", tensor)
+
+    mode, results, rank.in_tree_map = OnBlocks(note_operand), [], True
     for name, row in zip(names, rows, strict=True):
         given = [_as_tensor(rank, x, wholes) if isinstance(x, Sharded) else x for x in row]
         try:
             with torch.no_grad(), mode:
                 result = interruptible(fn, *given)
+            for leaf in trees.flatten(result).leaves:
+                if isinstance(leaf, Tensor) and not isinstance(leaf, Block) and _will_be_split(row, leaf):
+                    note_operand(leaf)
             results.append(trees.map_leaves(functools.partial(_as_leaf, rank, row), result))
         except Exception as error:
             if isinstance(error, UsageError):
@@ -97,6 +115,7 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
             raise
     made = trees.flatten(dict(zip(names, results, strict=True)))
     sharded = {name: x for name, x in zip(made.names, made.leaves, strict=True) if isinstance(x, Sharded)}
+    same.compare_at_next_meeting()
     rank.agreement.meet(
         f"the end of fz.tree_map's operations #{digest((mode.trace, [describe(x) for x in sharded.values()])):x}",
         hint="The function must do the same on every rank: no random numbers, and no value of one process's own.",
@@ -107,6 +126,10 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
             rank, {f"fz.tree_map's {n} differs between ranks that hold copies.": x for n, x in copies.items()}, axes
         )
     return results
+
+
+def _will_be_split(row: list[Any], result: Tensor) -> bool:
+    return spec_like(next((x for x in row if isinstance(x, Sharded)), None), result.shape) != P()
 
 
 def _is_degenerate(leaf: Sharded) -> bool:
