@@ -7,9 +7,9 @@ from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankE
 from fzero.interop.deepspeed.arguments import from_deepspeed
 from fzero.interop.deepspeed_checkpoint.load import load_deepspeed
 from fzero.interop.dtensor import from_dtensor, to_dtensor
+from fzero.interop.huggingface.load import from_pretrained
+from fzero.interop.huggingface.save import save_pretrained
 from fzero.interop.module import functional
-from fzero.interop.pretrained import from_pretrained
-from fzero.interop.publish import save_pretrained
 from fzero.ranks.mesh import Mesh
 from fzero.report.plan import plan
 from fzero.report.trace import trace

@@ -197,6 +197,14 @@ def without_activation_wrappers(path: str) -> str:
     return path.replace("_checkpoint_wrapped_module.", "")
 
 
+def wrapped_module(module: nn.Module) -> nn.Module | None:
+    """What one of torch's wrappers holds: for checkpointing, offload, `torch.compile` or data parallelism."""
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return module.module
+    children = dict(module.named_children())
+    return children.get("_checkpoint_wrapped_module", children.get("_orig_mod"))
+
+
 def forward_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's attributes without its hooks for `load_state_dict`, which refer to that very module."""
     return vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}

@@ -249,3 +249,12 @@ def test_is_transformed():
     seen = []
     torch.func.grad(lambda x: seen.append(torch_private.is_transformed(x)) or x)(torch.ones(()))
     assert seen == [True] and not torch_private.is_transformed(torch.ones(()))
+
+
+def test_the_wrapped_module_of_each_of_torchs_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
+
+    layer = nn.Linear(2, 2)
+    for wrap in checkpoint_wrapper, offload_wrapper, nn.DataParallel, lambda m: torch.compile(m, backend="eager"):
+        assert torch_private.wrapped_module(wrap(layer)) is layer
+    assert torch_private.wrapped_module(nn.Sequential(layer)) is None

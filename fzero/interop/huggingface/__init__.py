@@ -1,0 +1,1 @@
+"""Models of transformers and adapters of peft, in and out."""

@@ -1,0 +1,217 @@
+"""What transformers or peft would save for a module, worked out without gathering its weights."""
+
+import copy
+import functools
+import tempfile
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero import rules, torch_private
+from fzero.checkpoint.files import Entry
+from fzero.errors import UsageError, refuse
+from fzero.interop.huggingface import transformers_private
+from fzero.interop.huggingface.unwrap import is_peft_model, is_transformers_model, unwrapped
+from fzero.interop.module import Apply
+from fzero.spmd.placement import unshard
+from fzero.training.placeholder import Placeholder
+
+MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
+
+
+class Source(NamedTuple):
+    """Where a saved tensor comes from: one leaf, or those from which `convert` makes it and its siblings."""
+
+    leaves: dict[str, Any]  # plain or sharded
+    convert: Callable[[Mapping[str, Tensor]], dict[str, Tensor]] | None = None
+
+
+class Contents(NamedTuple):
+    """What one folder gets: a model, or one adapter."""
+
+    subfolder: str
+    weights_file: str  # its name, unless the weights take several
+    entries: dict[str, Entry]
+    sources: dict[str, Source]
+    other_files: dict[str, bytes]
+    parameter_count: int = 0
+
+
+def contents_of(
+    params: Mapping[str, Any], apply: Apply, dtype: torch.dtype | None, selected_adapters: Sequence[str] | None
+) -> list[Contents]:
+    leaves = _Leaves(params)
+    module = unwrapped(apply.bind(leaves.placeholders())).eval()
+    with torch.no_grad():
+        if getattr(module, "peft_config", None):
+            subfolders = _adapter_subfolders(module, selected_adapters)
+            return [_adapter(module, name, subfolder, leaves, dtype) for name, subfolder in subfolders.items()]
+        if selected_adapters is not None:
+            raise UsageError("selected_adapters is for a model with peft's adapters, and this one has none.")
+        if is_transformers_model(module):
+            return [_model(module, unwrapped(apply.bind(leaves.outlines)), leaves, dtype)]
+        state = _first_names(_tensors_of(module))
+        return [Contents("", MODEL_FILE, _entries(state, dtype), leaves.sources(state), {})]
+
+
+class _Leaves:
+    """The source of placeholders for params. Only one that a library computes with, such as a prompt, is gathered."""
+
+    writable = False
+
+    def __init__(self, params: Mapping[str, Any]) -> None:
+        self._names, self._leaves = list(params), list(params.values())
+        self.outlines = {name: rules.outline(leaf, trains=False) for name, leaf in params.items()}
+
+    def placeholders(self) -> dict[str, Tensor]:
+        cpu = torch.device("cpu")
+        return {name: Placeholder(self, i, self.outlines[name], cpu) for i, name in enumerate(self._names)}
+
+    def leaf(self, tensor: Tensor) -> Any:
+        """The leaf of params that `tensor` stands for, or else its computed value."""
+        if not isinstance(tensor, Placeholder):
+            return tensor.detach()
+        outline = self.outline(tensor.position)
+        is_full = (tensor.shape, tensor.stride()) == (outline.shape, outline.stride())
+        return self._leaves[tensor.position] if is_full else tensor.clone()
+
+    def sources(self, state: Mapping[str, Tensor]) -> dict[str, Source]:
+        return {key: Source({key: self.leaf(tensor)}) for key, tensor in state.items()}
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
+        with torch_private.plain_operations():
+            return {p: unshard(self._leaves[p]).detach().cpu().contiguous() for p in sorted(positions)}
+
+    def outline(self, position: int) -> Tensor:
+        return self.outlines[self._names[position]]
+
+    def name(self, position: int) -> str:
+        return self._names[position]
+
+    def require_open(self, position: int) -> None:
+        pass
+
+
+def _tensors_of(module: Any) -> dict[str, Tensor]:
+    return {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def _first_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    firsts: dict[int, str] = {}
+    return {key: tensor for key, tensor in state.items() if firsts.setdefault(id(tensor), key) == key}
+
+
+def _entries(state: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Entry]:
+    return {key: Entry(_cast(tensor.dtype, dtype), tuple(tensor.shape)) for key, tensor in state.items()}
+
+
+def _cast(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    return wanted if wanted is not None and own.is_floating_point else own
+
+
+def _files_written_by(write: Callable[[Path], None]) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder))
+        return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
+
+
+def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | None) -> Contents:
+    """`meta_model` is `model` with meta tensors, which can travel to the rank that converts."""
+    state = _tensors_of(model)
+    # A tie that the config does not make again on loading needs the weight under both names.
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tied = {target for target, source in ties.items() if target != source and state.get(target) is state.get(source)}
+    left_out = tied | transformers_private.keys_ignored_on_save(model)
+    state = {key: tensor for key, tensor in state.items() if key not in left_out}
+
+    in_fp32 = transformers_private.keys_kept_in_fp32(model, state, dtype) if dtype else set()
+    outlines = {
+        key: torch.empty(x.shape, dtype=_cast(x.dtype, torch.float32 if key in in_fp32 else dtype), device="meta")
+        for key, x in state.items()
+    }
+    convert = functools.partial(transformers_private.in_hub_format, meta_model)
+    saved = convert(outlines)
+
+    keys = {id(outline): key for key, outline in outlines.items()}
+    sources = leaves.sources({new: state[keys[id(x)]] for new, x in saved.items() if id(x) in keys})
+    for group in transformers_private.converted_together(meta_model, state):
+        source = Source({key: leaves.leaf(state[key]) for key in group}, convert)
+        sources |= dict.fromkeys(convert({key: outlines[key] for key in group}), source)
+    refuse(
+        "fzero cannot tell how transformers makes these tensors from the model's weights",
+        sorted(saved.keys() ^ sources.keys()),
+        "Use apply.bind(fz.unshard(params)).save_pretrained(path).",
+    )
+    configs = _files_written_by(functools.partial(_write_model_configs, model, dtype))
+    parameter_count = sum(parameter.numel() for parameter in model.parameters())
+    return Contents("", MODEL_FILE, _entries(saved, None), sources, configs, parameter_count)
+
+
+def _write_model_configs(model: Any, dtype: torch.dtype | None, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = dtype or model.dtype
+    for name in config.sub_configs:
+        if getattr(getattr(config, name, None), "dtype", None) is not None and dtype is not None:
+            getattr(config, name).dtype = dtype
+    transformers_private.save_remote_code(model, folder, config)
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _adapter_subfolders(module: Any, selected: Sequence[str] | None) -> dict[str, str]:
+    """The adapters to save, each with its subfolder."""
+    known = list(module.peft_config)
+    if selected is None and not is_peft_model(module):
+        active = module.active_adapters() if transformers_private.has_own_adapters(module) else known
+        if len(active) == 1:  # transformers saves it in the folder itself, whatever its name
+            return {active[0]: ""}
+    if selected is not None and (isinstance(selected, str) or not selected or not set(selected) <= set(known)):
+        raise UsageError(f"selected_adapters must be a list of some of {known}, not {selected!r}.")
+    return {name: "" if name == "default" else name for name in selected or known}
+
+
+def _adapter(module: Any, name: str, subfolder: str, leaves: _Leaves, dtype: torch.dtype | None) -> Contents:
+    from peft import get_peft_model_state_dict
+
+    config = copy.deepcopy(module.peft_config[name])
+    is_resized = _is_vocabulary_resized(module)
+    if is_resized is not None:  # or peft would ask the hub for the base model's config
+        module.peft_config[name] = copy.copy(config)
+        module.peft_config[name].base_model_name_or_path = None
+    state = get_peft_model_state_dict(module, _tensors_of(module), name, save_embedding_layers=is_resized or "auto")
+    if transformers_private.has_own_adapters(module):
+        state = {f"base_model.model.{key}": tensor for key, tensor in state.items()}
+    configs = _files_written_by(functools.partial(_write_adapter_config, module, config))
+    return Contents(subfolder, ADAPTER_FILE, _entries(state, dtype), leaves.sources(state), configs)
+
+
+def _is_vocabulary_resized(module: Any) -> bool | None:
+    """None if the base model's config is not on this machine."""
+    from transformers import PreTrainedConfig
+
+    config = getattr(module, "config", None)
+    if not isinstance(config, PreTrainedConfig) or not config.name_or_path:
+        return None
+    try:
+        stored, _ = PreTrainedConfig.get_config_dict(config.name_or_path, local_files_only=True)
+    except OSError:
+        return None
+    if not stored:
+        return None
+    sizes = [getattr(each.get_text_config(), "vocab_size", None) for each in (config.from_dict(stored), config)]
+    return sizes[0] != sizes[1]
+
+
+def _write_adapter_config(module: Any, config: Any, folder: Path) -> None:
+    base = module.get_base_model() if is_peft_model(module) else module
+    config.inference_mode = True
+    config.base_model_name_or_path = config.base_model_name_or_path or vars(base).get("name_or_path") or None
+    # Without a task, this is how peft's auto classes find the base model's class.
+    base_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    needs_class = config.task_type is None and is_peft_model(module)
+    config.save_pretrained(folder, auto_mapping_dict=base_class if needs_class else None)
