@@ -39,10 +39,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _seeded_float64(request):
+def _seed_and_default_dtype(request):
     cloudpickle.register_pickle_by_value(request.module)  # so that workers need not import it
     torch.manual_seed(0)
-    torch.set_default_dtype(torch.float64)
+    if not request.node.get_closest_marker("float32"):
+        torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
 

@@ -28,6 +28,7 @@ from tests.support.cases import (
 from tests.support.checks import assert_equal
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import LAUNCHED, bucket_bytes, each_rank, shared_mesh
+from tests.support.updates import UpdateCheck
 
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
 
@@ -66,7 +67,12 @@ def _check_steps(case, cast, bound):
     trained = [value.requires_grad_() for value, yes in zip(values, trains, strict=True) if yes]
     oracle_class, _, hyperparameters = OPTIMIZERS[case.optimizer]
     oracle = oracle_class(trained or [torch.zeros(1)], **hyperparameters)
-    bound = bound or max((BOUNDS[value.dtype] for value in trained), default=1e-10)
+    bound = bound or max((BOUNDS[value.dtype] for value in trained), default=BOUNDS[torch.get_default_dtype()])
+    updates = UpdateCheck(trained, lambda w: oracle_class(w, **hyperparameters), case.options["clip_norm"], bound)
+    path_of = {index: path for path, index in programs.places(case.nest)}
+
+    def trained_of(tree):
+        return [programs.at(tree, path_of[index]) for index, yes in enumerate(trains) if yes]
 
     def plain_loss(piece):
         params = programs.build(case.nest, list(map(cast, case.leaves, values)))
@@ -109,6 +115,7 @@ def _check_steps(case, cast, bound):
             nn.utils.clip_grads_with_norm_(trained, case.options["clip_norm"], torch.tensor(norm))
         oracle.step()
         params = fz.unshard(state.params)
+        updates.step(trained_of(grads), trained_of(params))
         for path, index in programs.places(case.nest):
             if trains[index]:
                 assert_near(programs.at(params, path), values[index].detach(), 1.0)
@@ -127,6 +134,12 @@ def test_training_equals_unsharded_in_float64(case):
     check_case(case)
 
 
+@pytest.mark.float32
+@given(cases([torch.float32]))
+def test_training_equals_unsharded_when_the_default_dtype_is_float32(case):
+    check_case(case)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @examples(1 / 2)
 @given(data=st.data())
@@ -140,6 +153,7 @@ def test_training_stays_within_the_bound_of_other_dtypes(dtype, data):
     check_case(case)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("compute", [torch.bfloat16, torch.float16], ids=str)
 @given(case=cases([torch.float32]), grads=st.booleans(), kept=st.booleans())
 def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads, kept):

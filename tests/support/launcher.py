@@ -29,11 +29,11 @@ def free_port():
             return port
 
 
-def _main(program, environ, number, pipe):
+def _main(program, environ, dtype, number, pipe):
     os.environ.update(environ)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     torch.set_num_threads(1)
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(dtype)
     torch.manual_seed(0)
     try:
         outcome = pickle.loads(program)(number)
@@ -51,7 +51,8 @@ def launch(program, ranks, *, environs=None, stuck=(), patience=60):
         for number, own in enumerate(environs or [{}] * ranks):
             environ = {name: str(value) for name, value in (common | {"RANK": number} | own).items()}
             ours, theirs = _context.Pipe(duplex=False)
-            processes.append(_context.Process(target=_main, args=(shipping.dumps(program), environ, number, theirs)))
+            arguments = (shipping.dumps(program), environ, torch.get_default_dtype(), number, theirs)
+            processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()
             pipes.append(ours)

@@ -35,20 +35,20 @@ def at(tree, path):
     return tree
 
 
-def _pattern(rows, columns):
+def _pattern(rows, columns, dtype):
     """A fixed matrix with no symmetry, so that a misplaced element changes the loss."""
-    return torch.sin(torch.arange(rows * columns, dtype=torch.float64) * 1.7 + 0.3).reshape(rows, columns)
+    return torch.sin(torch.arange(rows * columns, dtype=dtype) * 1.7 + 0.3).reshape(rows, columns)
 
 
 def layer(kind, weights, h):
     """Mix leaves of any shape and dtype into the rows of `h`."""
     for w in weights:
         if kind == "matmul" and w.ndim == 2 and w.dtype == h.dtype:  # backward needs the weight, through a view
-            h = h + torch.tanh(h @ _pattern(WIDTH, w.shape[1]) @ w.T) @ _pattern(w.shape[0], WIDTH)
+            h = h + torch.tanh(h @ _pattern(WIDTH, w.shape[1], h.dtype) @ w.T) @ _pattern(w.shape[0], WIDTH, h.dtype)
         elif kind == "slice" and w.ndim and len(w) > 1:  # part of the leaf gets no gradient
-            h = h * torch.cos(w[1:].double().reshape(1, -1) @ _pattern(w[1:].numel(), WIDTH))
+            h = h * torch.cos(w[1:].to(h.dtype).reshape(1, -1) @ _pattern(w[1:].numel(), WIDTH, h.dtype))
         else:
-            h = h + torch.tanh(h * (w.double().reshape(1, -1) @ _pattern(w.numel(), WIDTH)) + 0.5) / 2
+            h = h + torch.tanh(h * (w.to(h.dtype).reshape(1, -1) @ _pattern(w.numel(), WIDTH, h.dtype)) + 0.5) / 2
     return h
 
 
