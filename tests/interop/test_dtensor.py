@@ -28,6 +28,7 @@ def assert_all_pass(program, ranks):
             raise outcome
 
 
+@pytest.mark.long
 def test_every_spec_and_placement_on_two_axes():
     def program(number):
         mesh, device_mesh = fz.Mesh(replica=2, data=2, device="cpu"), init_device_mesh("cpu", (2, 2))
@@ -62,6 +63,7 @@ def entangled():
     return model
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("build", [network, entangled])
 def test_training_moves_from_fsdp2_and_back(build):
     def program(number):
@@ -85,6 +87,7 @@ def test_training_moves_from_fsdp2_and_back(build):
     assert_all_pass(program, 3)
 
 
+@pytest.mark.long
 def test_torchs_distributed_checkpoint_moves_a_whole_state_to_other_ranks(tmp_path):
     def state_on(mesh, steps):
         """It has named tuples, empty and plain tuples, None, numbers, and keys that are not text."""

@@ -131,6 +131,7 @@ def test_gradients_equal_the_modules_own(mesh, stage, name):
     check_module(MODULES[name](), lambda forward, b: forward(b["x"]).sin().mean(), batch, mesh, stage)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_tied_llama_with_its_own_checkpointing(mesh, reentrant):
     from transformers import LlamaConfig, LlamaForCausalLM

@@ -52,7 +52,7 @@ def bytes_moved(ptx, access):
     return 16 * len(re.findall(rf"{access}\.global\S*{VECTOR}", ptx))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("call", "dtype", "other", "read", "written"),  # in bytes for each element
     [

@@ -71,6 +71,7 @@ def test_c11_the_unsharded_optimizers_result(mesh, stage, name):
     check(mesh, *WHOLE[name], stage=stage)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", WHOLE)
 def test_c11_on_two_axes_with_any_specs(name):
     specs = {"tall": fz.P("model", "data"), "wide": fz.P(None, "data"), "head.w": fz.P(), "norm": fz.P("model")}

@@ -75,6 +75,7 @@ def test_kept_weights_are_not_gathered_again(layers_kept, gathers):
     assert launches.count("all_gather") == gathers
 
 
+@pytest.mark.long
 def test_hundreds_of_small_leaves_travel_in_a_few_collectives(stage):
     def loss_fn(params, batch):
         return models.forward(params, batch["x"]).mean()
@@ -149,6 +150,7 @@ def test_backward_runs_on_the_thread_of_forward(mesh):
     assert_gradients_match(loss_fn, models.mlp(), models.regression(), mesh, plain=layered)
 
 
+@pytest.mark.long
 def test_the_mesh_times_out_before_nccls_watchdog():
     def backend_timeout(rank):
         rank.transport.poll(iter([False, False, True]).__next__)

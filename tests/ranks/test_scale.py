@@ -36,6 +36,7 @@ def test_eight_ranks_on_their_own_paths():
         assert_gradients_match(routed, models.mlp(4), routed_batch(19), mesh, microbatches=2)
 
 
+@pytest.mark.long
 def test_headers_travel_up_and_down_a_tree():
     def program(number):
         transport.FAN_IN = 2  # three tiers, and a group of one

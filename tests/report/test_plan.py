@@ -58,7 +58,7 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
     assert kinds["second state"] == (0 if overwrites else kinds["master weights"] + kinds["optimizer state"])
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("precision", [None, "bf16", PAPERS], ids=["fp32", "bf16", "the paper's"])
 def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
     """Counted on every storage that the rank's tensors hold, at the end of the first microbatch's backward pass."""
@@ -80,6 +80,7 @@ def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
     assert measured == pytest.approx(plan.state_bytes - spared, rel=0.02)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("axes", "options"),
     [

@@ -53,6 +53,7 @@ def test_explicit_collectives_are_named_by_their_operands_even_in_a_step(mesh):
     assert named == [("all_reduce", ("x.total",)), ("all_gather", ("w",)), ("reduce_scatter", ("w",))]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("options", [{"stage": 0}, {"stage": 2}, {}, {"keep_gathered": 3 * 8 * 257**2}], ids=str)
 def test_peak_gathered_bytes_are_those_of_live_storages(options):
     step = stepper(mesh := shared_mesh(True, data=2), 257, **options)

@@ -88,6 +88,7 @@ def test_a_small_error_in_one_leaf_at_one_stage():
     assert_equivalent(*arguments, tolerance=1e-4, **QUICK)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_a_small_update_that_depends_on_the_mesh(precision):
     def update(grads, state, params):
@@ -99,6 +100,7 @@ def test_a_small_update_that_depends_on_the_mesh(precision):
         assert_equivalent(lambda p, x: (p["w"] * x).mean(), {"w": torch.ones(3).float()}, torch.ones(4, 3), **options)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("layer", "error"), [(nn.Dropout(), fz.UsageError), (nn.BatchNorm1d(4), AssertionError)])
 def test_dropout_and_batch_norm_are_compared_by_piece(layer, error):
     params, apply = fz.functional(nn.Sequential(nn.Linear(4, 4), layer).double())

@@ -49,6 +49,7 @@ def split_params():
     return {"stem": torch.randn(4, 4), "up": torch.randn(4, 5), "down": torch.randn(5, 4)}
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("wrap", [lambda f: f, fz.gathered, fz.remat], ids=["bare", "gathered", "remat"])
 def test_a_leaf_stays_split_along_the_users_axis(stage, wrap):
     mesh, plain = shared_mesh(data=2, model=2), tensor_parallel(lambda h: h, lambda h: h)
