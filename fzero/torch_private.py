@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -15,8 +16,25 @@ from torch.utils._python_dispatch import TorchDispatchMode
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
+
+class _NoTorchFunction(classmethod):  # type: ignore[type-arg]
+    """Torch's own marker, to all but the compiler.
+
+    Under a function mode, the compiler reads a subclass's attributes, such as `dtype`, through its
+    `__torch_function__`, and breaks the graph unless that is a classmethod in Python.
+    """
+
+    def __get__(self, *owner: Any) -> Any:
+        return torch._C._disabled_torch_function_impl
+
+
+def _without_modes(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    with torch._C.DisableTorchFunction():
+        return func(*args, **kwargs or {})
+
+
 # As a subclass's `__torch_function__`, this leaves its operations to `__torch_dispatch__`.
-no_torch_function: Any = torch._C._disabled_torch_function_impl
+no_torch_function: Any = _NoTorchFunction(_without_modes)
 
 DispatchMode = TorchDispatchMode
 
@@ -42,6 +60,17 @@ def uncompiled(fn: F) -> F:
     Not for closures: it puts `fn` in a reference cycle, and with it any tensors that it holds.
     """
     return cast(F, torch._disable_dynamo(fn))
+
+
+def only_inlined(fn: F) -> F:
+    """Let the compiler trace `fn` as part of its caller, but never compile it, or what it calls, on its own.
+
+    It would do so to a function mode after a graph break, and then take one tensor method for another.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(fn.__code__, frames._FrameExecStrategy(skip, skip))
+    return fn
 
 
 @contextlib.contextmanager
@@ -95,6 +124,21 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor of which `tensor` is a view."""
+    return tensor._base
+
+
+BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+@functools.cache
+def without_overrides(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, which runs itself instead of handing the call to `__torch_function__`."""
+    scope = function.__globals__ | dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -126,7 +170,7 @@ def backward_accumulates() -> bool:
 
 
 class plain_operations:
-    """Hide fzero's own tensor work from the user's transforms, dispatch modes and autocast.
+    """Hide fzero's own tensor work from the user's transforms, modes and autocast.
 
     A step enters this for every view of a placeholder, so it holds torch's guards without their Python wrappers.
     """
@@ -150,7 +194,19 @@ _GUARDS = (
     functools.partial(torch._C._InferenceMode, False),
     torch._C._DisableTorchDispatch,
     torch._C._DisableAutocast,
+    torch._C.DisableTorchFunction,
 )
+
+
+def without_function_modes(fn: F) -> F:
+    """`fn`, unseen by function modes. One costs a Python call even for reading a tensor's attribute."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return fn(*args, **kwargs)
+
+    return cast(F, call)
 
 
 def next_node_number() -> int:
@@ -203,6 +259,14 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
         return module.module
     children = dict(module.named_children())
     return children.get("_checkpoint_wrapped_module", children.get("_orig_mod"))
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def module_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def forward_attributes(module: nn.Module) -> dict[str, Any]:

@@ -258,3 +258,55 @@ def test_the_wrapped_module_of_each_of_torchs_wrappers():
     for wrap in checkpoint_wrapper, offload_wrapper, nn.DataParallel, lambda m: torch.compile(m, backend="eager"):
         assert torch_private.wrapped_module(wrap(layer)) is layer
     assert torch_private.wrapped_module(nn.Sequential(layer)) is None
+
+
+def test_a_view_knows_its_base_and_a_module_its_tables():
+    model = nn.Sequential(norm := nn.BatchNorm1d(2))
+    assert torch_private.base_of(norm.weight[:1]) is norm.weight and torch_private.base_of(norm.weight * 1) is None
+    assert torch_private.module_table(model) == {"0": norm}
+    assert torch_private.buffer_table(norm)["running_mean"] is norm.running_mean
+
+
+@pytest.mark.parametrize("call", [lambda y, x: y.backward(), lambda y, x: torch.autograd.grad(y, x)])
+def test_a_function_mode_can_stay_on_in_backward(call):
+    class Spy(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            if func not in torch_private.BACKWARD_CALLS:
+                return func(*args, **kwargs or {})
+            with self:
+                return torch_private.without_overrides(func)(*args, **kwargs or {})
+
+    seen, x = [], torch.ones((), requires_grad=True)
+    y = x * 2
+    y.register_hook(torch.neg)
+    with Spy():
+        call(y, x)
+        with torch_private.plain_operations():
+            torch.sin(x)
+        torch_private.without_function_modes(torch.sin)(x)
+    assert torch.neg in seen and torch.sin not in seen
+
+
+@pytest.mark.long
+def test_the_compiler_traces_a_function_mode_and_never_compiles_it_alone():
+    class Mode(torch.overrides.TorchFunctionMode):
+        @torch_private.only_inlined
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    class Weight(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return x @ x + x
+
+    graphs, w = [], torch_private.detached_as(Weight, torch.full((2, 2), 3.0))
+    with Mode():
+        result = torch.compile(lambda x: eager(x.sin().to(w.dtype) * 0 + w.T), backend=backend)(torch.ones(2, 2))
+    assert result.tolist() == [[21, 21], [21, 21]] and len(graphs) == 1

@@ -28,7 +28,8 @@ _OPENING = b'{"format": "fzero"'
 # No other file is ever opened for a load, or removed after a save.
 _OUR_FILE = re.compile(r"fzero-([0-9a-f]{16})-(\d{5,}\.safetensors|\d{5,}\.partial|manifest\.partial)")
 _holding = threading.local()  # a second flock would wait for this thread's own first
-_MARKS = {Mark.NONE: None, Mark.FROZEN: "frozen", Mark.BUFFER: "buffer"}
+# Each combination of marks, as in "frozen no_fp16"
+_MARKS = {Mark(bits): " ".join(str(one.name).lower() for one in Mark(bits)) or None for bits in range(2 ** len(Mark))}
 
 
 class Leaf(NamedTuple):

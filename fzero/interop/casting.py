@@ -1,54 +1,96 @@
-"""Under mixed precision, a layer takes its inputs in the dtype of its own weights.
-
-So float32 batches, and layers that are kept in float32, need no casts in the model. The batch itself stays as it
-is, and with it the targets.
-"""
+"""Which of a module's weights mixed precision must leave alone, and making those compute in float32."""
 
 import functools
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
+from fzero.spmd.sharded import KEPT, Mark, is_packed
+from fzero.training.autocast import cast
 
-_INPUTS_BY_NAME = ("input", "query", "key", "value", "hx")
+
+def precision_marks(root: nn.Module) -> dict[int, Mark]:
+    """The mark of each parameter that the model itself keeps from being cast, by id."""
+    marks: dict[int, Mark] = {}
+    for module in root.modules():
+        own = list(module.parameters(recurse=False))
+        if any(map(is_packed, own)):  # the others are its scales and its bias
+            marks |= {id(x): Mark.PACKED if is_packed(x) else KEPT for x in own}
+        for weight, mark in _listed_weights(module):
+            marks[id(weight)] = marks.get(id(weight), Mark.NONE) | mark
+    return marks
 
 
-def cast_inputs(module: nn.Module) -> None:
-    table = torch_private.parameter_table(module)
-    dtypes = {name: x.dtype for name, x in table.items() if x is not None and x.is_floating_point()}
-    if not dtypes or hasattr(module, "running_mean"):  # BatchNorm takes any dtype
-        return
-    dtype, forward = next(iter(dtypes.values())), module.forward
-    # A bias that is kept in float32 follows its weight, as under autocast.
-    strays = [name for name in dtypes if dtypes[name] != dtype and name in ("bias", "in_proj_bias")]
+def _listed_weights(model: nn.Module) -> list[tuple[Tensor, Mark]]:
+    """The weights that a transformers or a diffusers model lists as float32, by each library's own rule."""
+    # Not `getattr`: a wrapper, such as peft's, would answer for the model inside it, whose names are shorter.
+    loose, strict = (
+        vars(model).get(name, getattr(type(model), name, None)) or ()
+        for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    )
+    if not loose and not strict:
+        return []
+    weights = list(model.named_parameters(remove_duplicate=False))
+    if any(cls.__module__.startswith("diffusers.") for cls in type(model).__mro__):
+        return [(weight, KEPT) for name, weight in weights if not set(name.split(".")).isdisjoint(loose)]
+    return [
+        (weight, mark)
+        for patterns, mark in [(loose, Mark.NO_FP16), (strict, KEPT)]
+        for name, weight in weights
+        if any(re.search(pattern.replace("*", ".*"), name) for pattern in patterns)
+    ]
+
+
+def restore_float32(params: Mapping[str, Tensor], marks: Mapping[str, Mark]) -> dict[str, Tensor]:
+    """The listed weights that came in 16 bits all the same, in float32. A copy of a leaf has lost its mark."""
+    return {name: params[name].float() for name, mark in marks.items() if mark.forbids(params[name].dtype)}
+
+
+@torch_private.without_function_modes
+def compute_kept_modules_in_float32(root: nn.Module, packed: set[int]) -> None:
+    """Have each module whose weights are all in float32 widen its inputs, which rounds nothing.
+
+    Its elementwise operations, and the weights that it derives from its own, are then in float32 too.
+    `packed` has the ids of the quantised weights, whose dtype says nothing of how they compute.
+    """
+    _dtypes_within(root, packed, {})
+
+
+def _dtypes_within(module: nn.Module, packed: set[int], seen: dict[int, set[Any]]) -> set[Any]:
+    if id(module) in seen:
+        return seen[id(module)]
+    dtypes = seen[id(module)] = set()
+    if "running_mean" not in torch_private.buffer_table(module):  # BatchNorm's kernels take a 16-bit input
+        for weight in torch_private.parameter_table(module).values():
+            if weight is not None:
+                dtypes.add(None if id(weight) in packed else weight.dtype)
+    for child in torch_private.module_table(module).values():
+        if child is not None:
+            dtypes |= _dtypes_within(child, packed, seen)
+    if dtypes == {torch.float32}:
+        _widen_inputs(module)
+    return dtypes
+
+
+def _widen_inputs(module: nn.Module) -> None:
+    forward = module.forward
 
     @functools.wraps(forward)
-    def casting(*args: Any, **kwargs: Any) -> Any:
-        done: list[tuple[Tensor, Tensor]] = []  # attention is faster when its query is its key
-        args = _cast(args, dtype, done)
-        kwargs = {k: _cast(v, dtype, done) if k in _INPUTS_BY_NAME else v for k, v in kwargs.items()}
-        kept = {name: table[name] for name in strays}
-        for name, bias in kept.items():
-            table[name] = bias.to(dtype)
-        try:
-            return forward(*args, **kwargs)
-        finally:
-            for name, bias in kept.items():
-                table[name] = bias
+    def widening(*args: Any, **kwargs: Any) -> Any:
+        done: list[tuple[Tensor, Tensor]] = []
+        return forward(*_widened(args, done), **{name: _widened(value, done) for name, value in kwargs.items()})
 
-    vars(module)["forward"] = casting
+    vars(module)["forward"] = widening
 
 
-def _cast(value: Any, dtype: torch.dtype, done: list[tuple[Tensor, Tensor]]) -> Any:
-    """In Python plain enough for torch.compile to trace: it cannot follow `id`."""
+def _widened(value: Any, done: list[tuple[Tensor, Tensor]]) -> Any:
+    """A list is left as it is, since the module may be filling it."""
     if type(value) is tuple:
-        return tuple(_cast(item, dtype, done) for item in value)
-    if not isinstance(value, Tensor) or not value.is_floating_point() or value.dtype == dtype:
-        return value
-    for given, result in done:
-        if given is value:
-            return result
-    done.append((value, value.to(dtype)))
-    return done[-1][1]
+        return tuple([_widened(item, done) for item in value])
+    if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16):
+        return cast(value, torch.float32, done)
+    return value

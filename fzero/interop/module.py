@@ -13,16 +13,16 @@ from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_int
 from fzero.interop import quirks
 from fzero.interop.buffers import WriteThrough
-from fzero.interop.casting import cast_inputs
+from fzero.interop.casting import compute_kept_modules_in_float32, precision_marks, restore_float32
 from fzero.interop.initialise import initialise_sharded
 from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh, grid_of, run
-from fzero.ranks.rank import on_a_rank, running_rank
+from fzero.ranks.rank import in_mixed_precision, on_a_rank, running_rank
 from fzero.spmd.layout import layout_of
 from fzero.spmd.placement import shard_at
-from fzero.spmd.sharded import Sharded, mark_of, private_copy
+from fzero.spmd.sharded import Mark, Sharded, mark_of, private_copy, set_precision_mark
 from fzero.spmd.specs import partition, specs_for
 from fzero.training.offload import Offload, offload_from
 from fzero.training.placing import refuse_hooks
@@ -93,6 +93,9 @@ def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
     )
     refuse_hooks(params)
     params, buffers, constants, renamed = named_tensors(module)
+    marks = precision_marks(module)
+    for weight in params.values():
+        set_precision_mark(weight, marks.get(id(weight), Mark.NONE))
     apply = Apply(module, params, buffers, constants)
     apply._renamed = renamed
     return params | {name: nn.Buffer(buffer.detach()) for name, buffer in buffers.items()}, apply
@@ -111,6 +114,13 @@ class Apply:
         self._units = find_units(module)
         self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
         self._mode: bool | None = None
+        marks = {name: mark_of(weight) for name, weight in params.items()}
+        self._packed = [name for name, mark in marks.items() if Mark.PACKED in mark]
+        self._kept = {
+            name: mark
+            for name, mark in marks.items()
+            if Mark.NO_FP16 in mark and Mark.PACKED not in mark and params[name].dtype == torch.float32
+        }
         names = {id(buffer): name for name, buffer in buffers.items()}
         self._buffers: dict[int, dict[str, str]] = {}  # by module and attribute, the name in params
         for index, each in enumerate(module.modules()):
@@ -146,16 +156,18 @@ class Apply:
             if on_a_rank():  # so that they move once
                 self._constants = constants
             constants = {name: _scratch(constant) for name, constant in constants.items()}
-        modules = self._skeleton.fill({**constants, **params})
+        mixed_precision = in_mixed_precision()
+        restored = restore_float32(params, self._kept) if mixed_precision else {}
+        modules = self._skeleton.fill({**constants, **params, **restored})
         for index, names in self._buffers.items():
             WriteThrough({attribute: params[name] for attribute, name in names.items()}).install(modules[index])
         for module in modules:
-            quirks.settle(module)
+            quirks.settle(module, mixed_precision)
         if self._mode is not None:
             modules[0].train(self._mode)
+        if mixed_precision:
+            compute_kept_modules_in_float32(modules[0], {id(params[name]) for name in self._packed})
         if on_a_rank():
-            for module in modules if running_rank("apply").mixed_precision else ():
-                cast_inputs(module)
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
             running_rank("apply").after_use.callback(_empty, list(map(weakref.ref, modules)))

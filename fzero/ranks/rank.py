@@ -188,3 +188,7 @@ def running_rank(caller: str) -> Rank:
 
 def on_a_rank() -> bool:
     return getattr(_thread, "rank", None) is not None
+
+
+def in_mixed_precision() -> bool:
+    return on_a_rank() and _thread.rank.mixed_precision

@@ -22,12 +22,29 @@ from fzero.spmd.specs import P
 from fzero.tree import Flat
 
 
-class Mark(enum.Enum):
-    """What a leaf's Python type said about it before it was sharded."""
+class Mark(enum.Flag):
+    """What a leaf's Python type, or its module, said about it before it was sharded."""
 
-    NONE = "tensor"
-    FROZEN = "nn.Parameter(requires_grad=False)"
-    BUFFER = "nn.Buffer"
+    NONE = 0
+    FROZEN = enum.auto()  # nn.Parameter(requires_grad=False)
+    BUFFER = enum.auto()  # nn.Buffer, which has no other mark
+    NO_FP16 = enum.auto()  # its model keeps it in float32 under fp16
+    NO_BF16 = enum.auto()
+    PACKED = enum.auto()  # a quantised weight, whose bits are not numbers of its dtype
+
+    @property
+    def trains(self) -> bool:
+        return Mark.FROZEN not in self and Mark.BUFFER not in self
+
+    def forbids(self, dtype: torch.dtype) -> bool:
+        """Whether the leaf must not be cast to `dtype`."""
+        if Mark.BUFFER in self or Mark.PACKED in self:
+            return True
+        return Mark.NO_FP16 in self if dtype == torch.float16 else dtype == torch.bfloat16 and Mark.NO_BF16 in self
+
+
+KEPT = Mark.NO_FP16 | Mark.NO_BF16
+_PRECISION_MARK = "_fzero_precision"  # an attribute of a plain tensor; an int, which `torch.load` accepts
 
 
 class Sharded(Resident):
@@ -164,13 +181,34 @@ def mark_of(leaf: Tensor | Sharded) -> Mark:
         return leaf._mark
     if isinstance(leaf, nn.Buffer):
         return Mark.BUFFER
-    return Mark.FROZEN if isinstance(leaf, nn.Parameter) and not leaf.requires_grad else Mark.NONE
+    mark = Mark.PACKED if is_packed(leaf) else Mark(getattr(leaf, _PRECISION_MARK, 0))
+    return mark | Mark.FROZEN if isinstance(leaf, nn.Parameter) and not leaf.requires_grad else mark
+
+
+def is_packed(leaf: Tensor) -> bool:
+    """Whether `leaf` may be a quantised weight, such as bitsandbytes' `Params4bit`, which any dtype can store."""
+    if not isinstance(leaf, nn.Parameter) or leaf.requires_grad:
+        return False
+    is_subclass = type(leaf) is not nn.Parameter and issubclass(type(leaf), nn.Parameter)
+    has_8_bits = leaf.dtype.itemsize == 1 and leaf.dtype != torch.bool
+    return is_subclass or has_8_bits or hasattr(leaf, "quant_state")
+
+
+def set_precision_mark(tensor: Tensor, mark: Mark) -> None:
+    """Note on a plain tensor the part of `mark` that its type cannot say."""
+    if value := (mark & (KEPT | Mark.PACKED)).value:
+        vars(tensor)[_PRECISION_MARK] = value
+    else:
+        vars(tensor).pop(_PRECISION_MARK, None)
 
 
 def marked(tensor: Tensor, mark: Mark) -> Tensor:
     if mark is Mark.BUFFER:
         return nn.Buffer(tensor)
-    return nn.Parameter(tensor, requires_grad=False) if mark is Mark.FROZEN else tensor
+    if Mark.FROZEN in mark:
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    set_precision_mark(tensor, mark)
+    return tensor
 
 
 def describe(leaf: Any) -> str:

@@ -5,13 +5,12 @@ from typing import Any
 
 from fzero import tree as trees
 from fzero.spmd.pictures import picture_of
-from fzero.spmd.sharded import Mark, Sharded, describe, distinct, layout_of_leaf, mark_of, whereabouts
+from fzero.spmd.sharded import Sharded, describe, distinct, layout_of_leaf, mark_of, whereabouts
 from fzero.spmd.specs import is_array
 from fzero.tables import Table, in_units
 from fzero.tree import Tree
 
 _ROWS_SHOWN = 24
-_MARKS = {Mark.NONE: "", Mark.FROZEN: ", frozen", Mark.BUFFER: ", buffer"}
 
 
 def show(tree: Tree) -> Table:
@@ -65,6 +64,5 @@ def table_of(tree: Tree, title: str, note: str = "") -> Table:
 def _facts(leaf: Any) -> tuple[str, str]:
     if not is_array(leaf):
         return repr(leaf)[:40], ""
-    return describe(leaf) + _MARKS[mark_of(leaf)], f"{leaf.spec}{whereabouts(leaf)}" if isinstance(
-        leaf, Sharded
-    ) else "not sharded"
+    marks = "".join(f", {str(mark.name).lower().replace('_', ' ')}" for mark in mark_of(leaf))
+    return describe(leaf) + marks, f"{leaf.spec}{whereabouts(leaf)}" if isinstance(leaf, Sharded) else "not sharded"

@@ -12,6 +12,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import mark_of, marked
+from fzero.training.autocast import autocast
 from fzero.training.batch import Piece
 from fzero.training.loss import as_number, checked_loss
 from fzero.training.randomness import seed_piece
@@ -47,7 +48,7 @@ def loss_and_gradients(rank: Rank, problem: Problem, shares: list[list[Piece]]) 
             params, *consts = flat.replacing(copies)
             seed_piece(rank.device, (problem.seed, 0), share, microbatch)
             before = torch.get_rng_state()
-            with torch.enable_grad():
+            with torch.enable_grad(), autocast():
                 loss = checked_loss(problem.loss_fn(params, piece.on(rank.device), *consts), piece.rows)
                 is_random = is_random or not torch.equal(before, torch.get_rng_state())
                 if not (weight := as_number(loss.weight)):

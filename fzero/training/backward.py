@@ -6,11 +6,13 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from fzero import torch_private
 from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import describe
+from fzero.training.autocast import autocast
 from fzero.training.axis_types import require_typed
 from fzero.training.loss import Loss, Weight, as_number
 from fzero.training.stages import batch_axes, user_axes
@@ -78,7 +80,8 @@ class Backward:
         try:
             for stranger in strangers:
                 stranger.grad = None
-            self._pull(loss.value, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype))
+            with autocast():  # for the checkpoints that recompute
+                self._pull(loss.value, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype))
         finally:
             sweep.weights.collect, rank.varying = None, ()
             for stranger, grad in zip(strangers, saved, strict=True):
@@ -88,6 +91,7 @@ class Backward:
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
         interruptible(loss.backward, cotangent)
 
+    @torch_private.without_function_modes
     def _accumulated(self, position: int, leaf: Tensor) -> None:
         grad, leaf.grad = leaf.grad, None
         collect = self._sweep.weights.collect

@@ -92,6 +92,7 @@ class _Gather(torch.autograd.Function):
     """Forward: placeholders become their values. Backward: the gradients go to be reduced, as one unit."""
 
     @staticmethod
+    @torch_private.without_function_modes
     def forward(ctx: Any, weights: Weights, wholes: Wholes, *lazy: Placeholder) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.weights = weights
@@ -104,6 +105,7 @@ class _Gather(torch.autograd.Function):
         return real
 
     @staticmethod
+    @torch_private.without_function_modes
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # Left to autograd, a leaf that two forward passes use would hold a whole gradient between them.
         if ctx.weights.collect is None or not torch_private.backward_accumulates():
@@ -124,6 +126,7 @@ def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]
             yield node
 
 
+@torch_private.without_function_modes
 def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
     """Swap each weight that autograd has saved for a way to gather it again.
 
@@ -141,6 +144,7 @@ def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
         unused.add(id(handle))
         return handle
 
+    @torch_private.without_function_modes
     def unpack(handle: Any) -> Tensor:
         if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
             weights.shelf.keep_together(unit)

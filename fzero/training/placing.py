@@ -13,7 +13,7 @@ from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import Mesh
 from fzero.spmd.homes import Home
 from fzero.spmd.placement import place
-from fzero.spmd.sharded import Mark, Sharded, are_same, describe, mark_of
+from fzero.spmd.sharded import Sharded, are_same, describe, mark_of
 from fzero.spmd.specs import P, axes_by_dim, axes_of, is_array, keeping, spec_of, specs_for
 from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
 from fzero.tree import Flat, Tree
@@ -23,14 +23,14 @@ def trainable_positions(params: Flat, frozen_rule: rules.Rule) -> list[int]:
     """The first place of each leaf that trains. A tied leaf is frozen if any of its paths is."""
     arrays = [position for position, leaf in enumerate(params.leaves) if is_array(leaf)]
     rules.require_matches("frozen", frozen_rule, params.names)
-    matched = rules.select(frozen_rule, params.names, params.leaves, lambda leaf: mark_of(leaf) is Mark.NONE)
+    matched = rules.select(frozen_rule, params.names, params.leaves, lambda leaf: mark_of(leaf).trains)
     frozen = {params.first_places[position] for position in matched}
     free = {
         position: params.leaves[position]
         for position in arrays
         if params.first_places[position] == position
         and position not in frozen
-        and mark_of(params.leaves[position]) is Mark.NONE
+        and mark_of(params.leaves[position]).trains
     }
     refuse(
         "Complex parameters cannot be trained",

@@ -34,7 +34,7 @@ class Precision:
         compute: "bf16", "fp16" or "fp32": the dtype in which the loss_fn gets its floating-point weights.
         grads: "fp32", or the compute dtype: that in which gradients are accumulated and sent.
         keep_fp32: leaves that are not cast: globs on the dotted path, or `f(path, leaf) -> bool`.
-            Buffers never are, and nor are the weights of a BatchNorm.
+            Nor are buffers, a BatchNorm's weights, quantised weights, and those that a model lists as float32.
         loss_scale: fp16's first loss scale. An overflow skips the update and halves it, down to `min_loss_scale`.
         growth_interval: after this many steps without an overflow the scale doubles; None keeps it fixed.
         hysteresis: after the start or a doubling, overflows halve the scale only from this one on, as in DeepSpeed.
@@ -107,7 +107,15 @@ def cast_positions(
         p for p, name in enumerate(names) if norms and {name.removesuffix("weight"), name.removesuffix("bias")} & norms
     }
     leaves = {position: flat.leaves[position] for position in (distinct(flat) if among is None else among)}
-    return {p for p, x in leaves.items() if x.dtype.is_floating_point and mark_of(x) is not Mark.BUFFER} - kept
+    return {
+        p for p, leaf in leaves.items() if holds_numbers(leaf) and not mark_of(leaf).forbids(precision.compute)
+    } - kept
+
+
+def holds_numbers(leaf: Any) -> bool:
+    """Whether rounding `leaf` changes it only a little. Rounding a quantised weight would destroy it."""
+    is_float8 = leaf.dtype.itemsize == 1
+    return leaf.dtype.is_floating_point and Mark.PACKED not in mark_of(leaf) and not is_float8
 
 
 def scale_in_use(precision: Precision | None, saved: LossScale | None) -> LossScale | None:

@@ -20,6 +20,7 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
 from fzero.spmd.sharded import private_copy
+from fzero.training.autocast import autocast
 from fzero.training.compiling import eagerly
 
 Args = ParamSpec("Args")
@@ -111,7 +112,8 @@ class _Flattened:
                 mode = _Substitute(lifted, tensors[count:])
             elif lifted is None and not results:
                 mode = _Watch(tensors, stop=True)
-            with self._ambient.replayed() if results else contextlib.nullcontext(), mode:
+            # Under a transform, torch runs a Function with the modes that were on turned off.
+            with self._ambient.replayed() if results else contextlib.nullcontext(), autocast(), mode:
                 result = trees.flatten(self.call(*tensors[:count]))
             outline = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in result.leaves]
             results[:] = [trees.Flat(outline, result.structure)]

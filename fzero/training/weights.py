@@ -18,9 +18,10 @@ from fzero.ranks.transport import Pending
 from fzero.spmd import moves
 from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, home_of, layout_of_leaf, mark_of, private_copy, stored
 from fzero.spmd.specs import axes_of
+from fzero.training.autocast import autocast
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.placeholder import Placeholder
-from fzero.training.precision import Precision, cast_positions
+from fzero.training.precision import Precision, cast_positions, holds_numbers
 from fzero.training.shelf import Shelf
 from fzero.training.stages import STATE_AXIS, batch_axes
 from fzero.training.tuning import Tuning
@@ -72,7 +73,7 @@ class Weights:
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
         self._budget, self.shelf = tuning.keep_gathered, Shelf(0, {})
-        weights = {p for p, x in distinct(params).items() if x.dtype.is_floating_point}.difference(self.buffers)
+        weights = {p for p, x in distinct(params).items() if holds_numbers(x)}.difference(self.buffers)
         self.wire = Wire(rank, self.layouts, tuning, weights)
 
     def hand_out(self, on_use: bool, trainable: Collection[int]) -> None:
@@ -108,7 +109,8 @@ class Weights:
                 moved = leaf.detach().to(self._rank.device, non_blocking=self._rank.device.type == "cuda")
                 consts[position] = private_copy(moved) if moved.layout == torch.strided else moved.clone()
         params = self._params.replacing(self.copies)
-        result = interruptible(fn, params, batch, *self._consts.replacing(consts))
+        with autocast():
+            result = interruptible(fn, params, batch, *self._consts.replacing(consts))
         if self.buffers:  # one may have been replaced in the tree, and not changed in place
             after = trees.flatten(params)
             assigned = dict(zip(after.paths, after.leaves, strict=True))

@@ -14,7 +14,7 @@ from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
 from fzero.spmd.layout import Layout
 from fzero.spmd.placement import mesh_of
-from fzero.spmd.sharded import Mark, Sharded, from_block, layout_of_leaf, mark_of
+from fzero.spmd.sharded import Sharded, from_block, layout_of_leaf, mark_of
 from fzero.spmd.specs import is_array
 from fzero.transforms.pairing import refuse_hidden_numbers
 from fzero.tree import Tree
@@ -39,7 +39,7 @@ def randn_like(tree: Tree, seed: int) -> Tree:
     seed, flat = require_int("seed", seed), trees.flatten(tree)
     refuse_hidden_numbers("fz.randn_like", flat)
     free = {p: flat.leaves[p] for p in flat.first_places if is_array(flat.leaves[p])}
-    free = {p: leaf for p, leaf in free.items() if leaf.dtype.is_floating_point and mark_of(leaf) is Mark.NONE}
+    free = {p: leaf for p, leaf in free.items() if leaf.dtype.is_floating_point and mark_of(leaf).trains}
     keys = {position: digest((seed, flat.names[position])) for position in free}
     noise: dict[int, Any] = {
         p: _normal(keys[p], x.shape, [slice(0, n) for n in x.shape], x.dtype, x.device)

@@ -58,7 +58,7 @@ class _Matcher(NamedTuple):
         if like.opt_state is None or like.opt_state is Ellipsis:
             opt_state = like.opt_state and self._all_moments()
         else:  # to go on without some of what was trained is another run
-            left_out = {name for name, mark in contents.marks.items() if mark is Mark.NONE} - set(names.values())
+            left_out = {name for name, mark in contents.marks.items() if mark.trains} - set(names.values())
             self.problems.extend(f"{name}: trained in the checkpoint, but not in like" for name in sorted(left_out))
             opt_state = self._opt_state(like.opt_state, names)
         scale: Any = like.loss_scale
