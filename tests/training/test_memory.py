@@ -41,6 +41,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("loss", LOSSES)
 def test_d1_gathered_bytes_do_not_grow_with_depth(loss):
     batch = models.regression(width=WIDTH)
@@ -56,6 +57,7 @@ def test_compiled_blocks_keep_no_weight_for_backward():
         assert graphs() and peaks["gathered"] < 3.1 * MATRIX
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("loss", ["bare", "gathered"])
 @pytest.mark.parametrize("matrices", [2, 8])
 def test_kept_weights_stay_within_their_budget(loss, matrices):

@@ -180,6 +180,7 @@ def test_a_forked_child_that_drops_the_state_does_no_harm(tmp_path):
     assert launch(program, 1) == [None]
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("optimizer", ["adamw", "momentum"])
 def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
     """From the model's birth on, measured whenever a block leaves for the disk."""
