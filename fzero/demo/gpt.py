@@ -32,6 +32,9 @@ class GPT(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
         for embedding in (self.tokens, self.positions):
             nn.init.normal_(embedding.weight, std=0.1)
 

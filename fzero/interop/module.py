@@ -14,7 +14,8 @@ from fzero.errors import UsageError, refuse, require_int
 from fzero.interop import quirks
 from fzero.interop.buffers import WriteThrough
 from fzero.interop.casting import compute_kept_modules_in_float32, precision_marks, restore_float32
-from fzero.interop.initialise import initialise_sharded
+from fzero.interop.meta_init.constructors import check_constructors
+from fzero.interop.meta_init.initialise import initialise_sharded
 from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
@@ -44,8 +45,9 @@ def functional(
     weights, and is in the module's present mode.
 
     With a `mesh`, whatever is on the meta device is born sharded, from each module's `reset_parameters` or from
-    transformers' initialisers. The values depend on `seed`, and not on the mesh. Given the trainer's `offload`, each
-    weight goes there as it is made, so the model need never fit in memory.
+    transformers' initialisers. One that `__init__` sets otherwise is refused. The values depend on `seed`, and not on
+    the mesh. Given the trainer's `offload`, each weight goes there as it is made, so the model need never fit in
+    memory.
 
     >>> params, apply = fz.functional(torch.nn.Linear(2, 1))
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
@@ -72,7 +74,8 @@ def functional(
         outlines = {
             name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in (params | constants).items()
         }
-        arguments = apply._skeleton, outlines, targets, blank, seed, home
+        ties = check_constructors(module, apply._skeleton)
+        arguments = apply._skeleton, outlines, targets, blank, ties, seed, home
         born, made = run(mesh, "fz.functional", initialise_sharded, *arguments)
         params |= born
         constants |= made

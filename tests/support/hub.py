@@ -38,6 +38,19 @@ ARCHITECTURES = {
             **DECODER, **EXPERTS, n_routed_experts=4, first_k_dense_replace=1, q_lora_rank=4, kv_lora_rank=4
         )
     ),
+    "qwen3_vl_moe": lambda: hf.Qwen3VLMoeForConditionalGeneration(
+        hf.Qwen3VLMoeConfig(
+            text_config=DECODER | EXPERTS | {"num_experts": 3},
+            vision_config={
+                "depth": 1,
+                "hidden_size": 8,
+                "intermediate_size": 8,
+                "num_heads": 2,
+                "out_hidden_size": 16,
+                "patch_size": 2,
+            },
+        )
+    ),
     "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**VISION)),
     "llava": lambda: hf.LlavaForConditionalGeneration(
         hf.LlavaConfig(vision_config=hf.CLIPVisionConfig(**VISION), text_config=hf.LlamaConfig(**DECODER))

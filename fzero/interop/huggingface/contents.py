@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fzero import rules, torch_private
 from fzero.checkpoint.files import Entry
@@ -52,7 +52,9 @@ def contents_of(
         if selected_adapters is not None:
             raise UsageError("selected_adapters is for a model with peft's adapters, and this one has none.")
         if is_transformers_model(module):
-            return [_model(module, unwrapped(apply.bind(leaves.outlines)), leaves, dtype)]
+            # Parameters, since a conversion may ask the model for one.
+            on_meta = {name: nn.Parameter(outline, requires_grad=False) for name, outline in leaves.outlines.items()}
+            return [_model(module, unwrapped(apply.bind(on_meta)), leaves, dtype)]
         state = _first_names(_tensors_of(module))
         return [Contents("", MODEL_FILE, _entries(state, dtype), leaves.sources(state), {})]
 

@@ -14,7 +14,7 @@ from fzero import torch_private
 from fzero.errors import CheckpointError, Error, UsageError, require_callable
 from fzero.interop.huggingface import transformers_private
 from fzero.interop.huggingface.weight_files import Reader, StoredTensor, is_mappable
-from fzero.interop.initialise import initialise_in_place
+from fzero.interop.meta_init.initialise import initialise_in_place
 from fzero.interop.module import Apply, split
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import Mesh, grid_of, run

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.errors import UsageError, refuse
+from fzero.interop.meta_init.ties import HiddenTies, Ties
 from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
 from fzero.ranks.agreement import digest
@@ -23,7 +24,9 @@ _CPU = torch.device("cpu")
 _UNSET_INTEGER = 111
 
 
-def run_initialisers(root: nn.Module, is_unset: Callable[[Tensor], bool]) -> None:
+def run_initialisers(
+    root: nn.Module, is_unset: Callable[[Tensor], bool], after: Callable[[nn.Module], None] = lambda module: None
+) -> None:
     """Children first, as when they were built. `is_unset(tensor)` says whether anything has written to it."""
     seen: set[nn.Module] = set()
     configs = {name: c for each in root.modules() for name, c in vars(each).get("peft_config", {}).items()}
@@ -50,6 +53,7 @@ def run_initialisers(root: nn.Module, is_unset: Callable[[Tensor], bool]) -> Non
                 module.reset_lora_parameters(adapter, method)  # type: ignore[operator]
         elif not done or any(map(is_unset, own)):
             getattr(module, "reset_parameters", getattr(module, "_reset_parameters", lambda: None))()
+        after(module)
 
     with torch.no_grad():
         visit(root, False)
@@ -94,6 +98,7 @@ def initialise_sharded(
     outlines: Mapping[str, Tensor],
     targets: Mapping[str, tuple[Layout, Mark]],
     constants: Collection[str],
+    ties: Ties,
     seed: int,
     home: Home,
 ) -> tuple[dict[str, Sharded], dict[str, Tensor]]:
@@ -109,12 +114,15 @@ def initialise_sharded(
     lazy = {name: Placeholder(nursery, i, outlines[name], _CPU) for i, name in enumerate(names)}
     tensors = {**outlines, **lazy, **{name: unset(outlines[name]) for name in constants}}
     root = skeleton.fill(tensors)[0]
-    _hide_repeats(root)
+    hidden = HiddenTies(root, ties)
     with keeping_rng(_CPU), torch.device("cpu"):
         torch.default_generator.manual_seed(digest(("initialisers", seed)))
         run_initialisers(
-            root, lambda x: nursery.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x)
+            root,
+            lambda x: nursery.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x),
+            hidden.show_to_parents,
         )
+        hidden.show_all()
         after = named_tensors(root).all()
         for name in names:
             if after.get(name, lazy[name]) is not lazy[name]:  # it was assigned, and not filled
@@ -125,17 +133,6 @@ def initialise_sharded(
     )
     leaves = {name: from_block(rank, blocks[name], *targets[name], home) for name in names}  # type: ignore[arg-type]
     return leaves, {name: after[name] for name in constants}
-
-
-def _hide_repeats(root: nn.Module) -> None:
-    """A tied weight is initialised by the module that names it, as when the tie was made."""
-    seen = set()
-    for module in root.modules():
-        table = torch_private.parameter_table(module)
-        for name, value in table.items():
-            if isinstance(value, Placeholder) and id(value) in seen:
-                table[name] = torch.empty(value.shape, dtype=value.dtype, device="meta")
-            seen.add(id(value))
 
 
 class _Nursery:
