@@ -31,10 +31,7 @@ FAMILIES = {
 }
 TOKENS = torch.randint(1, 19, (5, 6), generator=torch.Generator().manual_seed(0))
 
-
-@pytest.fixture(autouse=True)
-def _float32(_seeded_float64):
-    torch.set_default_dtype(torch.float32)
+pytestmark = pytest.mark.float32
 
 
 def saved(family, folder, **options):

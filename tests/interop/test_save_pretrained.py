@@ -19,10 +19,7 @@ from tests.support.checks import assert_equal
 from tests.support.hub import ARCHITECTURES, assert_same_folder, tiny
 from tests.support.wrappers import Hidden, Wrapper
 
-
-@pytest.fixture(autouse=True)
-def _float32(_seeded_float64):
-    torch.set_default_dtype(torch.float32)
+pytestmark = pytest.mark.float32
 
 
 def quick(names, *chosen):

@@ -13,10 +13,7 @@ import fzero as fz
 from tests.support.checks import assert_equal
 from tests.support.hub import ARCHITECTURES, tiny
 
-
-@pytest.fixture(autouse=True)
-def _float32(_seeded_float64):
-    torch.set_default_dtype(torch.float32)
+pytestmark = pytest.mark.float32
 
 
 def assert_loads_alike(cls, folder, mesh, **options):
