@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _seed_and_default_dtype(request):
+def _seeded_float64(request):
     cloudpickle.register_pickle_by_value(request.module)  # so that workers need not import it
     torch.manual_seed(0)
     if not request.node.get_closest_marker("float32"):
