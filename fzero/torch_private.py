@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import importlib
+import sys
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -270,8 +272,29 @@ def module_table(module: nn.Module) -> dict[str, Any]:
 
 
 def forward_attributes(module: nn.Module) -> dict[str, Any]:
-    """A module's attributes without its hooks for `load_state_dict`, which refer to that very module."""
-    return vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
+    """A module's attributes without its hooks for `load_state_dict`, which refer to that very module.
+
+    The state of a composable `checkpoint` is under a name that differs in each process. A flag takes its place.
+    """
+    attributes = vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
+    if (api := sys.modules.get(_CHECKPOINT_API)) is not None:
+        key = sys.modules[api.contract.__module__].STATE_KEY
+        if api.checkpoint.__wrapped__ in attributes.get(key, ()):
+            attributes[_IS_CHECKPOINTED] = attributes.pop(key)[api.checkpoint.__wrapped__].enable_hook
+    return attributes
+
+
+def restore_composable_checkpoint(module: nn.Module) -> None:
+    """Give a module that was made from `forward_attributes` the state that its checkpoint's hooks look for."""
+    if _IS_CHECKPOINTED in vars(module):
+        api = importlib.import_module(_CHECKPOINT_API)
+        state = api._CheckpointState()
+        state.enable_hook = vars(module).pop(_IS_CHECKPOINTED)
+        vars(module)[sys.modules[api.contract.__module__].STATE_KEY] = {api.checkpoint.__wrapped__: state}
+
+
+_CHECKPOINT_API = "torch.distributed._composable.checkpoint_activation"
+_IS_CHECKPOINTED = "_fzero_is_checkpointed"
 
 
 def set_buffer_table(module: nn.Module, table: dict[str, Any]) -> None:

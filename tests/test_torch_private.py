@@ -310,3 +310,15 @@ def test_the_compiler_traces_a_function_mode_and_never_compiles_it_alone():
     with Mode():
         result = torch.compile(lambda x: eager(x.sin().to(w.dtype) * 0 + w.T), backend=backend)(torch.ones(2, 2))
     assert result.tolist() == [[21, 21], [21, 21]] and len(graphs) == 1
+
+
+def test_a_composable_checkpoint_survives_a_copy_of_the_attributes():
+    from torch.distributed._composable import checkpoint
+
+    layer, calls = nn.Linear(2, 2), []
+    layer.register_forward_pre_hook(lambda module, args: calls.append(module))
+    twin = object.__new__(nn.Linear)
+    vars(twin).update(torch_private.forward_attributes(checkpoint(layer)))
+    torch_private.restore_composable_checkpoint(twin)
+    twin(torch.ones(2)).sum().backward()
+    assert calls == [twin, twin] and checkpoint.state(twin) is not checkpoint.state(layer)

@@ -12,7 +12,7 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_int
 from fzero.interop import quirks
-from fzero.interop.buffers import WriteThrough
+from fzero.interop.buffers import write_through
 from fzero.interop.casting import compute_kept_modules_in_float32, precision_marks, restore_float32
 from fzero.interop.meta_init.constructors import check_constructors
 from fzero.interop.meta_init.initialise import initialise_sharded
@@ -162,8 +162,7 @@ class Apply:
         mixed_precision = in_mixed_precision()
         restored = restore_float32(params, self._kept) if mixed_precision else {}
         modules = self._skeleton.fill({**constants, **params, **restored})
-        for index, names in self._buffers.items():
-            WriteThrough({attribute: params[name] for attribute, name in names.items()}).install(modules[index])
+        write_through(modules, self._buffers, params)
         for module in modules:
             quirks.settle(module, mixed_precision)
         if self._mode is not None:

@@ -5,8 +5,11 @@ import sys
 
 from torch import Tensor, nn
 
+from fzero import torch_private
+
 
 def settle(module: nn.Module, mixed_precision: bool) -> None:
+    torch_private.restore_composable_checkpoint(module)
     if isinstance(module, nn.RNNBase):  # on CUDA it would move the weights into one buffer, in place
         vars(module)["flatten_parameters"] = lambda: None
         if mixed_precision:

@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fzero import torch_private
 from fzero.errors import UsageError
+from fzero.interop.sync_batch_norm import synchronised
 
 _TABLES = (dict, collections.OrderedDict)
 _MUTABLE = (*_TABLES, list, set)
@@ -124,9 +125,9 @@ class Skeleton:
 def _class_of(module: Any) -> type[nn.Module]:
     """The class that torch makes for a parametrized module holds that very module, and forbids pickling it."""
     if not parametrize.is_parametrized(module):
-        return type(module)
+        return synchronised(type(module))
     weights = {name: property(functools.partial(_parametrized, name)) for name in module.parametrizations}
-    return type(type(module).__name__, (parametrize.type_before_parametrizations(module),), weights)
+    return type(type(module).__name__, (synchronised(parametrize.type_before_parametrizations(module)),), weights)
 
 
 def _parametrized(name: str, module: Any) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fzero import torch_private
+from fzero.interop.buffers import catch_up
 from fzero.training.compiling import compiled
 from fzero.training.gathered import call_gathered
 
@@ -54,12 +55,18 @@ def gathering(unit: nn.Module, modules: list[nn.Module], slots: list[Slot]) -> C
     # One of torch's own layers is a single kernel already.
     is_block = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
     tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
-    return functools.update_wrapper(functools.partial(_call, unit.forward, is_block, tables), unit.forward)
+    return functools.update_wrapper(functools.partial(_call, unit, unit.forward, is_block, tables), unit.forward)
 
 
 @torch_private.uncompiled
 def _call(
-    forward: Callable[..., Any], is_block: bool, tables: list[tuple[dict[str, Any], str]], /, *args: Any, **kwargs: Any
+    unit: nn.Module,
+    forward: Callable[..., Any],
+    is_block: bool,
+    tables: list[tuple[dict[str, Any], str]],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     sharded = [table[attribute] for table, attribute in tables]
 
@@ -70,7 +77,11 @@ def _call(
     def run(weights: list[Tensor]) -> Any:
         install(weights)
         try:
-            return (compiled(forward) if is_block else forward)(*args, **kwargs)
+            chosen = compiled(forward) if is_block else forward
+            result = chosen(*args, **kwargs)
+            if chosen is not forward:
+                catch_up(unit)
+            return result
         finally:  # a checkpoint inside the block recomputes with the placeholders
             install(sharded)
 

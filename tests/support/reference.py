@@ -33,3 +33,13 @@ def mean_loss_and_gradients(loss_fn, params, batch, ranks, microbatches=1):
         lambda piece: (loss_fn(leaves, piece), len(next(iter(piece.values())))), pieces(batch, ranks, microbatches)
     )
     return loss.item(), dict(zip(leaves, gradients(loss, list(leaves.values())), strict=True))
+
+
+def trained(model, loss, batches, lr=0.1):
+    """The `state_dict` of `model` after a step of SGD on each whole batch."""
+    optimizer = torch.optim.SGD(model.parameters(), lr)
+    for batch in batches:
+        optimizer.zero_grad()
+        loss(model, batch).backward()
+        optimizer.step()
+    return dict(model.state_dict())
