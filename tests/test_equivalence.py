@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -128,7 +128,7 @@ def _check_steps(case, cast, bound):
         strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
 
-@examples(7 if LAUNCHED else 5)  # under torchrun the profile is quick, even in `make test-long`
+@(settings(max_examples=40) if LAUNCHED else examples(5))  # the run under torchrun has the quick profile
 @given(cases([torch.float64]))
 def test_training_equals_unsharded_in_float64(case):
     check_case(case)

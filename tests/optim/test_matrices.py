@@ -182,6 +182,7 @@ def elementwise_step(mesh, f):
     )
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", LIES)
 def test_a_false_claim_to_be_elementwise_is_refused(mesh, name):
     with pytest.raises(fz.UsageError, match=r"declared elementwise, but .*per_leaf"):

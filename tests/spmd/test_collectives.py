@@ -126,7 +126,7 @@ def test_each_is_adjoint_to_its_transpose(kind, data):
     assert_close(dot(xs, each_rank(mesh, transposed), shared_in), dot(outputs, ys, shared_out))
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "pvary"])
 @examples(1 / 3)
 @given(data=st.data())

@@ -8,9 +8,12 @@ from hypothesis import settings
 def examples(factor):
     """Settings that give a property `factor` times the profile's examples.
 
-    Hypothesis starts with the simplest example, so a property always gets at least two more.
+    The quick profile gives it 3 to 9. Hypothesis starts with the simplest example, and from 10 examples on it
+    spends some on near copies of earlier ones.
     """
-    return settings(max_examples=max(3, round(factor * settings().max_examples)))
+    usual = settings().max_examples
+    count = round(factor * usual)
+    return settings(max_examples=min(max(count, 3), 9) if usual < 10 else count)
 
 
 def quick_cases(cases, limit=None):

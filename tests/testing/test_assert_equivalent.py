@@ -16,6 +16,7 @@ def test_a_right_loss_passes_with_the_defaults():
     assert assert_equivalent(models.mse, models.mlp(), models.regression()) is None
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_a_module_with_options_consts_and_an_optimizer(mesh, precision):
     module = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 4)).float()

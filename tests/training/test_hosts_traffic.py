@@ -42,6 +42,7 @@ def test_with_hpz_a_weight_crosses_once_a_step_and_is_gathered_again_in_the_host
     }
 
 
+@pytest.mark.long
 def test_with_hpz_a_rank_holds_its_share_of_all_and_no_copy_between_steps():
     mesh, params = shared_mesh(replica=2, data=2), models.mlp(4, 200)
     trainer = fz.zero(layered, fz.optim.sgd(), mesh, hpz=True, donate=True)

@@ -57,7 +57,7 @@ def test_compiled_blocks_keep_no_weight_for_backward():
         assert graphs() and peaks["gathered"] < 3.1 * MATRIX
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("loss", ["bare", "gathered"])
 @pytest.mark.parametrize("matrices", [2, 8])
 def test_kept_weights_stay_within_their_budget(loss, matrices):
@@ -116,6 +116,7 @@ def test_a_module_that_is_kept_past_its_step_says_so(stage):
         trainer.step(state, torch.randn(2, 4), True)
 
 
+@pytest.mark.long
 def test_d1_for_a_module_in_training_and_under_evaluate():
     def peaks(layers):
         params, apply = fz.functional(GPT(8, 4, 32, layers, heads=2), mesh := shared_mesh(True, data=2))
@@ -129,6 +130,7 @@ def test_d1_for_a_module_in_training_and_under_evaluate():
     assert peaks(4) == peaks(16)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(("stage", "frees"), [(1, False), (2, True), (3, True)])
 @pytest.mark.parametrize("gather", [fz.gathered, lambda f: f], ids=["gathered", "bare"])
 def test_from_stage_2_each_whole_gradient_is_freed_as_backward_makes_it(stage, frees, gather):

@@ -80,6 +80,7 @@ def test_a_state_moves_to_the_home_of_the_trainer_that_steps_it(mesh, tmp_path):
     assert_equal(fz.unshard(state.params), fz.unshard(expected.params))
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("home", ["cpu", "folder"])
 def test_a_background_save_outlasts_donation_and_loads_to_the_same_home(mesh, tmp_path, home):
     home = tmp_path / "scratch" if home == "folder" else home
@@ -109,6 +110,7 @@ def full_disk(mesh, ranks, room):
         each_rank(mesh, limit, -1)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("room", [1.0, 1.2, 1.7], ids=["at once", "in backward", "in the update"])
 def test_a_full_disk_is_an_error_that_leaves_the_old_state_whole(mesh, tmp_path, optimizer, room):
@@ -126,6 +128,7 @@ def test_a_full_disk_is_an_error_that_leaves_the_old_state_whole(mesh, tmp_path,
 PLANNED = OPTIMIZERS | {"lamb": fz.optim.lamb(), "averaged": fz.optim.chain(fz.optim.adamw(), fz.optim.params_ema(0.9))}
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("optimizer", PLANNED)
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("both", [False, True], ids=["optimizer", "both"])
@@ -180,7 +183,7 @@ def test_a_forked_child_that_drops_the_state_does_no_harm(tmp_path):
     assert launch(program, 1) == [None]
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("optimizer", ["adamw", "momentum"])
 def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
     """From the model's birth on, measured whenever a block leaves for the disk."""

@@ -102,7 +102,7 @@ def test_the_search_for_a_scale_does_not_warn(mesh):
     assert state.loss_scale.scale == 64
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("grads", "stage", "replicated", "sharded"),
     [
