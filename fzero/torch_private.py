@@ -19,7 +19,7 @@ T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _NoTorchFunction(classmethod):  # type: ignore[type-arg]
+class _NoTorchFunction(classmethod):
     """Torch's own marker, to all but the compiler.
 
     Under a function mode, the compiler reads a subclass's attributes, such as `dtype`, through its
@@ -271,12 +271,21 @@ def module_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def hook_ids(module: nn.Module) -> tuple[int, ...]:
+    """The numbers of a module's forward and backward hooks. No two hooks ever have the same."""
+    return *module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks
+
+
 def forward_attributes(module: nn.Module) -> dict[str, Any]:
     """A module's attributes without its hooks for `load_state_dict`, which refer to that very module.
 
     The state of a composable `checkpoint` is under a name that differs in each process. A flag takes its place.
     """
-    attributes = vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
+    attributes: dict[str, Any] = vars(module) | {"_load_state_dict_pre_hooks": OrderedDict()}
     if (api := sys.modules.get(_CHECKPOINT_API)) is not None:
         key = sys.modules[api.contract.__module__].STATE_KEY
         if api.checkpoint.__wrapped__ in attributes.get(key, ()):

@@ -322,3 +322,12 @@ def test_a_composable_checkpoint_survives_a_copy_of_the_attributes():
     torch_private.restore_composable_checkpoint(twin)
     twin(torch.ones(2)).sum().backward()
     assert calls == [twin, twin] and checkpoint.state(twin) is not checkpoint.state(layer)
+
+
+def test_a_modules_hooks_and_non_persistent_buffers():
+    module = nn.Module()
+    module.kept, module.table = nn.Buffer(torch.ones(1)), nn.Buffer(torch.ones(1), persistent=False)
+    assert torch_private.non_persistent_buffers(module) == {"table"}
+    kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
+    handles = [getattr(module, f"register_{kind}_hook")(print) for kind in kinds]
+    assert torch_private.hook_ids(module) == tuple(handle.id for handle in handles)

@@ -1,6 +1,7 @@
 """Any nn.Module as a pure function of its parameters."""
 
 import copy
+import itertools
 import weakref
 from collections.abc import Mapping
 from typing import Any, NoReturn
@@ -16,7 +17,8 @@ from fzero.interop.buffers import write_through
 from fzero.interop.casting import compute_kept_modules_in_float32, precision_marks, restore_float32
 from fzero.interop.meta_init.constructors import check_constructors
 from fzero.interop.meta_init.initialise import initialise_sharded
-from fzero.interop.names import named_tensors
+from fzero.interop.names import NamedTensors, named_tensors
+from fzero.interop.original import FIX_AFTER_SURGERY, Original
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh, grid_of, run
@@ -28,6 +30,9 @@ from fzero.spmd.specs import partition, specs_for
 from fzero.training.offload import Offload, offload_from
 from fzero.training.placing import refuse_hooks
 from fzero.tree import Tree
+
+_numbers = itertools.count()  # by which a rank knows a module again
+_originals: "weakref.WeakKeyDictionary[Apply, Original]" = weakref.WeakKeyDictionary()  # not pickled with an `Apply`
 
 
 def functional(
@@ -42,7 +47,7 @@ def functional(
 
     `params` has the module's own parameters and persistent buffers, by their names in `state_dict`; a tied weight
     appears once. With a `mesh`, they are sharded copies, placed by `specs` or else by `partition`. `apply` holds no
-    weights, and is in the module's present mode.
+    weights, and stays in the module's present mode. Hooks and attributes that you set on the module later take effect.
 
     With a `mesh`, whatever is on the meta device is born sharded, from each module's `reset_parameters` or from
     transformers' initialisers. One that `__init__` sets otherwise is refused. The values depend on `seed`, and not on
@@ -95,41 +100,68 @@ def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
         "Run it once on an example input first.",
     )
     refuse_hooks(params)
-    params, buffers, constants, renamed = named_tensors(module)
+    tensors = named_tensors(module)
     marks = precision_marks(module)
     for weight in params.values():
         set_precision_mark(weight, marks.get(id(weight), Mark.NONE))
-    apply = Apply(module, params, buffers, constants)
-    apply._renamed = renamed
-    return params | {name: nn.Buffer(buffer.detach()) for name, buffer in buffers.items()}, apply
+    buffers = {name: nn.Buffer(buffer.detach()) for name, buffer in tensors.buffers.items()}
+    return tensors.parameters | buffers, Apply(module, tensors)
 
 
 class Apply:
     """A module's `forward` as a function of its parameters. Made by `functional`."""
 
-    def __init__(
-        self, module: nn.Module, params: dict[str, Tensor], buffers: dict[str, Tensor], constants: dict[str, Tensor]
-    ) -> None:
-        """`constants` are the buffers that are not persistent, such as rotary tables."""
-        self._names = [*params, *buffers]
-        self._renamed: dict[str, str] = {}
-        self._skeleton = Skeleton(module, params | buffers | constants)
-        self._units = find_units(module)
-        self._constants = {name: constant.detach().clone() for name, constant in constants.items()}
+    def __init__(self, module: nn.Module, tensors: NamedTensors) -> None:
+        self._names = [*tensors.parameters, *tensors.buffers]
+        self._renamed = tensors.renamed
+        self._constants: dict[str, Tensor] = {}
         self._mode: bool | None = None
-        marks = {name: mark_of(weight) for name, weight in params.items()}
+        marks = {name: mark_of(weight) for name, weight in tensors.parameters.items()}
         self._packed = [name for name, mark in marks.items() if Mark.PACKED in mark]
         self._kept = {
             name: mark
             for name, mark in marks.items()
-            if Mark.NO_FP16 in mark and Mark.PACKED not in mark and params[name].dtype == torch.float32
+            if Mark.NO_FP16 in mark and Mark.PACKED not in mark and tensors.parameters[name].dtype == torch.float32
         }
-        names = {id(buffer): name for name, buffer in buffers.items()}
+        self._read(module, tensors, Original.of_new_apply(module))
+
+    def _read(self, module: nn.Module, tensors: NamedTensors, original: Original) -> None:
+        """Take from the module all but its weights."""
+        _originals[self] = original
+        self._number = next(_numbers)
+        self._skeleton = Skeleton(module, tensors.all(), original.kept)
+        self._units = find_units(module)
+        constants = {name: constant.detach().clone() for name, constant in tensors.constants.items()}
+        for name in constants.keys() & self._constants.keys():  # the module may have been emptied or cast since
+            if constants[name].is_meta or constants[name].dtype != self._constants[name].dtype:
+                constants[name] = self._constants[name]
+        self._constants = constants
+        names = {id(buffer): name for name, buffer in tensors.buffers.items()}
         self._buffers: dict[int, dict[str, str]] = {}  # by module and attribute, the name in params
         for index, each in enumerate(module.modules()):
             for attribute, buffer in each.named_buffers(recurse=False, remove_duplicate=False):
                 if id(buffer) in names:
                     self._buffers.setdefault(index, {})[attribute] = names[id(buffer)]
+
+    def _follow_original(self) -> None:
+        """Take in the hooks and attributes that were changed on the module since it was last read."""
+        original = _originals.get(self)
+        module = None if original is None else original.changed_module()
+        if original is None or module is None:
+            return
+        with torch_private.plain_operations():
+            tensors = named_tensors(module)
+            refuse(
+                "The module has gained or lost these weights since fz.functional, so params no longer fit it",
+                sorted({*tensors.parameters, *tensors.buffers}.symmetric_difference(self._names)),
+                FIX_AFTER_SURGERY,
+            )
+            self._read(module, tensors, Original(module, original.kept))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy in another process cannot see the module."""
+        self._follow_original()
+        return vars(self)
 
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         """`module(*args, **kwargs)` with these parameters. Like the module, it updates buffers in place."""
@@ -143,6 +175,8 @@ class Apply:
         """A twin in training mode."""
         twin = copy.copy(self)
         twin._mode = mode
+        if self in _originals:
+            _originals[twin] = _originals[self]
         return twin
 
     def eval(self) -> "Apply":
@@ -150,6 +184,7 @@ class Apply:
         return self.train(False)
 
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
+        self._follow_original()
         if self._renamed and isinstance(params, Mapping):  # a checkpoint may hold the attribute paths
             params = {self._renamed.get(name, name): leaf for name, leaf in params.items()}
         self._require_fit(params)
@@ -172,7 +207,10 @@ class Apply:
         if on_a_rank():
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
-            running_rank("apply").after_use.callback(_empty, list(map(weakref.ref, modules)))
+            rank = running_rank("apply")
+            rank.after_use.callback(_empty, list(map(weakref.ref, modules)))
+            if rank.module_observer is not None:
+                rank.module_observer.bound((self._number, self._mode), self._skeleton.paths, modules)
         return modules
 
     def _require_fit(self, params: Mapping[str, Tensor]) -> None:

@@ -63,13 +63,19 @@ class Stale:
 
 
 class Skeleton:
-    def __init__(self, module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-        """Cut `tensors` out of `module`, wherever it refers to them."""
+    def __init__(
+        self, module: nn.Module, tensors: Mapping[str, Tensor], kept: Mapping[int, dict[str, Any]] = {}
+    ) -> None:
+        """Cut `tensors` out of `module`, wherever it refers to them.
+
+        `kept` has attributes to use in place of a module's own, by its id.
+        """
         modules = dict(module.named_modules())
         holes: dict[int, Any] = {id(m): Hole(index) for index, m in enumerate(modules.values())}
         holes |= {id(tensor): Hole(name) for name, tensor in tensors.items()}
         # A module's own containers, its hooks among them, are not shared with its copies.
-        owned, attributes = set(), list(map(torch_private.forward_attributes, modules.values()))
+        owned = set()
+        attributes = [torch_private.forward_attributes(each) | kept.get(id(each), {}) for each in modules.values()]
         for prefix, each in zip(modules, attributes, strict=True):
             for name, value in [("", each), *each.items()]:
                 if type(value) in _MUTABLE:
@@ -83,6 +89,7 @@ class Skeleton:
             return holes.get(id(value), value)
 
         cut = _Substitution(to_hole, enters=lambda value: True, copies=owned)
+        self.paths = list(modules)
         self.classes = [_class_of(each) for each in modules.values()]
         self._attributes = list(map(cut, attributes))
         # Most of what a copy needs of its own is empty tables of hooks. Unless they are shared, a type stands in.

@@ -44,6 +44,7 @@ class Rank:
         self.profiler: Any = None  # while `fz.trace` runs one
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
+        self.checked_models: dict[Any, tuple[int, Any]] = {}  # each one's steps, and the attributes that may change
         self._histories: OrderedDict[Any, History] = OrderedDict()
         self._reset()
         self._lock = threading.Lock()
@@ -60,6 +61,7 @@ class Rank:
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
         self.in_tree_map = False
+        self.module_observer: Any = None  # is shown each module that `apply` binds
         self.records_backward = False  # whether the step's own backward pass is to be differentiated
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
         self._background: list[Future[Any]] = []

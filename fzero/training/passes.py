@@ -20,6 +20,7 @@ from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.curvature import BackwardTwice
 from fzero.training.loss import checked_loss
+from fzero.training.module_state import refusing_lost_state
 from fzero.training.precision import Precision
 from fzero.training.randomness import keeping_rng
 from fzero.training.results import as_numbers, in_batch_order, join, on_their_way, output_of
@@ -50,6 +51,7 @@ class Passed(NamedTuple):
     signs: Signs
 
 
+@refusing_lost_state
 def forward_and_backward(
     rank: Rank,
     objective: Objective,

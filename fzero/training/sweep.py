@@ -127,12 +127,16 @@ class Sweep:
         """Serve the other ranks until all are done, and return each one's `detail`."""
         rank = self._rank
         self.weights.release()
+        watch = rank.module_observer
+        has_news = watch is not None and watch.finish()
         rank.after_use.close()
-        everyone = rank.agreement.meet("the end of its last piece", detail)
+        everyone = rank.agreement.meet("the end of its last piece", (detail, has_news))
+        if watch is not None:
+            watch.needs_check = any(has_news for _, has_news in everyone)
         rank.agreement.server, rank.phase = None, ""
         self.weights.wire.forget()
         rank.remember(self._program, self._requests.recorded)
-        return everyone
+        return [detail for detail, _ in everyone]
 
     def _forget(self) -> None:
         """Break the cycles through this object, so that memory is freed now and not by the collector."""
