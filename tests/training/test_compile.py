@@ -180,7 +180,7 @@ MODULES = {
 }
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODULES)
 def test_modules(mesh, graphs, name):
     assert_as_eager(*module_loss(MODULES[name]()), models.regression(8), mesh)

@@ -43,6 +43,7 @@ def test_the_gradient_is_that_of_the_rounded_weights_within_its_bound(case, quan
     check_bound(case, quantize, on_two_hosts, eps=1e-10, floor=1e-12)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("compute", [torch.bfloat16, torch.float16], ids=str)
 @examples(1 / 2)
 @given(case=cases.cases([torch.float32], WRAPPERS), quantize=quantizes, on_two_hosts=st.booleans(), wide=st.booleans())

@@ -44,7 +44,7 @@ class NoteMatrices(TorchDispatchMode):
         return result
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_neither_weights_nor_gradients_pile_up(transform, layer):

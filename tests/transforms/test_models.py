@@ -42,7 +42,7 @@ MODULES = {
 }
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", MODULES)
 def test_each_transform_of_a_module(kind):
     (module, loss_of), mesh = MODULES[kind](), shared_mesh(data=2)

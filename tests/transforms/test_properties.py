@@ -100,6 +100,7 @@ def test_value_and_grad(drawn):
         setting.assert_like_gradients(grads, setting.grad(setting.primals, batch))
 
 
+@pytest.mark.long
 @given(situations(HIGHER_ORDER))
 def test_jvp(drawn):
     setting = Setting(*drawn)
@@ -110,6 +111,7 @@ def test_jvp(drawn):
         setting.assert_near(tuple(x.double() for x in actual), expected, max(x.abs().item() for x in expected))
 
 
+@pytest.mark.long
 @given(situations(HIGHER_ORDER))
 def test_hvp(drawn):
     setting = Setting(*drawn)
@@ -120,6 +122,7 @@ def test_hvp(drawn):
         setting.assert_like_gradients(actual, expected)
 
 
+@pytest.mark.long
 @given(situations(), st.booleans())
 def test_per_example_grads(drawn, mappable):
     case, compute = drawn

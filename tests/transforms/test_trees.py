@@ -100,6 +100,7 @@ def test_tree_map(trees, name, second_is_plain):
         assert [x.spec for x in once_each(result)] == [x.spec for x in once_each(sharded[0])]
 
 
+@pytest.mark.long
 @examples(5)
 @given(st.data(), strategies.mesh_shapes, st.sampled_from(list(ALONG)), st.integers(-2, 1))
 def test_tree_map_gives_the_unsharded_result_or_raises(data, axes, name, dim):
