@@ -31,11 +31,13 @@ from fzero.spmd.shard_map import shard_map
 from fzero.spmd.sharded import Sharded
 from fzero.spmd.specs import P, partition
 from fzero.spmd.views import show
+from fzero.training.combine.reductions import Max, Mean, Min, Sum
 from fzero.training.gathered import gathered
 from fzero.training.loss import Loss
 from fzero.training.offload import Offload
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
+from fzero.training.ragged import microbatches, rows
 from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
@@ -51,9 +53,12 @@ __all__ = [
     "CheckpointError",
     "Error",
     "Loss",
+    "Max",
+    "Mean",
     "Mesh",
     "MeshError",
     "Metrics",
+    "Min",
     "MismatchError",
     "Offload",
     "P",
@@ -62,6 +67,7 @@ __all__ = [
     "RankError",
     "Sharded",
     "State",
+    "Sum",
     "TrainingWarning",
     "UsageError",
     "all_gather",
@@ -82,6 +88,7 @@ __all__ = [
     "load",
     "load_deepspeed",
     "local",
+    "microbatches",
     "optim",
     "partition",
     "per_example_grads",
@@ -93,6 +100,7 @@ __all__ = [
     "randn_like",
     "reduce_scatter",
     "remat",
+    "rows",
     "save",
     "save_pretrained",
     "shard",

@@ -235,6 +235,24 @@ def saved_tensors(node: Node) -> Iterator[Any]:
                 yield slot
 
 
+def saved_by(node: Node, name: str, *, unpack: bool = False) -> Any:
+    """What a node has saved for backward under `name`, or None.
+
+    A tensor under hooks is None too, since unpacking it may recompute a checkpoint. With `unpack`, torch's own hooks
+    are run. Another library's may work only once.
+    """
+    hook = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    if hook is not None and not (unpack and getattr(hook, "__module__", "").startswith("torch.")):
+        return None
+    return getattr(node, f"_saved_{name}", None)
+
+
+def input_shape(node: Node) -> tuple[int, ...]:
+    """The shape of the first input of a node's operation that needs a gradient."""
+    source, output = next(edge for edge in node.next_functions if edge[0] is not None)
+    return tuple(source._input_metadata[output].shape)  # type: ignore[union-attr]
+
+
 def is_stateless(node: Node) -> bool:
     """Whether `node` is one of torch's own that saves no tensor, as the backward of a view or a cast is."""
     return not isinstance(node, torch.autograd.function.FunctionCtx) and not _slot_names(type(node))

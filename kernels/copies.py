@@ -57,11 +57,11 @@ def _by_torch(pairs: Iterable[tuple[Tensor, Tensor]], accumulate: bool, factor: 
                 target.zero_()
     else:
         for target, source in pairs:
-            # The first three need no temporary. Torch would round `alpha` to 16 bits for a 16-bit target.
+            # Not `add_(alpha=)`, which rounds once where a product that is stored and added later rounds twice.
             if number == 1 and target.is_floating_point() and source.is_floating_point():
                 target.add_(source)
             elif number is not None and accumulate and target.dtype in _WIDE and source.is_floating_point():
-                target.add_(source, alpha=number)
+                target.add_(source.to(torch.promote_types(source.dtype, target.dtype)) * number)
             elif number is not None and not accumulate and source.dtype == target.dtype in _WIDE:
                 torch.mul(source, number, out=target)
             else:

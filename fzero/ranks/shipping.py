@@ -15,6 +15,7 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from fzero import torch_private
 from fzero.ranks import namespaces
 from fzero.ranks.transport import host_memory
 from fzero.ranks.variables import GLOBAL_GENERATORS
@@ -158,11 +159,13 @@ def _is_dense(tensor: Tensor) -> bool:
 def _tensor(
     data: bytearray, cls: type, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool, requires_grad: bool
 ) -> Tensor:
-    with torch.inference_mode(False):
+    with torch_private.plain_operations():  # a rank may be inside a transform when another's message arrives
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         host_memory(tensor)[:] = data
         tensor = tensor.cuda() if cuda else tensor
-        return nn.Parameter(tensor, requires_grad) if cls is nn.Parameter else tensor.requires_grad_(requires_grad)
+        if cls is nn.Parameter:
+            return nn.Parameter(tensor, requires_grad)
+        return tensor.requires_grad_() if requires_grad else tensor
 
 
 def _set_attributes(tensor: Tensor, attributes: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ from fzero.spmd.sharded import Mark, mark_of
 from fzero.spmd.specs import P, axes_of
 from fzero.tables import Shown, Table, in_units
 from fzero.training import placing
+from fzero.training.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.opt_state import expected_state, state_specs
 from fzero.training.precision import Precision, at_least_fp32, cast_positions
@@ -86,6 +87,7 @@ def plan(
     microbatches: int = 1,
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
+    buffers: Mapping[str, str] | None = None,
     precision: str | Precision | None = None,
     offload: str | Offload | None = None,
     compile: bool = False,
@@ -109,6 +111,7 @@ def plan(
     tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
     precision, _ = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
     grid, flat = _grid_of(ranks), trees.flatten(params)
+    buffer_ways(flat, buffer_rules_from(buffers))
     placement = stage_on(grid, stage, hpz)
     chosen = {
         p: spec for p, spec in placing.param_specs(flat, specs, placement, grid).items() if flat.first_places[p] == p

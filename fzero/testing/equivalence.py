@@ -4,8 +4,9 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,9 @@ from fzero.spmd.specs import partition
 from fzero.tables import Table
 from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
 from fzero.training.batch import cutter
+from fzero.training.buffers import buffer_rules_from, buffer_ways
+from fzero.training.combine.findings import Findings
+from fzero.training.combine.reductions import as_tensor, is_numeric
 from fzero.training.placing import trainable_positions
 from fzero.training.precision import cast_positions, precision_from
 from fzero.training.quantize import Quantize
@@ -34,9 +38,10 @@ _UPDATE_TOLERANCE = 0.05  # an optimizer may work in bf16 whatever the weights, 
 _ROWS_SHOWN = 6  # for each stage and number of ranks
 
 _DEPENDS_ON_THE_CUT = (
-    "These results do equal the weighted mean over the pieces of the batch, so the loss depends on how the batch is "
-    "cut.\nReturn a mean and not a sum; for a mean over tokens, return fz.Loss(mean, weight=tokens). Where rows "
-    "are meant to interact within a piece, as in BatchNorm, pass by_piece=True."
+    "The loss and the gradients do equal the weighted mean over the microbatches, so the result depends on how the "
+    "batch is cut.\nReturn a sum or a count as fz.Sum(value), and a mean over tokens as fz.Loss(mean, weight=tokens) "
+    "or fz.Mean(mean, weight=tokens). Name a buffer that counts in buffers=. Where rows are meant to interact within "
+    "a microbatch, as in BatchNorm, pass by_piece=True."
 )
 
 
@@ -57,7 +62,7 @@ def assert_equivalent(
     tolerance: float | None = None,
     **zero_options: Any,
 ) -> None:
-    """Raise unless `fz.zero` gives the loss and gradients that plain autograd gives for the whole batch at once.
+    """Raise unless `fz.zero` gives the loss, gradients, buffers and aux that plain PyTorch gives for the whole batch.
 
     The error lists the leaves that differ, with the stage, the number of ranks and the size of the difference.
     The ranks are local workers on the CPU, so use a small model.
@@ -65,7 +70,8 @@ def assert_equivalent(
     Args:
         consts: passed to the loss_fn after the batch.
         optimizer: also compare its first update with the one that it makes on whole tensors, to 5%.
-        by_piece: compare with the weighted mean over the pieces of the batch instead, as dropout and BatchNorm need.
+        by_piece: compare with the weighted mean over the microbatches instead, as dropout and BatchNorm need. The
+            aux is then not compared, and nor is it for several `fz.microbatches`.
         tolerance: on each element, relative to its leaf's largest plus a tenth of the largest in any leaf.
             The coarsest dtype sets the default: 1e-9 for float64, 1e-4 for float32, 1e-2 for fp16 and 6e-2 for bf16.
 
@@ -142,7 +148,9 @@ def _problem(loss_fn: Any, params: Tree, consts: Flat, options: Mapping[str, Any
         positions += [len(flat.leaves) + position for position in cast_positions(precision, consts, 1)]
         casts = dict.fromkeys(positions, precision.compute)
     trainable = trainable_positions(flat, rules.rule_from("frozen", options.get("frozen")))
-    return Problem(loss_fn, (params, *unshard(consts.rebuild(consts.leaves))), trainable, casts, options.get("seed", 0))
+    ways = buffer_ways(flat, buffer_rules_from(options.get("buffers")))
+    arguments = params, *unshard(consts.rebuild(consts.leaves))
+    return Problem(loss_fn, arguments, trainable, casts, options.get("seed", 0), ways)
 
 
 def _telling(reference: Reference, by_piece: bool) -> Reference:
@@ -159,7 +167,12 @@ def _telling(reference: Reference, by_piece: bool) -> Reference:
     return reference
 
 
-Result = tuple[float, dict[int, Tensor], dict[int, Tensor]]  # the loss, the gradients, and the updated params
+class Result(NamedTuple):
+    loss: float
+    grads: dict[int, Tensor]
+    params: dict[int, Tensor]  # after an update, if there is an optimizer
+    buffers: dict[int, Tensor]
+    aux: Tree
 
 
 class _Comparison:
@@ -187,22 +200,28 @@ class _Comparison:
 
     def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:
         trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)
+        trainer._findings = Findings(refuses=False)
         state = trainer.init(self._problem.arguments[0])
         while True:  # until fp16 has found its loss scale
             following, metrics, grads = trainer.gradients(state, self._batch, *consts)
             if not metrics.skipped or following.loss_scale == state.loss_scale:
                 break
             state = following
-        params = trainer.apply_gradients(state, grads)[0].params if self._optimizer else grads
-        return metrics.loss, self._trained(grads), self._trained(params) if self._optimizer else {}
+        buffers = dict(enumerate(trees.flatten(unshard(following.params)).leaves))
+        params = self._trained(trainer.apply_gradients(state, grads)[0].params) if self._optimizer else {}
+        return Result(metrics.loss, self._trained(grads), params, buffers, metrics.aux)
 
     def differences(self, result: Result, reference: Reference) -> list[tuple[str, ...]]:
-        loss, grads, params = result
+        loss, grads, params, buffers, aux = result
         names = self._params.names
         losses = [{0: torch.tensor(value, dtype=torch.float64)} for value in (loss, reference.loss)]
         # A loss may cancel to zero, as PPO's does at first, and still have the rounding of its terms.
         rows = _rows(lambda p: "the loss", losses[0], losses[1], self.tolerance, {0: self.tolerance})
         rows += _rows(lambda p: f"the gradient of {names[p]}", grads, reference.grads, self.tolerance)
+        for position, expected in reference.buffers.items():
+            rows += _value_rows(f"the buffer {names[position]}", buffers[position], expected, self.tolerance)
+        for expected in reference.aux:
+            rows += _aux_rows(aux, expected, self.tolerance)
         if self._optimizer is not None:  # from the same gradients, since Adam would magnify their rounding
             before = {p: self._params.leaves[p].detach().to(grad.dtype) for p, grad in grads.items()}
             only = self._params.only
@@ -216,6 +235,30 @@ class _Comparison:
         flat = trees.flatten(unshard(tree))
         by_path = dict(zip(flat.paths, flat.leaves, strict=True))
         return {position: by_path[self._params.paths[position]] for position in self._problem.trainable}
+
+
+def _aux_rows(actual: Tree, expected: Tree, tolerance: float) -> list[tuple[str, ...]]:
+    ours, theirs = (trees.flatten({"aux": tree}) for tree in (actual, expected))
+    if differences := trees.differences(theirs.paths, ours.paths):
+        return [(line, "", "", "") for line in differences]
+    by_name = dict(zip(ours.names, ours.leaves, strict=True))
+    return [
+        row
+        for name, leaf in zip(theirs.names, theirs.leaves, strict=True)
+        for row in _value_rows(name, by_name[name], leaf, tolerance)
+    ]
+
+
+def _value_rows(name: str, actual: Any, expected: Any, tolerance: float) -> list[tuple[str, ...]]:
+    """A row, if a buffer or a leaf of the aux differs. Infinities and NaNs equal themselves here."""
+    if not (is_numeric(actual) and is_numeric(expected)):
+        return [] if np.array_equal(actual, expected) else [(name, "", "", "")]
+    ours, theirs = (torch.view_as_real(as_tensor(x).to(torch.complex128)) for x in (actual, expected))
+    if ours.shape != theirs.shape:
+        return [(f"{name}, of shape {tuple(ours.shape[:-1])} and not {tuple(theirs.shape[:-1])}", "", "", "")]
+    is_alike = ~theirs.isfinite() & ours.isclose(theirs, equal_nan=True)
+    ours, theirs = ours.where(~is_alike, 0), theirs.where(~is_alike, 0)
+    return _rows(lambda _: name, {0: ours}, {0: theirs}, tolerance, {0: tolerance})
 
 
 def _rows(

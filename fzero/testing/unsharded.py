@@ -3,7 +3,7 @@
 It runs on a mesh of one rank, where a loss_fn's collectives and `apply`'s casts work, and uses no part of a step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import mark_of, marked
+from fzero.spmd.sharded import Mark, mark_of, marked
 from fzero.training.autocast import autocast
 from fzero.training.batch import Piece
-from fzero.training.loss import as_number, checked_loss
-from fzero.training.randomness import seed_piece
-from fzero.tree import Tree
+from fzero.training.combine.columns import columns_of
+from fzero.training.combine.join import join
+from fzero.training.combine.reductions import Sum
+from fzero.training.combine.tracing import Tracer
+from fzero.training.loss import Loss, checked_loss
+from fzero.training.randomness import rng_fingerprint, seed_piece
+from fzero.training.results import Output, kept_copy
+from fzero.tree import Flat, Tree
 
 
 class Problem(NamedTuple):
@@ -25,40 +30,106 @@ class Problem(NamedTuple):
     trainable: list[int]
     casts: dict[int, torch.dtype]  # by position in the flattened arguments
     seed: int
+    buffer_ways: Mapping[int, str]
 
 
 class Reference(NamedTuple):
     loss: float
     grads: dict[int, Tensor]  # in float64
+    buffers: dict[int, Tensor]
+    aux: list[Tree]  # empty unless the batch ran as one microbatch
+    is_random: bool
+
+
+class _Pass(NamedTuple):
+    output: Output  # with a `Loss` as its tree
+    aux: Tree
+    grads: dict[int, Tensor]
+    buffers: dict[int, Tensor]
     is_random: bool
 
 
 def loss_and_gradients(rank: Rank, problem: Problem, shares: list[list[Piece]]) -> Reference:
     """Of the weighted mean over the pieces, each with the random numbers that a first step gives it."""
-    rank.mixed_precision, flat = bool(problem.casts), trees.flatten(problem.arguments)
-    sums = {p: torch.zeros(flat.leaves[p].shape, dtype=torch.float64) for p in problem.trainable}
-    weighted, total, is_random = 0.0, 0.0, False
+    rank.mixed_precision, params = bool(problem.casts), trees.flatten(problem.arguments[0])
+    initial = {p: params.leaves[p] for p in params.first_places if _is_buffer(params.leaves[p])}
+    passes, ranks_buffers = [], []
     for share, pieces in enumerate(shares):
-        for microbatch, piece in ((i, piece) for i, piece in enumerate(pieces) if piece.rows):
-            copies = {
-                p: marked(x.detach().to(problem.casts.get(p, x.dtype), copy=True), mark_of(x)).requires_grad_(p in sums)
-                for p, x in enumerate(flat.leaves)
-                if isinstance(x, Tensor) and flat.first_places[p] == p
-            }
-            params, *consts = flat.replacing(copies)
-            seed_piece(rank.device, (problem.seed, 0), share, microbatch)
-            before = torch.get_rng_state()
-            with torch.enable_grad(), autocast():
-                loss = checked_loss(problem.loss_fn(params, piece.on(rank.device), *consts), piece.rows)
-                is_random = is_random or not torch.equal(before, torch.get_rng_state())
-                if not (weight := as_number(loss.weight)):
-                    continue
-                if loss.value.requires_grad:
-                    loss.value.backward()
-            weighted, total = weighted + weight * loss.value.item(), total + weight
-            for position, grad in ((p, copies[p].grad) for p in sums):
-                sums[position] += 0 if grad is None else weight * grad.to_dense().double()
-    return Reference(weighted / (total or 1), {p: grad / (total or 1) for p, grad in sums.items()}, is_random)
+        buffers = initial
+        for microbatch, piece in enumerate(pieces):
+            if piece.rows != 0:
+                seed_piece(rank.device, (problem.seed, 0), share, microbatch)
+                passes.append(_run(rank, problem, piece, buffers))
+                buffers = passes[-1].buffers
+        ranks_buffers.append((buffers, sum(1 if piece.rows is None else piece.rows for piece in pieces)))
+    grads = {p: torch.zeros(params.leaves[p].shape, dtype=torch.float64) for p in problem.trainable}
+    if not passes:
+        return Reference(0.0, grads, initial, [], False)
+
+    outputs = [each.output for each in passes]
+    for each, share_of_loss in zip(passes, _shares_of_loss(outputs), strict=True):
+        for position, grad in each.grads.items() if share_of_loss else ():
+            grads[position] += share_of_loss * grad
+    buffers = {
+        p: _combined(problem.buffer_ways.get(p, "mean"), old, [(own[p], rows) for own, rows in ranks_buffers if rows])
+        for p, old in initial.items()
+    }
+    aux = [join([Output(passes[0].aux, 1)], "aux", {})] if len(passes) == 1 else []
+    return Reference(join(outputs, "the loss", {}).value.item(), grads, buffers, aux, any(x.is_random for x in passes))
+
+
+def _run(rank: Rank, problem: Problem, piece: Piece, buffers: Mapping[int, Tensor]) -> _Pass:
+    flat = trees.flatten(problem.arguments)
+    copies = {
+        p: marked(buffers.get(p, x).detach().to(problem.casts.get(p, x.dtype), copy=True), mark_of(x))
+        for p, x in enumerate(flat.leaves)
+        if isinstance(x, Tensor) and flat.first_places[p] == p
+    }
+    for position in problem.trainable:
+        copies[position].requires_grad_()
+    params, *consts = flat.replacing(copies)
+    before, tracer = rng_fingerprint(rank.device), Tracer()
+    with torch.enable_grad(), autocast():
+        loss = checked_loss(tracer.watching(problem.loss_fn)(params, piece.on(rank.device), *consts), piece.rows)
+        is_random = rng_fingerprint(rank.device) != before
+        new_buffers = _buffers_in(trees.flatten(params), flat, buffers)
+        if loss.value.requires_grad:
+            loss.value.backward()
+    grads = {p: grad.to_dense().double() for p in problem.trainable if (grad := copies[p].grad) is not None}
+    tree = kept_copy(Loss(Sum(loss.value)) if loss.is_sum else Loss(loss.value, loss.weight), piece.rows, tracer)
+    return _Pass(Output(tree, piece.rows), kept_copy(loss.aux, piece.rows), grads, new_buffers, is_random)
+
+
+def _is_buffer(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and mark_of(leaf) is Mark.BUFFER
+
+
+def _buffers_in(params: Flat, arguments: Flat, old: Mapping[int, Tensor]) -> dict[int, Tensor]:
+    """By path, since the loss_fn may have replaced one in the tree."""
+    by_path = dict(zip(params.paths, params.leaves, strict=True))
+    return {p: by_path.get(arguments.paths[p][1:], buffer).detach().to(buffer, copy=True) for p, buffer in old.items()}
+
+
+def _shares_of_loss(outputs: list[Output]) -> list[float]:
+    """What each microbatch's loss is multiplied by in the batch's."""
+    if any(isinstance(output.tree.value, Sum) for output in outputs):
+        return [float(isinstance(output.tree.value, Sum)) for output in outputs]
+    (column,) = columns_of(outputs, ("the loss",), {})
+    weights = column.weights()
+    return [weight / (sum(weights) or 1) for weight in weights]
+
+
+def _combined(way: str, old: Tensor, ranks: list[tuple[Tensor, int]]) -> Tensor:
+    """From each rank's buffer and rows."""
+    wide = torch.promote_types(old.dtype, torch.float64)
+    values = torch.stack([buffer.to(wide) for buffer, _ in ranks])
+    if way == "sum":
+        return old + (values - old.to(wide)).nan_to_num(0.0).sum(0)
+    if way != "mean":
+        return values.amax(0) if way == "max" else values.amin(0)
+    mean = sum((value * rows for value, (_, rows) in zip(values, ranks, strict=True)), torch.zeros((), dtype=wide))
+    mean = mean / sum(rows for _, rows in ranks)
+    return mean if old.is_floating_point() or old.is_complex() else (mean + 0.5).floor()
 
 
 def updated(optimizer: Any, params: Tree, grads: Tree, clip_norm: float | None) -> Tree:

@@ -14,11 +14,22 @@ from fzero.ranks.rank import Rank
 from fzero.spmd.sharded import describe
 from fzero.training.autocast import autocast
 from fzero.training.axis_types import require_typed
-from fzero.training.loss import Loss, Weight, as_number
+from fzero.training.loss import Weight, as_number
+from fzero.training.precision import Precision
 from fzero.training.stages import batch_axes, user_axes
 from fzero.training.sweep import Sweep
 
 _WEIGHT_RANGE = 1e9  # the squares of gradients times such a weight still fit float32
+
+
+def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
+    """What backward starts from: 1, unless the loss is scaled.
+
+    The scale is then shared among the microbatches, so that one value suits any mesh. A power of two rounds nothing.
+    """
+    if precision is None or precision.compute != torch.float16:
+        return 1.0
+    return loss_scale / 2 ** max(0, microbatches - 1).bit_length()
 
 
 class Backward:
@@ -49,29 +60,36 @@ class Backward:
         )
         return weight
 
-    def run(self, loss: Loss, piece_rows: int, rows: int, loss_scale: float) -> None:
-        """Hand the gradients of the weighted loss, over `sweep.unit`, to the sweep as backward makes them."""
+    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float) -> None:
+        """Hand the loss's gradients, times `cotangent * weight / sweep.unit`, to the sweep as backward makes them.
+
+        The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
+        router's penalty, has its true size.
+        """
         rank, sweep = self._rank, self._sweep
-        axes, factor = batch_axes(rank.grid), None
-        if isinstance(loss.weight, Tensor):
-            loss, factor = loss._replace(weight=piece_rows), loss.weight / piece_rows
+        axes, known_weight = batch_axes(rank.grid), rows if isinstance(weight, Tensor) else weight
         # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
         feeds_others = not rank.coupled.isdisjoint(axes)
-        if not loss.value.requires_grad or not (loss.weight or rank.coupled):
+        if not loss.requires_grad or not (known_weight or rank.coupled):
             sweep.turn(0, 0)
             return
-        if feeds_others and not loss.weight and not loss.value.isfinite():
+        if feeds_others and not known_weight and not loss.isfinite():
             raise UsageError(
                 "A piece of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
                 "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
             )
         for axis in user_axes(rank.grid):
-            require_typed(loss.value, axis, sweep.weights, self._positions, axis in rank.hidden)
-        graph, strangers = self._survey(loss.value)
+            require_typed(loss, axis, sweep.weights, self._positions, axis in rank.hidden)
+        graph, strangers = self._survey(loss)
         self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
-        counts = bool(loss.weight) or feeds_others
-        sweep.turn(digest((graph, counts, sweep.is_last)), loss.weight / piece_rows)
-        cotangent = loss_scale * loss.weight / sweep.unit(rows)
+        counts = bool(known_weight) or feeds_others
+        sweep.turn(digest((graph, counts, sweep.is_last)), known_weight)
+        share = weight / sweep.unit
+        factor = share if isinstance(share, Tensor) else None
+        if not isinstance(share, Tensor) and feeds_others:  # gradients cross ranks, and must be weighted by then
+            cotangent *= share
+        elif not isinstance(share, Tensor) and share != 1:
+            factor = torch.full((), share, dtype=torch.float64, device=rank.device)
 
         saved = [stranger.grad for stranger in strangers]
         add = functools.partial(sweep.gradients.add, last=sweep.is_last, factor=factor)
@@ -81,7 +99,7 @@ class Backward:
             for stranger in strangers:
                 stranger.grad = None
             with autocast():  # for the checkpoints that recompute
-                self._pull(loss.value, torch.full_like(loss.value, cotangent, dtype=torch.float64).to(loss.value.dtype))
+                self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
         finally:
             sweep.weights.collect, rank.varying = None, ()
             for stranger, grad in zip(strangers, saved, strict=True):

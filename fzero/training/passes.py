@@ -4,6 +4,7 @@ The stage decides only when data moves. `Weights` gathers the compute copies, fo
 use. `Gradients` reduces each gradient to the rank that owns it as backward makes it, in every microbatch or the last.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -15,21 +16,26 @@ from fzero.ranks.agreement import digest
 from fzero.ranks.rank import Rank
 from fzero.spmd.homes import Block
 from fzero.spmd.sharded import Sharded
-from fzero.training.backward import Backward
+from fzero.training.backward import Backward, first_cotangent
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
+from fzero.training.combine.checks import Seen, check_step, observe
+from fzero.training.combine.findings import LOSS, Findings, Way
+from fzero.training.combine.join import join
+from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
+from fzero.training.combine.weighing import Weighed, Weighing
 from fzero.training.curvature import BackwardTwice
 from fzero.training.loss import checked_loss
 from fzero.training.module_state import refusing_lost_state
 from fzero.training.precision import Precision
 from fzero.training.randomness import keeping_rng
-from fzero.training.results import as_numbers, in_batch_order, join, on_their_way, output_of
+from fzero.training.results import Output, as_numbers, in_batch_order, kept_copy, on_their_way
 from fzero.training.silence import Signs, signs_of
-from fzero.training.stages import STAGES
+from fzero.training.stages import STAGES, batch_axes
 from fzero.training.sweep import Sweep
 from fzero.training.totals import PieceLoss, read_totals
 from fzero.training.tuning import Tuning
-from fzero.tree import Flat, Tree
+from fzero.tree import Flat, Path, Tree
 
 
 class Objective(NamedTuple):
@@ -39,6 +45,8 @@ class Objective(NamedTuple):
     seed: int
     precision: Precision | None
     tuning: Tuning
+    buffer_ways: Mapping[int, str] | None = None  # by position; None if changes to buffers are dropped
+    findings: Findings = Findings()
 
 
 class Passed(NamedTuple):
@@ -49,6 +57,33 @@ class Passed(NamedTuple):
     scale: float
     buffers: dict[int, Tensor]
     signs: Signs
+    findings: Findings
+
+
+class _Call(NamedTuple):
+    rank: Rank
+    objective: Objective
+    params: Flat
+    step: int
+    loss_scale: float
+    share: Share
+    consts: tuple[Any, ...]
+    vector: Mapping[int, Sharded]
+
+    def sweep(self, title: str, vector: Mapping[int, Sharded] = {}) -> Sweep:
+        loss_fn, stage, trainable, _, precision, tuning, *_ = self.objective
+        flats = self.params, trees.flatten(self.consts)
+        return Sweep(self.rank, title, *flats, STAGES[stage], trainable, loss_fn, precision, tuning, vector)
+
+
+class _Run(NamedTuple):
+    """One run over the microbatches."""
+
+    passed: Passed  # without the aux
+    seen: Seen
+    own_outputs: list[Output]
+    is_cut: bool  # whether there was more than one microbatch
+    has_collectives: bool
 
 
 @refusing_lost_state
@@ -62,41 +97,96 @@ def forward_and_backward(
     consts: tuple[Any, ...],
     vector: Mapping[int, Sharded] = {},
 ) -> Passed:
-    """With a `vector`, the Hessian's product with it takes the place of the gradient."""
-    loss_fn, stage, trainable, seed, precision, tuning = objective
-    title, flats = "fz.hvp" if vector else f"a stage {stage} step", (params, trees.flatten(consts))
-    sweep = Sweep(rank, title, *flats, STAGES[stage], trainable, loss_fn, precision, tuning, vector)
-    rows = sweep.open(
-        share, f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
-    )
-    weights = sweep.weights
-    buffers = Buffers(rank, weights, [position for position in weights.buffers if position < len(params.leaves)])
-    backward = (BackwardTwice if vector else Backward)(rank, sweep, trainable)
+    """The gradient of the whole batch's loss. With a `vector`, the Hessian's product with it takes its place."""
+    call, findings = _Call(rank, objective, params, step, loss_scale, share, consts, vector), objective.findings
+    run = _run_microbatches(call, findings.tries_labels)
+    run, findings = _weighed_rightly(call, run, findings)
+    if run.is_cut:
+        findings = check_step(findings, run.seen, lambda asked: _investigate(call, run, asked))
+        run, findings = _weighed_rightly(call, run, findings)
+    aux = as_numbers(join(run.seen.outputs, "aux", findings.ways))
+    return run.passed._replace(aux=aux, findings=findings)
 
-    losses, outputs = [], []
+
+def _run_microbatches(call: _Call, by_labels: bool) -> _Run:
+    rank, objective, params, step, loss_scale, share, _, vector = call
+    loss_fn, stage, trainable, seed, precision, tuning, buffer_ways, findings = objective
+    sweep = call.sweep("fz.hvp" if vector else f"a stage {stage} step", vector)
+    detail = f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
+    rows = sweep.open(share, detail + (f", with buffers {buffer_ways}" if buffer_ways else ""))
+    weights, weighing = sweep.weights, Weighing(by_labels)
+    buffers = Buffers(rank, weights, [p for p in weights.buffers if p < len(params.leaves)], buffer_ways or {})
+    backward = (BackwardTwice if vector else Backward)(rank, sweep, trainable)
+    cotangent = first_cotangent(precision, loss_scale, sweep.microbatches)
+
+    losses, outputs, has_collectives = [], [], False
     with keeping_rng(rank.device), torch.enable_grad():
         for piece in sweep.pieces(share, (seed, step)):
             buffers.hand_out()
             loss = checked_loss(weights.call(loss_fn, piece.on(rank.device)), piece.rows)
-            loss = loss._replace(weight=backward.usable(loss.weight))
-            outputs.append(output_of(loss.aux, 0.0 if loss.aux is None else loss.weight))
-            if isinstance(loss.weight, Tensor) or loss.weight:
-                losses.append(PieceLoss(loss.value.detach().clone(), loss.weight, loss.value.requires_grad))
-                buffers.read_back(loss.weight)
-            backward.run(loss, piece.rows, rows, loss_scale)
+            weight = backward.usable(weighing.weight_of(loss, piece.rows))
+            aux_weight, is_declared = None if loss.is_sum else weight, loss.weight is not None
+            outputs.append(Output(kept_copy(loss.aux, piece.rows), piece.rows, aux_weight, is_declared))
+            buffers.read_back(weight, piece.rows or 1)
+            if isinstance(weight, Tensor) or weight:
+                losses.append(PieceLoss(loss.value.detach().clone(), weight, loss.value.requires_grad))
+            has_collectives |= rank.collectives > 0
+            backward.run(loss.value, weight, piece.rows or 1, cotangent)
             del loss  # with what is left of its graph
     has_aux = any(output.tree is not None for output in outputs)
-    ends = sweep.close((has_aux, sweep.gradients.unsent(), sorted(backward.outsiders), rank.has_compiled))
-    any_aux, unsent, outsiders, has_compiled = zip(*ends, strict=True)
+    unsent, outsiders = sweep.gradients.unsent(), sorted(backward.outsiders)
+    ends = sweep.close(_End(has_aux, unsent, outsiders, rank.has_compiled, has_collectives, sorted(weighing.forms)))
 
     with rank.agreement.committed():
-        grads, averaged = sweep.gradients.finish(sorted(set().union(*unsent))), buffers.average()
+        grads = sweep.gradients.finish(sorted({position for end in ends for position in end.unsent}))
+        combined = buffers.combine(refuses=buffer_ways is not None and findings.refuses)
     outputs = on_their_way(outputs)
-    totals = read_totals(rank, params, grads, losses, averaged)
-    outputs = in_batch_order(rank.grid, rank.agreement.meet("the aux of its pieces", outputs)) if any(any_aux) else []
-    loss_value, scale = 0.0, 1.0
-    if totals.weight:  # backward had to guess it
-        loss_value, scale = totals.weighted_loss / totals.weight, sweep.unit(rows) / totals.weight / loss_scale
-    aux, signs = as_numbers(join(outputs, "aux")), signs_of(params, totals, set().union(*outsiders))
-    signs = signs._replace(nothing_compiled=tuning.compile and rows > 0 and not any(has_compiled))
-    return Passed(loss_value, totals.grad_norm * scale, aux, grads, scale, averaged, signs)
+    watched = buffers.unknown if buffer_ways is not None and batch_axes(rank.grid) else []
+    changed = buffers.have_changed() if watched else []
+    totals = read_totals(rank, params, grads, losses, combined, [*changed, *weighing.sums])
+    everyone = rank.agreement.meet("the aux of its pieces", outputs) if any(end.has_aux for end in ends) else None
+
+    weighed = Weighed([form for end in ends for form in end.forms], totals.extra[len(changed) :], by_labels)
+    loss_value, total_weight = weighed.loss_and_weight(totals.weighted_loss, totals.weight)
+    scale = sweep.unit / total_weight / cotangent if total_weight else 1.0
+    signs = signs_of(params, totals, {name for end in ends for name in end.outsiders})._replace(
+        nothing_compiled=tuning.compile and rows > 0 and not any(end.has_compiled for end in ends),
+        idle_ranks=sweep.idle_ranks,
+    )
+    passed = Passed(loss_value, totals.grad_norm * scale, None, grads, scale, combined, signs, findings)
+    changed_buffers = [params.names[p] for p, ranks in zip(watched, totals.extra, strict=False) if ranks]
+    seen = Seen(weighed, in_batch_order(rank.grid, everyone) if everyone else [], changed_buffers)
+    return _Run(passed, seen, outputs, sweep.microbatches > 1, any(end.has_collectives for end in ends))
+
+
+class _End(NamedTuple):
+    """What each rank tells the others after its last microbatch."""
+
+    has_aux: bool
+    unsent: list[int]
+    outsiders: list[str]
+    has_compiled: bool
+    has_collectives: bool
+    forms: list[Any]
+
+
+def _weighed_rightly(call: _Call, run: _Run, findings: Findings) -> tuple[_Run, Findings]:
+    """`run`, or another if it guessed wrongly whether the microbatches weigh their labels."""
+    weighed = run.seen.weighed
+    if not weighed.has_labels:
+        return run, findings
+    by_labels = weighed.labels_agree and findings.ways.get(LOSS) is not Way.BY_ROWS
+    if by_labels != weighed.by_labels and weighed.labels_matter:
+        run.passed.grads.clear()
+        run = _run_microbatches(call, by_labels)
+    return run, dataclasses.replace(findings, tries_labels=by_labels)
+
+
+def _investigate(call: _Call, run: _Run, asked: set[Path]) -> tuple[Evidence, list[Output]]:
+    rank = call.rank
+    outputs = in_batch_order(rank.grid, rank.agreement.meet("a check of the loss", run.own_outputs))
+    if run.has_collectives:  # which a rank cannot run on rows of its own choice
+        return NO_EVIDENCE, outputs
+    sweep = call.sweep("a check of the loss")
+    rerun = Rerun(rank, sweep, call.objective.loss_fn, call.consts, observe, grad_enabled=True)
+    return rerun.gather_evidence(call.share, asked, replay=True), outputs

@@ -1,6 +1,7 @@
 """A step has its own random numbers, and leaves the program's alone: torch's, NumPy's and Python's."""
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -33,3 +34,10 @@ def seed_rng(device: torch.device, seed: int) -> None:
 
 def seed_piece(device: torch.device, seed: Any, share: int, microbatch: int) -> None:
     seed_rng(device, digest((seed, share, microbatch)))
+
+
+def rng_fingerprint(device: torch.device) -> int:
+    """A number that changes when torch, NumPy or Python draws from its global generator."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
+    return hash((*(state.numpy().tobytes() for state in states), numpy_state, random.getstate()))

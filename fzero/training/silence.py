@@ -12,6 +12,7 @@ from fzero.tree import Flat
 
 SKIPS_IN_A_ROW = 5
 STEPS_WITHOUT_GRADIENT = 20  # an expert, or an adapter that starts at zero, may rightly wait a few
+STEPS_WITH_IDLE_RANKS = 3
 _NAMES_SHOWN = 20
 
 
@@ -24,6 +25,7 @@ class Signs(NamedTuple):
     outsiders: list[str]  # parameters that the loss used, and that are not in params
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
     nothing_compiled: bool = False
+    idle_ranks: int = 0  # for which the batch had no microbatch
 
 
 def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
@@ -51,11 +53,14 @@ class Silence:
         self._warned: set[str] = set()
         self._skips = self._steps = 0
         self._never: list[str] | None = None
+        self._idle_steps: int | None = 0  # None once a batch has filled the ranks: an epoch's last may be short
 
     def note(self, signs: Signs, state: object, *, measured: bool = True, skipped: bool | None = None) -> None:
         """`measured` if the gradient came from the loss; `skipped` is None unless an update was tried."""
         try:
             self._note_gradient(signs, measured)
+            if measured:
+                self._note_batch(signs)
             if skipped is not None:
                 self._note_update(signs, skipped)
         except TrainingWarning as warning:  # the program has made it an error, and may have donated the old state
@@ -89,6 +94,16 @@ class Silence:
                     f"These leaves have had no gradient in {self._steps} steps: {_listed(self._never)}. "
                     "Use them in the loss, or name them in frozen= so that weight decay leaves them alone.",
                 )
+
+    def _note_batch(self, signs: Signs) -> None:
+        self._idle_steps = self._idle_steps + 1 if signs.idle_ranks and self._idle_steps is not None else None
+        if self._idle_steps is not None and self._idle_steps >= STEPS_WITH_IDLE_RANKS:
+            self._warn(
+                "idle",
+                f"Every batch so far has had fewer rows than there are ranks, which leaves {signs.idle_ranks} idle. "
+                "The batch is global: give it a row for each rank. If one row holds packed sequences, pass a pack "
+                "for each rank as fz.microbatches([...]).",
+            )
 
     def _note_update(self, signs: Signs, skipped: bool) -> None:
         self._skips = self._skips + (not signs.finding_scale) if skipped else 0

@@ -41,10 +41,10 @@ class Metrics(NamedTuple):
     """Python numbers, equal on all ranks."""
 
     loss: float
-    """The weighted mean over the pieces; NaN from `apply_gradients`, which computes none."""
+    """The whole batch's; NaN from `apply_gradients`, which computes none."""
     grad_norm: float
     """The global norm, before clipping."""
     skipped: bool
     """Whether the gradient was not finite, which leaves all but the loss scale as it was."""
     aux: Tree = None
-    """From `Loss.aux`: scalars averaged like the loss, and the rest concatenated in batch order."""
+    """From `Loss.aux`, for the whole batch: scalars are averaged, rows are concatenated, and a `Sum` is added up."""

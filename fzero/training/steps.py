@@ -22,6 +22,7 @@ from fzero.spmd.sharded import (
     with_block,
 )
 from fzero.training.batch import Share
+from fzero.training.combine.findings import Findings
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
 from fzero.training.silence import Signs, signs_of
@@ -60,22 +61,23 @@ def init(
 
 def step(
     rank: Rank, share: Share, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics, Signs]:
+) -> tuple[State, Metrics, Signs, Findings]:
     state, passed, metrics = _passes(rank, share, objective, state, consts)
     if not metrics.skipped:
         state = updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers)
-    return state, metrics, passed.signs
+    return state, metrics, passed.signs, passed.findings
 
 
 def gradients(
     rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics, Tree, Signs]:
+) -> tuple[State, Metrics, Tree, Signs, Findings]:
     state, passed, metrics = _passes(rank, share, objective, state, consts)
     params = trees.flatten(state.params)
     if not metrics.skipped:
         buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    return state, metrics, gradient_tree(rank, params, passed, objective.tuning.offload.optimizer), passed.signs
+    grads = gradient_tree(rank, params, passed, objective.tuning.offload.optimizer)
+    return state, metrics, grads, passed.signs, passed.findings
 
 
 def gradient_tree(rank: Rank, params: Flat, passed: Passed, home: Home = None) -> Tree:

@@ -1,6 +1,6 @@
 """One rank's run of a user's function over its pieces: what a training step and `evaluate` share."""
 
-import math
+import struct
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from fzero.ranks.rank import Rank
 from fzero.ranks.requests import GATHER, REDUCE, Requests
 from fzero.ranks.transport import Pending
 from fzero.spmd.sharded import Sharded, identity, require_usable
-from fzero.training.batch import Piece, Share, global_rows
+from fzero.training.batch import Piece, Share, global_size
 from fzero.training.compiling import prepare_compiler
 from fzero.training.examples import ExampleGradients
 from fzero.training.gradients import Gradients
@@ -27,7 +27,6 @@ from fzero.tree import Flat
 T = TypeVar("T")
 
 _FORWARD, _TURN, _BACKWARD = range(3)
-_LEVEL_OF_ONE = 2000  # levels are exponents of two, kept above 0
 
 
 class Sweep:
@@ -58,7 +57,6 @@ class Sweep:
         rank.cleanup.callback(self._forget)
         rank.transport.name_leaves(self.weights.name)
         leaves, cast = self.weights.leaves, self.weights.cast
-        self._is_coarse = any(self.weights.dtypes[position].itemsize < 4 for position in trainable)
         rank.mixed_precision = precision is not None
         prepare_compiler(rank, tuning.compile)
         if precision is not None:
@@ -82,7 +80,7 @@ class Sweep:
     def keep_examples_apart(self, share: Share) -> None:
         """Before `open`: gradients then have a row for each example, and are exchanged instead of summed."""
         rank, requests = self._rank, self._requests
-        everyone = rank.agreement.meet(self._subject, [piece.rows for piece in share.pieces])
+        everyone = rank.agreement.meet(self._subject, [piece.rows or 0 for piece in share.pieces])
         pieces = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
         wire, dtypes = self.weights.wire, self.gradients.dtypes
         self.gradients = ExampleGradients(rank, wire, dtypes, self._reduce, pieces, lambda: requests.turned)
@@ -90,8 +88,9 @@ class Sweep:
     def open(self, share: Share, detail: str) -> int:
         """Meet the other ranks, and return the rows of the global batch."""
         agreement = self._rank.agreement
-        agreement.server = self._requests
-        rows = global_rows(self._rank, agreement.meet(f"{self._subject}, {detail}", share.claim))
+        agreement.server, agreement.level = self._requests, 0
+        rows, self.microbatches = global_size(self._rank, agreement.meet(f"{self._subject}, {detail}", share.claim))
+        self.idle_ranks = max(0, self._rank.grid.size(batch_axes(self._rank.grid)) - self.microbatches) if rows else 0
         with agreement.committed():
             self.weights.hand_out(self._stage.shards_params, self._trainable)
         return rows
@@ -100,26 +99,24 @@ class Sweep:
         """The pieces that have rows. Each has its own random numbers; `keeping_rng` must be around the loop."""
         rank = self._rank
         for self._microbatch, piece in enumerate(share.pieces):
-            if piece.rows:
+            if piece.rows != 0:
                 self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
                 self.is_last = self._microbatch == len(share.pieces) - 1
                 rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
                 seed_piece(rank.device, seed, rank.along(batch_axes(rank.grid)), self._microbatch)
                 yield piece
 
-    def unit(self, rows: int) -> float:
-        """A stand-in for the total weight, which is not known until the end. All ranks have the same after a turn.
+    @property
+    def unit(self) -> float:
+        """The weight that counts as 1 until the total is known: the largest among the first microbatches to have any.
 
-        It is near the true total, so fp16 stays in range. In 16 bits it is a power of two, which rounds nothing.
+        All ranks have the same after a turn. Where all weigh alike, no gradient then needs to be multiplied.
         """
-        level = self._rank.agreement.level
-        return math.ldexp(
-            2 ** (rows - 1).bit_length() if self._is_coarse else rows, level - _LEVEL_OF_ONE if level else 0
-        )
+        return struct.unpack("d", struct.pack("q", self._rank.agreement.level))[0] or 1.0
 
-    def turn(self, graph: int, weight_per_row: float) -> None:
+    def turn(self, graph: int, weight: float) -> None:
         """End this piece's forward pass. `graph` digests what backward will do."""
-        level = _LEVEL_OF_ONE + math.frexp(weight_per_row)[1] - 1 if weight_per_row else 0
+        (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
         self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN), level)
         self._phase = _BACKWARD
 

@@ -24,6 +24,7 @@ class Totals(NamedTuple):
     weight: float
     reached: bool  # whether any piece's loss had a graph
     norms: dict[int, float]  # of each leaf's gradient
+    extra: list[float]
 
     @property
     def grad_norm(self) -> float:
@@ -42,13 +43,21 @@ def read_totals(
     grads: Mapping[int, Block],
     losses: Sequence[PieceLoss] = (),
     buffers: Mapping[int, Tensor] = {},
+    extra: Sequence[Weight] = (),
 ) -> Totals:
-    """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy."""
+    """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy.
+
+    The `extra` numbers are summed like the loss, and come along with the same read.
+    """
     grid, theirs = rank.grid, user_axes(rank.grid)
     others = functools.cache(grid.others)
     is_first = functools.cache(lambda axes: rank.along(axes) == 0)
     copied_along = {p: others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
-    sums = torch.zeros(3, dtype=torch.float64, device=rank.device)
+    on_host = [0.0, 0.0, 0.0, *(0.0 if isinstance(number, Tensor) else number for number in extra)]
+    sums = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(rank.device, non_blocking=True)
+    for index, number in enumerate(extra, 3):
+        if isinstance(number, Tensor):
+            sums[index] = number
     for value, weight, has_graph in losses:
         counts = weight != 0
         sums[0] += (value.to(sums).where(counts, 0) if isinstance(counts, Tensor) else value.to(sums)) * weight
@@ -77,8 +86,9 @@ def read_totals(
         if rank.along(theirs):
             sums.zero_()
         totals = rank.transport.all_reduce(torch.cat([sums, *squares]), grid.names).wait()
-    weighted_loss, weight, graphs, *squared = rank.read(totals)
-    return Totals(weighted_loss, weight, graphs > 0, dict(zip(grads, map(math.sqrt, squared), strict=True)))
+    weighted_loss, weight, graphs, *rest = rank.read(totals)
+    norms_by_leaf = dict(zip(grads, map(math.sqrt, rest[len(extra) :]), strict=True))
+    return Totals(weighted_loss, weight, graphs > 0, norms_by_leaf, rest[: len(extra)])
 
 
 def _require_alike(rank: Rank, sizes: Mapping[str, Tensor], axes: Axes, fix: str) -> None:

@@ -1,6 +1,6 @@
 """`zero`: from a loss for one device to a pure step over sharded state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fzero import rules
@@ -14,6 +14,8 @@ from fzero.spmd.placement import place
 from fzero.spmd.sharded import Sharded, distinct
 from fzero.training import placing, steps
 from fzero.training.batch import cutter
+from fzero.training.buffers import buffer_rules_from, buffer_ways
+from fzero.training.combine.findings import Findings
 from fzero.training.offload import Offload
 from fzero.training.opt_state import Expected, expected_state, state_specs
 from fzero.training.passes import Objective
@@ -37,6 +39,7 @@ def zero(
     microbatches: int = 1,
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
+    buffers: Mapping[str, str] | None = None,
     precision: str | Precision | None = None,
     offload: str | Offload | None = None,
     compile: bool = False,
@@ -46,19 +49,22 @@ def zero(
     hpz: bool = False,
     quantize: Quantize | None = None,
 ) -> "Trainer":
-    """A trainer whose steps are those of `optimizer` on the mean of `loss_fn(params, batch, *consts)`.
+    """A trainer whose steps are those of `optimizer` on `loss_fn(params, batch, *consts)` for the whole batch.
 
-    The batch is cut by row into a piece for each rank and microbatch. The loss is the mean over the pieces,
-    weighted by their rows or by `Loss.weight`.
+    The batch is cut by row into microbatches. The loss is their mean, weighted by `Loss.weight`, or by the labels of a
+    mean cross-entropy, or by their rows; or it is their total, if it is a `Sum`. A loss for which that is seen to
+    differ from the whole batch's, such as a bare sum, is refused.
 
     Args:
         stage: 0 replicates everything; 1 shards the master weights and the optimizer's state; 2 also the
             gradients; 3 also the weights that `loss_fn` computes with.
         specs: where each leaf lives, as a prefix of the parameters. The default is `partition`'s.
-        microbatches: how many pieces each rank takes in turn, accumulating their gradients.
+        microbatches: how many each rank cuts its rows into, accumulating their gradients.
         clip_norm: the largest global norm of the gradient, as in `torch.nn.utils.clip_grad_norm_`.
         frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
             is shown a meta tensor.
+        buffers: how buffers combine over the ranks, by glob: "sum" adds up their changes, as a count needs. The others
+            are "min", "max" and the default, "mean".
         precision: "bf16", "fp16" or a `Precision`: compute in 16 bits, from master weights in float32.
         offload: "cpu" or an `Offload`: keep the state in host memory or in a folder, and stream it through.
         compile: run a module's repeated blocks, and functions wrapped in `gathered`, through `torch.compile`.
@@ -86,6 +92,7 @@ def zero(
         specs,
         int(microbatches),
         rules.rule_from("frozen", frozen),
+        buffer_rules_from(buffers),
     )
 
 
@@ -106,12 +113,20 @@ class Trainer:
     """Made by `zero`. It holds the hyperparameters and no state: every method is a pure function."""
 
     def __init__(
-        self, mesh: Mesh, objective: Objective, updater: Updater, specs: Tree, microbatches: int, frozen: rules.Rule
+        self,
+        mesh: Mesh,
+        objective: Objective,
+        updater: Updater,
+        specs: Tree,
+        microbatches: int,
+        frozen: rules.Rule,
+        buffer_rules: Mapping[str, str],
     ) -> None:
         self._mesh, self._objective, self._updater = mesh, objective, updater
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
         self._stage, self._offload = updater.stage, updater.offload
-        self._silence = Silence()
+        self._buffer_rules = buffer_rules
+        self._silence, self._findings = Silence(), Findings()
         self._probed: tuple[Any, Expected] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
 
@@ -127,6 +142,7 @@ class Trainer:
         placing.refuse_hooks(named)
         placing.refuse_half_ties(named)
         self._expected(given, trainable)
+        buffer_ways(given, self._buffer_rules)
         if (precision := self._objective.precision) is not None:
             rules.require_matches("keep_fp32", precision.keep_fp32, given.names)
         placed = self._place_params(given, "trainer.init")
@@ -139,7 +155,7 @@ class Trainer:
         state, objective = self._prepare(state, "trainer.step")
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
-        state, metrics, signs = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
+        state, metrics, signs, self._findings = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
         if not callable(self._frozen):  # which may answer otherwise next time
             self._latest = self._fingerprint(state), objective
         self._silence.note(signs, state, skipped=metrics.skipped)
@@ -153,7 +169,8 @@ class Trainer:
         state, objective = self._prepare(state, "trainer.gradients")
         arguments = objective, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
-        state, metrics, grads, signs = run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+        result = run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+        state, metrics, grads, signs, self._findings = result
         self._silence.note(signs, state)
         return state, metrics, grads
 
@@ -176,7 +193,7 @@ class Trainer:
             raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
         state = state._replace(step=require_int("state.step", state.step, 0))
         if self._latest is not None and self._latest[0] == self._fingerprint(state):
-            return state, self._latest[1]
+            return state, self._latest[1]._replace(findings=self._findings)
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
@@ -188,7 +205,9 @@ class Trainer:
             "Make the state with this trainer's init.",
         )
         placed_state = place(opt_state, specs, self._mesh, name, home=self._offload.optimizer)
-        return state._replace(params=params, opt_state=placed_state), self._objective._replace(trainable=trainable)
+        ways = buffer_ways(given, self._buffer_rules)
+        objective = self._objective._replace(trainable=trainable, buffer_ways=ways, findings=self._findings)
+        return state._replace(params=params, opt_state=placed_state), objective
 
     def _fingerprint(self, state: State) -> Any:
         """Equal only for the same sharded leaves in the same places. It keeps none of them alive."""

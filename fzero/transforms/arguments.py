@@ -15,6 +15,7 @@ from fzero.spmd.sharded import Sharded
 from fzero.spmd.specs import P, is_array
 from fzero.training import placing
 from fzero.training.batch import Share, cutter
+from fzero.training.combine.findings import Memory
 from fzero.training.passes import Objective
 from fzero.training.precision import next_scale, precision_from, scale_in_use
 from fzero.training.trainer import prepare_consts
@@ -30,6 +31,7 @@ class Call(NamedTuple):
     params: Tree
     consts: tuple[Any, ...]
     share: Callable[[int], Share]
+    memory: Memory
 
     @property
     def arguments(self) -> tuple[Objective, Tree, tuple[Any, ...]]:
@@ -50,14 +52,15 @@ def preparer(
     require_int("microbatches", microbatches, 1)
     rule, tuning = rules.rule_from("frozen", frozen), tuning_from(keep_gathered, False)
     objective = Objective(loss_fn, 3, [], require_int("seed", seed), precision_from(precision), tuning)
+    memory = Memory()
 
     def prepare(params: Tree, batch: Tree, consts: tuple[Any, ...]) -> Call:
         mesh, placed = on_their_mesh(params, name)
         flat = trees.flatten(placed)
         if objective.precision is not None:
             rules.require_matches("keep_fp32", objective.precision.keep_fp32, flat.names)
-        trained = objective._replace(trainable=placing.trainable_positions(flat, rule))
-        return Call(mesh, trained, placed, prepare_consts(consts, mesh), cutter(batch, mesh, microbatches))
+        trained = objective._replace(trainable=placing.trainable_positions(flat, rule), findings=memory.findings)
+        return Call(mesh, trained, placed, prepare_consts(consts, mesh), cutter(batch, mesh, microbatches), memory)
 
     return prepare
 

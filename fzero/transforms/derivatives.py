@@ -1,4 +1,4 @@
-"""Derivatives of a loss over sharded parameters. Each is that of the mean loss over the pieces, as in a step."""
+"""Derivatives of a loss over sharded parameters. Each is that of the whole batch's loss, as in a step."""
 
 import functools
 import math
@@ -17,11 +17,17 @@ from fzero.ranks.rank import Rank, running_rank
 from fzero.spmd.sharded import Sharded
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
+from fzero.training.combine.checks import check_results
+from fzero.training.combine.findings import Findings, Way
+from fzero.training.combine.join import join
+from fzero.training.combine.reductions import Sum
+from fzero.training.combine.rerun import Rerun
+from fzero.training.combine.tracing import Tracer
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.randomness import keeping_rng
-from fzero.training.results import for_sending, in_batch_order, join, output_of
+from fzero.training.results import Output, Traced, for_sending, in_batch_order, kept_copy
 from fzero.training.silence import Signs, Silence
 from fzero.training.stages import STAGES
 from fzero.training.steps import gradient_tree
@@ -30,6 +36,8 @@ from fzero.transforms.arguments import plain_attention, preparer, without_overfl
 from fzero.transforms.mapping import tree_map
 from fzero.transforms.norms import global_norm
 from fzero.tree import Flat, Tree
+
+_LOSS = "the loss"
 
 
 def value_and_grad(
@@ -61,7 +69,8 @@ def value_and_grad(
     @functools.wraps(loss_fn, updated=())
     def loss_and_grads(params: Tree, batch: Tree, *consts: Any) -> tuple[Any, Tree]:
         call = prepare(params, batch, consts)
-        loss, aux, grads, signs = run(call.mesh, "fz.value_and_grad", _backward, *call.arguments, {}, own=call.share)
+        result = run(call.mesh, "fz.value_and_grad", _backward, *call.arguments, {}, own=call.share)
+        loss, aux, grads, signs, call.memory.findings = result
         silence.note(signs, None, measured=False)
         return (loss, aux) if has_aux else loss, grads
 
@@ -91,7 +100,9 @@ def hvp(
     def product(params: Tree, vector: Tree, batch: Tree, *consts: Any) -> Tree:
         call = prepare(params, batch, consts)
         placed, factor = _near_one(call.placed_like_params(vector, "fz.hvp", "vector"), call.objective)
-        result = run(call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share)[2]
+        _, _, result, _, call.memory.findings = run(
+            call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share
+        )
         return result if factor == 1 else tree_map(lambda x: x / factor, result)
 
     return product
@@ -121,7 +132,7 @@ def jvp(
     def loss_and_slope(params: Tree, tangents: Tree, batch: Tree, *consts: Any) -> tuple[Tensor, Tensor]:
         call = prepare(params, batch, consts)
         placed, factor = _near_one(call.placed_like_params(tangents, "fz.jvp", "tangents"), call.objective)
-        loss, slope = run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
+        loss, slope, call.memory.findings = run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
         return loss, slope / factor
 
     return loss_and_slope
@@ -129,7 +140,7 @@ def jvp(
 
 def _backward(
     rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], vector: dict[int, Sharded]
-) -> tuple[Tensor, Tree, Tree, Signs]:
+) -> tuple[Tensor, Tree, Tree, Signs, Findings]:
     flat = trees.flatten(params)
 
     def attempt(loss_scale: float) -> Passed:
@@ -138,54 +149,81 @@ def _backward(
     if vector:
         rank.cleanup.enter_context(plain_attention())
     passed = without_overflow(objective, attempt)
-    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.signs
+    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.signs, passed.findings
 
 
 def _forward(
     rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], tangents: dict[int, Sharded]
-) -> tuple[Tensor, Tensor]:
-    loss_fn, _, trainable, seed, precision, tuning = objective
+) -> tuple[Tensor, Tensor, Findings]:
+    loss_fn, _, trainable, seed, precision, tuning, _, findings = objective
     flat = trees.flatten(params)
     sweep = Sweep(rank, "fz.jvp", flat, trees.flatten(consts), STAGES[3], (), loss_fn, precision, tuning, tangents)
     sweep.open(share, f"with seed {seed}, along #{digest(trainable):x}")
     weights = sweep.weights
     weights.shelf.pairs_tangents = True
-    buffers, outputs = Buffers(rank, weights, weights.buffers), []
+    buffers, outputs, has_collectives = Buffers(rank, weights, weights.buffers), [], False
     along = {position: weights.copies[~position] for position in trainable}
     with keeping_rng(rank.device), plain_attention(), torch_private.allowing_requires_grad():
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
             pushed = weights.call(functools.partial(_push_forward, loss_fn, along, piece.rows), piece.on(rank.device))
-            outputs.append(output_of(pushed, piece.rows))
-    mean = join(in_batch_order(rank.grid, sweep.close(for_sending(rank, outputs))), "the loss") or Loss(0.0, 0, 0.0)
-    return _scalar(float(mean.value), flat), _scalar(float(mean.aux), flat)
+            outputs.append(Output(pushed, piece.rows))
+            has_collectives |= rank.collectives > 0
+    everyone, communicated = zip(*sweep.close((for_sending(rank, outputs), has_collectives)), strict=True)
+    outputs = in_batch_order(rank.grid, list(everyone))
+    if not outputs:
+        return _scalar(0.0, flat), _scalar(0.0, flat), findings
+
+    def rerun() -> Rerun:
+        check = Sweep(
+            rank, "a check of fz.jvp", flat, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning
+        )
+        return Rerun(rank, check, loss_fn, consts, _observe_loss, grad_enabled=True)
+
+    losses = [output._replace(tree=output.tree._replace(aux=None)) for output in outputs]
+    findings = check_results(findings, losses, _LOSS, share, None if any(communicated) else rerun)
+    total = join(outputs, _LOSS, {**findings.ways, (_LOSS, "aux"): Way.LIKE_THE_LOSS})
+    return _scalar(float(total.value), flat), _scalar(float(total.aux), flat), findings
+
+
+def _observe_loss(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
+    return {_LOSS: kept_copy(Loss(checked_loss(returned, rows).value), rows, tracer)}
 
 
 def _push_forward(
-    loss_fn: Callable[..., Any], tangents: dict[int, Tensor], rows: int, params: Tree, batch: Tree, *consts: Any
+    loss_fn: Callable[..., Any], tangents: dict[int, Tensor], rows: int | None, params: Tree, batch: Tree, *consts: Any
 ) -> Loss:
-    """A piece's loss, with its derivative as the aux."""
+    """A microbatch's loss, with its derivative as the aux."""
     given = trees.flatten((params, *consts))
+    seen: list[Any] = []  # what is no tensor of the transform cannot be returned through it
 
-    def value_and_weight(duals: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+    def value_of(duals: dict[int, Tensor]) -> Tensor:
         # A transform lets a function write only to tensors that were made under it.
         buffers = {p: nn.Buffer(x.clone()) for p, x in enumerate(given.leaves) if isinstance(x, nn.Buffer)}
         own_batch = trees.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch)
         trained = {position: dual.requires_grad_() for position, dual in duals.items()}  # as they are in a step
         own_params, *own_consts = given.replacing(trained | buffers)
-        value, weight, _ = checked_loss(loss_fn(own_params, own_batch, *own_consts), rows)
-        return value, torch.as_tensor(weight, dtype=torch.float64)
+        tracer = Tracer()
+        loss = checked_loss(tracer.watching(loss_fn)(own_params, own_batch, *own_consts), rows)
+        weight = torch.func.debug_unwrap(loss.weight) if isinstance(loss.weight, Tensor) else loss.weight
+        seen[:] = loss.is_sum, weight, tracer.terms_of(loss.value) or []
+        return loss.value
 
-    if not tangents:
-        return Loss(*value_and_weight({}), 0.0)
-    primals = {position: given.leaves[position] for position in tangents}
-    push = functools.partial(torch.func.jvp, value_and_weight, (primals,), (tangents,), has_aux=True)
-    try:
-        value, slope, weight = _without_graph_if_possible(push)
-    except RuntimeError as error:
-        error.add_note("If this loss trains, it lacks a forward mode: take fz.vdot of its gradient and the tangents.")
-        raise
-    return Loss(value, weight, slope)
+    if tangents:
+        primals = {position: given.leaves[position] for position in tangents}
+        try:
+            value, slope = _without_graph_if_possible(
+                functools.partial(torch.func.jvp, value_of, (primals,), (tangents,))
+            )
+        except RuntimeError as error:
+            error.add_note(
+                "If this loss trains, it lacks a forward mode: take fz.vdot of its gradient and the tangents."
+            )
+            raise
+    else:
+        value, slope = value_of({}), 0.0
+    (value, slope), (is_sum, weight, terms) = kept_copy((value, slope), rows), seen
+    return Loss(Sum(value), None, Sum(slope)) if is_sum else Loss(Traced(value, terms), weight, slope)
 
 
 def _without_graph_if_possible(push: Callable[[], Any]) -> Any:

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,17 +11,25 @@ from fzero import tree as trees
 from fzero.errors import UsageError, require_callable, require_int
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
+from fzero.spmd.sharded import distinct, mark_of
 from fzero.training.batch import Share, cutter
 from fzero.training.buffers import Buffers
+from fzero.training.combine.checks import check_results
+from fzero.training.combine.findings import Findings, Memory
+from fzero.training.combine.join import check_pad_value, join
+from fzero.training.combine.rerun import Rerun
+from fzero.training.combine.tracing import Tracer
 from fzero.training.precision import Precision, precision_from
-from fzero.training.randomness import keeping_rng
-from fzero.training.results import for_sending, in_batch_order, join, output_of
+from fzero.training.randomness import keeping_rng, rng_fingerprint
+from fzero.training.results import Output, for_sending, in_batch_order, kept_copy
 from fzero.training.stages import STAGES
 from fzero.training.sweep import Sweep
 from fzero.training.trainer import prepare_consts
 from fzero.training.tuning import Tuning, tuning_from
 from fzero.transforms.arguments import on_their_mesh
 from fzero.tree import Tree
+
+_ROOT = "the result"
 
 
 def evaluate(
@@ -31,17 +38,22 @@ def evaluate(
     microbatches: int = 1,
     precision: str | Precision | None = None,
     frozen: rules.Selector = None,
-    seed: int = 0,
-    pad_value: float | None = None,
+    seed: int | None = None,
+    pad_value: Tree = None,
     keep_gathered: float = 0,
     compile: bool = False,
 ) -> Callable[..., Tree]:
     """`fn(params, batch, *consts)` under `torch.no_grad`, for sharded `params`, which are gathered on use.
 
-    The batch is cut as in a step. In the result, scalars are averaged like a loss, into CPU tensors; a `Loss`
-    keeps its summed weight. Tensors and lists of strings are concatenated in batch order. Where their rows
-    differ in length, as generated tokens do, `pad_value` fills them out. Changes to buffers are dropped.
-    The other options are `zero`'s. Generation is much faster if `keep_gathered` has room for the whole model.
+    The batch is cut as in a step, and the result is the whole batch's. Scalars are averaged like a loss, into CPU
+    tensors; a `Loss` keeps its summed weight. Tensors, and lists with entries for the rows, are concatenated in batch
+    order. Mark anything else with `Sum`, `Mean`, `Max` or `Min`. Changes to buffers are dropped.
+
+    Args:
+        seed: of the random numbers inside `fn`. Without one each call draws anew, following `torch.manual_seed`.
+        pad_value: fills out rows that differ in length, as generated tokens do: a number, or a prefix of the result,
+            such as `{"ids": eos, "mask": False}`.
+        keep_gathered: as in `zero`, like the other options. Generation is much faster with room for the whole model.
 
     >>> w = fz.shard(torch.tensor([1.0, 10.0]), fz.P("data"), mesh)
     >>> fz.evaluate(lambda w, x: {"y": x @ w, "mean": (x @ w).mean()})(w, torch.eye(2))
@@ -49,39 +61,82 @@ def evaluate(
     """
     require_callable("evaluate's fn", fn)
     require_int("microbatches", microbatches, 1)
-    require_int("seed", seed)
-    options = seed, pad_value, precision_from(precision), tuning_from(keep_gathered, compile)
+    given_seed = None if seed is None else require_int("seed", seed)
+    check_pad_value(pad_value)
+    options = _Options(fn, given_seed, pad_value, precision_from(precision), tuning_from(keep_gathered, compile))
     rules.rule_from("frozen", frozen)  # nothing trains here, but options can be shared with `zero`
-    if pad_value is not None and not isinstance(pad_value, Real):
-        raise UsageError(f"pad_value must be a number, not {pad_value!r}.")
+    memory = Memory()
 
     @functools.wraps(fn, updated=())
     def evaluated(params: Tree, batch: Tree, *consts: Any) -> Tree:
         mesh, placed = on_their_mesh(params, "fz.evaluate")
-        arguments = fn, placed, prepare_consts(consts, mesh), *options
-        return run(mesh, "fz.evaluate", _evaluate, *arguments, own=cutter(batch, mesh, microbatches))
+        if options.precision is not None:
+            rules.require_matches("keep_fp32", options.precision.keep_fp32, trees.flatten(placed).names)
+        with torch.random.fork_rng([]):
+            next_seed = _draw_seed()
+        arguments = options, placed, prepare_consts(consts, mesh), next_seed, memory.findings
+        share = cutter(batch, mesh, microbatches)
+        result, has_drawn, memory.findings = run(mesh, "fz.evaluate", _evaluate, *arguments, own=share)
+        if has_drawn and seed is None:  # as in plain torch, only a function that draws moves the generator on
+            _draw_seed()
+        return result
 
     return evaluated
+
+
+def _draw_seed() -> int:
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class _Options(NamedTuple):
+    fn: Callable[..., Tree]
+    seed: int | None
+    pad_value: Tree
+    precision: Precision | None
+    tuning: Tuning
 
 
 def _evaluate(
     rank: Rank,
     share: Share,
-    fn: Callable[..., Tree],
+    options: _Options,
     params: Tree,
     consts: tuple[Any, ...],
-    seed: int,
-    pad_value: float | None,
-    precision: Precision | None,
-    tuning: Tuning,
-) -> Tree:
+    next_seed: int,
+    findings: Findings,
+) -> tuple[Tree, bool, Findings]:
+    """The result, whether any rank drew random numbers, and the new findings."""
+    fn, seed, pad_value, precision, tuning = options
     flats = trees.flatten(params), trees.flatten(consts)
     sweep = Sweep(rank, "fz.evaluate", *flats, STAGES[3], (), fn, precision, tuning)
     if not sweep.open(share, f"with seed {seed}"):
         raise UsageError("fz.evaluate got a batch with no rows, so there is no result. Skip empty batches.")
+    if seed is None:
+        seed = rank.agreement.meet("the seed of fz.evaluate", next_seed)[0]
     buffers, outputs = Buffers(rank, sweep.weights, sweep.weights.buffers), []
+    has_drawn = has_collectives = False
     with keeping_rng(rank.device), torch.no_grad():
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
-            outputs.append(output_of(sweep.weights.call(fn, piece.on(rank.device)), piece.rows))
-    return join(in_batch_order(rank.grid, sweep.close(for_sending(rank, outputs))), "the result", pad_value)
+            before, tracer = rng_fingerprint(rank.device), Tracer()
+            returned = sweep.weights.call(tracer.watching(fn), piece.on(rank.device))
+            outputs.append(Output(kept_copy(returned, piece.rows, tracer), piece.rows))
+            del returned, tracer
+            has_drawn |= rng_fingerprint(rank.device) != before
+            has_collectives |= rank.collectives > 0
+    everyone, drew, communicated = zip(
+        *sweep.close((for_sending(rank, outputs), has_drawn, has_collectives)), strict=True
+    )
+    outputs = in_batch_order(rank.grid, list(everyone))
+
+    def rerun() -> Rerun:
+        floats = [p for p, x in distinct(flats[0]).items() if x.dtype.is_floating_point and mark_of(x).trains]
+        check = Sweep(rank, "a check of fz.evaluate", *flats, STAGES[3], floats, fn, precision, tuning)
+        return Rerun(rank, check, fn, consts, _observe, grad_enabled=False)
+
+    findings = check_results(findings, outputs, _ROOT, share, None if any(communicated) else rerun)
+    return join(outputs, _ROOT, findings.ways, pad_value), any(drew), findings
+
+
+def _observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
+    return {_ROOT: kept_copy(returned, rows, tracer)}

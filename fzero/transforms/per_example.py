@@ -21,10 +21,12 @@ from fzero.spmd.specs import P
 from fzero.training.backward import Backward
 from fzero.training.batch import Piece, Share, has_rows, is_strings
 from fzero.training.buffers import Buffers
+from fzero.training.combine.weighing import Weighing
 from fzero.training.curvature import emptied
-from fzero.training.loss import Loss, as_number, checked_loss
+from fzero.training.loss import as_number, checked_loss, unpacked_loss
 from fzero.training.passes import Objective
 from fzero.training.precision import Precision
+from fzero.training.ragged import Rows
 from fzero.training.randomness import keeping_rng
 from fzero.training.stages import BATCH_AXES, STAGES, user_axes
 from fzero.training.sweep import Sweep
@@ -79,7 +81,8 @@ def _per_example(
     rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], mapped: bool
 ) -> Tree:
     flat = trees.flatten(params)
-    if not mapped:
+    is_ragged = any(isinstance(x, Rows) for x in trees.flatten([piece.batch for piece in share.pieces]).leaves)
+    if not mapped or is_ragged or any(piece.rows is None for piece in share.pieces):
         share = share._replace(pieces=[row for piece in share.pieces for row in _rows_of(piece)])
     result = without_overflow(objective, functools.partial(_attempt, rank, share, objective, flat, consts))
     grads = {}
@@ -96,14 +99,15 @@ def _per_example(
 
 
 def _rows_of(piece: Piece) -> list[Piece]:
-    flat = trees.flatten(piece.batch, is_strings)
-    return [Piece(flat.rebuild(x[i : i + 1] if has_rows(x) else x for x in flat.leaves), 1) for i in range(piece.rows)]
+    if piece.rows is None:
+        raise UsageError(f"{_NAME} needs rows, and the tensors of one of fz.microbatches do not agree on them.")
+    return [piece.only([row]) for row in range(piece.rows)]
 
 
 def _attempt(
     rank: Rank, share: Share, objective: Objective, params: Flat, consts: tuple[Any, ...], loss_scale: float
 ) -> _Attempt:
-    loss_fn, _, trainable, seed, precision, tuning = objective
+    loss_fn, _, trainable, seed, precision, tuning, *_ = objective
     sweep = Sweep(rank, _NAME, params, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning)
     if (
         not any(map(has_rows, trees.flatten([piece.batch for piece in share.pieces], is_strings).leaves))
@@ -118,13 +122,13 @@ def _attempt(
         for piece in sweep.pieces(share, (seed, 0)):
             buffers.hand_out()
             batch = piece.on(rank.device)
-            if piece.rows > 1 and trainable:
+            if piece.rows != 1 and trainable:
                 value = weights.call(functools.partial(_together, rank, sweep, objective, loss_scale), batch)
             else:
                 loss = checked_loss(weights.call(loss_fn, batch), 1)
                 _refuse_coupling(rank)
-                counts = float(as_number(loss.weight) > 0)
-                backward.run(Loss(loss.value, counts), 1, 1, loss_scale)
+                counts = float(as_number(Weighing(by_labels=True).weight_of(loss, 1)) > 0)
+                backward.run(loss.value, counts, 1, loss_scale)
                 value = loss.value.detach() if counts else torch.zeros(())
                 del loss
             losses.append(PieceLoss(value, 1.0, True))
@@ -148,7 +152,7 @@ def _together(
         def loss_of(trained: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
             example = columns.rebuild(row[p][None].clone() if p in row else x for p, x in enumerate(columns.leaves))
             returned = objective.loss_fn(leaves.replacing(trained), example, *consts)
-            value, weight, _ = returned if isinstance(returned, Loss) else Loss(returned)
+            value, weight, _, _ = unpacked_loss(returned, 1)
             value = checked_loss(value, 1).value
             weight = torch.as_tensor(1 if weight is None else weight, device=value.device).detach().reshape(())
             for position, leaf in trained.items():
@@ -175,7 +179,7 @@ def _together(
 
 
 def _turn(rank: Rank, sweep: Sweep, weights: Tensor) -> None:
-    complaint = "A Loss's weight must be one finite number of at least 0."
+    complaint = "A weight must be one finite number of at least 0."
     rank.check_later(~(weights.isfinite() & (weights >= 0)).all(), complaint, UsageError)
     sweep.turn(1, 1)  # no sum is taken over ranks, so a window cannot change a number, whatever the graph
 

@@ -89,7 +89,7 @@ class Cyclic(torch.nn.Module):
 def test_a_modules_weights_go_with_the_step_and_not_with_the_collector(stage, precision):
     params, apply = fz.functional(Cyclic().float())
     mesh, x = shared_mesh(True, data=2), torch.randn(2, 4).float()
-    trainer = fz.zero(lambda p, x: apply(p, x).float().sum(), fz.optim.sgd(), mesh, stage=stage, precision=precision)
+    trainer = fz.zero(lambda p, x: apply(p, x).float().sum() / len(x), fz.optim.sgd(), mesh, stage=stage, precision=precision)
     state = trainer.init(params)
     assert peaks_of(lambda: trainer.step(state, x), mesh)["gathered"]  # which checks that none is left
 
@@ -108,7 +108,7 @@ def test_a_module_that_is_kept_past_its_step_says_so(stage):
     def loss_fn(params, x, again):
         rank = fz.ranks.rank.running_rank("a test")
         rank.kept = rank.kept if again else apply.bind(params)
-        return rank.kept(x).sum()
+        return rank.kept(x).mean()
 
     trainer = fz.zero(loss_fn, fz.optim.sgd(), shared_mesh(data=2), stage=stage)
     state, _ = trainer.step(trainer.init(params), torch.randn(2, 4), False)

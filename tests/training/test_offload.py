@@ -211,7 +211,7 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
             model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
         with bucket_bytes(mesh, layer_bytes):
             params, apply = fz.functional(model, mesh, offload=offload)
-            trainer = fz.zero(lambda p, x: apply(p, x).sum(), OPTIMIZERS[optimizer], mesh, offload=offload, donate=True)
+            trainer = fz.zero(lambda p, x: apply(p, x).mean(), OPTIMIZERS[optimizer], mesh, offload=offload, donate=True)
             state = trainer.init(params, donate=True)
             for _ in range(2):
                 state, _ = trainer.step(state, torch.ones(2, width))
@@ -226,7 +226,7 @@ def test_what_a_rank_streams_does_not_stay_resident(tmp_path):
     def train(depth):
         model = nn.Sequential(*(nn.Linear(512, 512, device="meta") for _ in range(depth)))
         params, apply = fz.functional(model, mesh, offload=offload)
-        trainer = fz.zero(lambda p, x: apply(p, x).sum(), fz.optim.adamw(), mesh, offload=offload, donate=True)
+        trainer = fz.zero(lambda p, x: apply(p, x).mean(), fz.optim.adamw(), mesh, offload=offload, donate=True)
         trainer.step(trainer.init(params, donate=True), torch.ones(1, 512))
 
     with fz.Mesh(data=1, device="cpu") as mesh:
@@ -251,7 +251,7 @@ def test_the_disk_works_while_the_rank_computes(tmp_path):
             scratch.log.append("layer")
             return models.layer(w, b, h)
 
-        return models.forward(params, batch["x"], fz.gathered(layer)).sum()
+        return models.forward(params, batch["x"], fz.gathered(layer)).mean()
 
     def watch(rank):
         patched = [(homes._InFolder, "start_loading"), (scratch.Extent, "read"), (scratch.Extent, "write")]

@@ -127,7 +127,7 @@ def test_numbers_that_the_codes_can_hold_arrive_exactly(stage, axes, hpz):
     weights = (127 * signs).float()
     batch = torch.tensor([1.0, 2.0, 4.0, 8.0])[:, None, None] * signs
     mesh = shared_mesh(**axes)
-    trainer = fz.zero(lambda w, x: (w * x).sum(), fz.optim.sgd(), mesh, stage=stage, hpz=hpz, quantize=ALL)
+    trainer = fz.zero(lambda w, x: fz.Mean((w * x).sum()), fz.optim.sgd(), mesh, stage=stage, hpz=hpz, quantize=ALL)
     _, metrics, grads = trainer.gradients(trainer.init(weights), batch.float())
     assert metrics.loss == 127 * 450 * 3.75
     assert_equal(fz.unshard(grads), 3.75 * signs.float())
@@ -156,7 +156,7 @@ def test_copies_along_replica_stay_equal():
 def test_a_gradient_that_is_not_finite_still_skips_the_step(stage, hpz, bad):
     mesh, batch = shared_mesh(replica=2, data=2), torch.ones(4, 8, 40)
     batch[3, 0, 5] = bad  # on the last rank, in the block of the first
-    trainer = fz.zero(lambda w, x: (w * x).sum(), fz.optim.sgd(), mesh, stage=stage, hpz=hpz, quantize=ALL)
+    trainer = fz.zero(lambda w, x: fz.Mean((w * x).sum()), fz.optim.sgd(), mesh, stage=stage, hpz=hpz, quantize=ALL)
     state, metrics = trainer.step(trainer.init(torch.ones(8, 40)), batch)
     assert metrics.skipped and state.step == 0
 

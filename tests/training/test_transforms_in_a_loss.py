@@ -84,7 +84,7 @@ def loss_with(transform, layer):
     def f(params, x):
         return models.forward(params, x, layer).square().sum()
 
-    return lambda params, batch: total(TRANSFORMS[transform](f, params, batch["x"]))
+    return lambda params, batch: total(TRANSFORMS[transform](f, params, batch["x"])) / len(batch["x"])
 
 
 @pytest.mark.sweep(4)

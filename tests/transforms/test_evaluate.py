@@ -50,3 +50,13 @@ def test_bad_input(mesh):
         fz.evaluate(models.mse)(fz.shard(models.mlp(), fz.P(), mesh), models.regression(0))
     with pytest.raises(fz.UsageError, match="pad_value must be a number"):
         fz.evaluate(models.mse, pad_value="<pad>")
+
+
+def test_results_may_arrive_at_a_rank_that_is_inside_a_transform(mesh):
+    def fn(weights, x):
+        for w in weights[: int(x[0])]:
+            x = torch.func.grad(lambda x, w=w: fz.gathered(torch.mul)(w, x).sum())(x)
+        return x
+
+    weights = fz.shard([torch.full((1,), 5.0), torch.full((1,), 7.0)], fz.P("data"), mesh)
+    assert fz.evaluate(fn)(weights, torch.tensor([0.0, 1, 2])).tolist() == [0, 5, 7]

@@ -1,0 +1,84 @@
+"""Checking that a function's values combine over microbatches as they would by default.
+
+Most need no check, since their terms show a plain mean. The others are checked once, by running the function again.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from fzero.ranks.agreement import digest
+from fzero.training.batch import Share
+from fzero.training.buffers import Buffers
+from fzero.training.combine.columns import Column, columns_of
+from fzero.training.combine.findings import LOSS, Findings
+from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
+from fzero.training.combine.review import Review, open_questions
+from fzero.training.combine.terms import LABELS
+from fzero.training.combine.tracing import Tracer
+from fzero.training.combine.weighing import Weighed
+from fzero.training.loss import checked_loss
+from fzero.training.results import Output, kept_copy
+from fzero.tree import Path, Tree
+
+
+class Seen(NamedTuple):
+    """What a step has shown. It is the same on all ranks."""
+
+    weighed: Weighed
+    outputs: Sequence[Output]  # each microbatch's aux, in batch order; none if no microbatch had any
+    changed_buffers: list[str]  # of those for which nothing says how they combine
+
+
+def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
+    loss = checked_loss(returned, rows)
+    return kept_copy({"value": loss.value, "aux": loss.aux}, rows, tracer) | {"buffers": buffers.changes()}
+
+
+def check_step(
+    findings: Findings, seen: Seen, investigate: Callable[[set[Path]], tuple[Evidence, list[Output]]]
+) -> Findings:
+    """Raise if a default is wrong. `investigate` reruns the loss_fn, and also gives each microbatch's output."""
+    questions = open_questions(columns_of(seen.outputs, ("aux",), findings.ways)) if seen.outputs else {}
+    questions |= {("buffers", name): None for name in seen.changed_buffers}
+    weighed = seen.weighed
+    inferred = [form._replace(label_terms=0) for form in weighed.forms if not form.annotation]
+    if not (all(form.is_plain for form in inferred) and weighed.counts_follow_weights):
+        questions[LOSS] = sorted(set(inferred)), weighed.counts_follow_weights, weighed.labels_matter
+    question = _digest_of(questions)
+    findings, is_due = findings.asking(question) if questions else (findings, False)
+    if not is_due:
+        return findings
+
+    evidence, outputs = investigate(set(questions))
+    review = Review(findings, evidence)
+    review.buffers(seen.changed_buffers)
+    was_replayed = bool(evidence.replayed) and None not in evidence.replayed
+    replayed = evidence.replayed if was_replayed else [{"value": 0.0, "aux": output.tree} for output in outputs]
+
+    def part(key: str) -> list[Output]:
+        return [output._replace(tree=tree[key]) for output, tree in zip(outputs, replayed, strict=True)]
+
+    loss = Column(LOSS, part("value"), None, is_declared=not inferred)
+    if LOSS in questions:
+        review.loss(loss, LABELS if weighed.by_labels and weighed.has_labels else "rows")
+    if seen.outputs:
+        review.results([loss, *columns_of(part("aux"), ("aux",), review.ways)], weighs_labels=False)
+    return review.conclude(question)
+
+
+def check_results(
+    findings: Findings, outputs: Sequence[Output], name: str, share: Share, rerun: Callable[[], Rerun] | None
+) -> Findings:
+    """Likewise for outputs that were traced. There is no `rerun` for a function that has collectives."""
+    questions = open_questions(columns_of(outputs, (name,), findings.ways)) if len(outputs) > 1 else {}
+    question = _digest_of(questions)
+    findings, is_due = findings.asking(question) if questions else (findings, False)
+    if not is_due:
+        return findings
+    review = Review(findings, rerun().gather_evidence(share, questions.keys(), replay=False) if rerun else NO_EVIDENCE)
+    review.results(columns_of(outputs, (name,), review.ways), weighs_labels=True)
+    return review.conclude(question)
+
+
+def _digest_of(questions: dict[Path, object]) -> int:
+    return digest(sorted(map(repr, questions.items())))

@@ -1,0 +1,114 @@
+"""Running a user's function again, for a check. These runs leave no trace, and have no backward pass."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from fzero import tree as trees
+from fzero.errors import MeshError
+from fzero.ranks.agreement import digest
+from fzero.ranks.captured import without_side_effects
+from fzero.ranks.rank import Rank
+from fzero.training.batch import Piece, Share
+from fzero.training.buffers import Buffers
+from fzero.training.combine.noiseless import Noiseless
+from fzero.training.combine.probe import TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Probe
+from fzero.training.combine.tracing import Tracer
+from fzero.training.compiling import eagerly
+from fzero.training.randomness import keeping_rng, seed_rng
+from fzero.training.stages import user_axes
+from fzero.training.sweep import Sweep
+from fzero.tree import Path, Tree
+
+# From what the function returned, its rows, the tracer and the buffers: a copy of what is to be checked.
+Observe = Callable[[Any, int | None, Tracer, Buffers], Tree]
+
+
+class Evidence(NamedTuple):
+    """What the extra runs showed, on all ranks together."""
+
+    claims: dict[Claim, bool]  # true if some rank found it so, and none found otherwise
+    shapes: list[int]  # for each microbatch, a digest of its tensors' shapes apart from the rows
+    replayed: list[Tree]  # for each microbatch, what was observed; None if the run failed
+    tolerance: float
+
+
+NO_EVIDENCE = Evidence({}, [], [], TOLERANCE)
+
+
+class Rerun:
+    def __init__(self, rank: Rank, sweep: Sweep, fn: Any, consts: Any, observe: Observe, *, grad_enabled: bool) -> None:
+        """`sweep` is a new one, which has not been opened."""
+        self._rank, self._sweep, self._fn, self._consts = rank, sweep, fn, consts
+        self._observe, self._grad_enabled = observe, grad_enabled
+        self._tolerance = TOLERANCE
+
+    def gather_evidence(self, share: Share, asked: Collection[Path], *, replay: bool) -> Evidence:
+        """Probe the largest of this rank's microbatches. With `replay`, also run each of them as it is."""
+        rank, sweep = self._rank, self._sweep
+        sweep.open(share, "to see how its results combine")
+        self._buffers = Buffers(rank, sweep.weights, sweep.weights.buffers)
+        pieces = [piece for piece in share.pieces if piece.rows != 0]
+        with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
+            replayed = [self._run(piece) for piece in pieces] if replay else []
+            largest = max(pieces, key=lambda piece: piece.rows or 0, default=None)
+            claims = (
+                Probe(self._run, largest, lambda: self._tolerance).claims(asked) if largest and largest.rows else {}
+            )
+        replayed = trees.map_leaves(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, replayed)
+        everyone = sweep.close(Evidence(claims, list(map(_shapes_of, pieces)), replayed, self._tolerance))
+        return _merged([everyone[group[0]] for group in rank.grid.groups(user_axes(rank.grid))])
+
+    def _run(self, piece: Piece) -> Tree:
+        """None if the function fails. It need not work on other rows than it was given, nor have the memory to."""
+        for context in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
+            try:
+                with context():
+                    return self._run_once(piece)
+            except Exception as error:
+                if isinstance(error, MeshError) or self._rank.agreement.verdict is not None:
+                    raise
+        return None
+
+    def _run_once(self, piece: Piece) -> Tree:
+        self._buffers.hand_out()
+        seed_rng(self._rank.device, 0)  # so that a random factor is the same for all microbatches
+        tracer, noiseless = Tracer(keeps_values=True), Noiseless()
+
+        def watched(*arguments: Any) -> Any:
+            with without_side_effects(self._fn, self._consts), noiseless, tracer:
+                return self._fn(*arguments)
+
+        returned = self._sweep.weights.call(watched, piece.on(self._rank.device))
+        if noiseless.used_16_bits:
+            self._tolerance = TOLERANCE_IN_16_BITS
+        return self._observe(returned, piece.rows, tracer, self._buffers)
+
+
+@contextlib.contextmanager
+def _saving_nothing() -> Iterator[None]:
+    """`requires_grad` shows what depends on the weights, and no activation is kept."""
+
+    def refuse(saved: None) -> NoReturn:
+        raise RuntimeError("nothing was saved for backward")
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, refuse):
+        yield
+
+
+def _shapes_of(piece: Piece) -> int:
+    return digest([tuple(leaf.shape[1:]) for leaf in trees.flatten(piece.batch).leaves if hasattr(leaf, "shape")])
+
+
+def _merged(ranks: list[Evidence]) -> Evidence:
+    claims: dict[Claim, bool] = {}
+    for evidence in ranks:
+        claims |= {claim: holds and claims.get(claim, True) for claim, holds in evidence.claims.items()}
+    return Evidence(
+        claims,
+        [shapes for evidence in ranks for shapes in evidence.shapes],
+        [tree for evidence in ranks for tree in evidence.replayed],
+        max(evidence.tolerance for evidence in ranks),
+    )

@@ -1,0 +1,236 @@
+"""Which values need a check, and what follows from the evidence: a way to combine each, or a refusal."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from fzero.errors import UsageError
+from fzero.training.combine import probe
+from fzero.training.combine.columns import Column, is_integer, is_scalar, is_undecided
+from fzero.training.combine.findings import LOSS, Findings, Way
+from fzero.training.combine.probe import Claim, kinds_of
+from fzero.training.combine.rerun import Evidence
+from fzero.training.combine.terms import LABELS, Term, is_plain_mean
+from fzero.training.loss import as_number
+from fzero.training.results import without_terms
+from fzero.tree import Path
+
+_SUMMED_LOSS = (
+    "The loss is a sum over the examples, or has a term that is, so its mean over the microbatches would be too small. "
+    "A sum that is divided by a fixed number, such as num_items_in_batch, is one too. Return fz.Sum(loss) to have it "
+    "added up, with any term that is no sum scaled by the microbatch's share of the batch; or take a mean. "
+    "For the mean over microbatches that DDP takes, return fz.Mean(loss)."
+)
+_UNEVEN_LOSS = (
+    "The loss is a mean over something other than its {weighed}, such as a mask, or has a term that is. Its count "
+    "differs between microbatches, so the gradient would not be the whole batch's. Give the count as the weight: "
+    "return fz.Loss(loss, weight=mask.sum()). If its terms have different counts, divide each one's sum by its count "
+    "in the whole batch, passed as a const, and return fz.Sum of their total."
+)
+
+
+def open_questions(columns: Sequence[Column]) -> dict[Path, object]:
+    """The values whose default might be wrong, each with what would call for another check if it changed."""
+    questions: dict[Path, object] = {}
+    for column in columns:
+        values = column.values
+        if is_undecided(column):
+            questions[column.path] = "list"
+        elif all(map(is_scalar, values)):
+            if not column.is_declared and (doubts := _doubts_about_scalar(column)):
+                questions[column.path] = doubts
+        elif all(isinstance(value, Tensor | np.ndarray) and value.ndim for value in values):
+            has_one_shape = len({value.shape for value in values}) == 1
+            if has_one_shape and len(values[0]) > 1 and any(len(values[0]) != x.rows for x in column.outputs):
+                questions[column.path] = "tensor"
+    return questions
+
+
+def _doubts_about_scalar(column: Column) -> tuple[object, ...]:
+    terms = [each or [] for each in column.terms]
+    weights = column.weights()
+    counts = [np.prod([float(term.denominator) for term in each]) ** (1 / max(1, len(each))) for each in terms]
+    is_even = _in_proportion(counts, weights, probe.TOLERANCE) if all(terms) else None
+    if is_even and all(is_plain_mean(each, x.rows) for each, x in zip(terms, column.outputs, strict=True)):
+        return ()
+    rows = [output.rows or 1 for output in column.outputs]
+    loss_weights = [as_number(x.loss_weight) for x in column.outputs if x.loss_weight is not None]
+    follows_rows = len(loss_weights) != len(rows) or _in_proportion(loss_weights, rows, probe.TOLERANCE)
+    kinds = sorted({term.kind for each in terms for term in each})
+    return kinds, is_even, follows_rows, _is_differing_integer(column)
+
+
+def _is_differing_integer(column: Column) -> bool:
+    return all(map(is_integer, column.values)) and len(set(map(int, column.values))) > 1
+
+
+def _in_proportion(counts: Sequence[float], weights: Sequence[float], tolerance: float) -> bool:
+    total_count, total_weight = sum(counts), sum(weights)
+    pairs = [(count * total_weight, weight * total_count) for count, weight in zip(counts, weights, strict=True)]
+    return all(abs(x - y) <= tolerance * max(x, y) for x, y in pairs)
+
+
+class Review:
+    """Draws the conclusions from one check. All ranks have the same evidence, and so draw the same ones."""
+
+    def __init__(self, findings: Findings, evidence: Evidence) -> None:
+        self._findings, self._evidence = findings, evidence
+        self.ways = dict(findings.ways)
+        self._problems: list[str] = []
+        self._is_conclusive = True
+        for claim, holds in evidence.claims.items():
+            if claim.way == probe.GROWS:
+                self.ways[claim.path] = Way.CONCATENATED if holds else Way.BY_POSITION
+        self._sums = {claim.path for claim, holds in evidence.claims.items() if holds and claim.way == probe.SUM}
+
+    def conclude(self, question: int) -> Findings:
+        if self._problems and self._findings.refuses:
+            raise UsageError("\n".join(self._problems))
+        settled = self._findings.settled | ({question} if self._is_conclusive else set())
+        return dataclasses.replace(self._findings, ways=self.ways, settled=settled)
+
+    def loss(self, column: Column, weighed: str) -> None:
+        """A step's loss, with the weights that it was given. `weighed` names those."""
+        self._require_evidence(LOSS)
+        if LOSS in self._sums:
+            self._problems.append(_SUMMED_LOSS)
+        elif self._holds(LOSS, probe.LOOPS):
+            self.ways[LOSS] = Way.BY_ROWS
+        elif not self._fits(column, [as_number(output.loss_weight) for output in column.outputs]):
+            self._problems.append(_UNEVEN_LOSS.format(weighed=weighed))
+        elif weighed != LABELS and any(term.kind == LABELS for each in column.terms for term in each or ()):
+            self._is_conclusive = False  # a step cannot see these labels, and a later batch may have padding
+
+    def buffers(self, names: Collection[str]) -> None:
+        for name in names:
+            change, value = ("buffers", name, "change"), ("buffers", name, "value")
+            self._require_evidence(change)
+            for way, path in ((probe.SUM, change), (probe.MAX, value), (probe.MIN, value)):
+                if self._holds(path, way):
+                    self._problems.append(
+                        f"The buffer {name} holds a {way} over the examples, which its mean over the ranks would not. "
+                        f"Say how it combines, with fz.zero(..., buffers={{{name!r}: {way!r}}})."
+                    )
+
+    def results(self, columns: Sequence[Column], *, weighs_labels: bool) -> None:
+        """Those of `evaluate`, or a step's aux, whose terms are not known at every step and so set no weights."""
+        by_path = {column.path: column for column in columns}
+        for column in columns:
+            if all(map(is_scalar, column.values)):
+                if not column.is_declared and column.path != LOSS:
+                    self._scalar(column, _loss_of(column, by_path), weighs_labels)
+            elif all(isinstance(value, Tensor | np.ndarray) for value in column.values):
+                self._tensor(column)
+            elif is_undecided(column):
+                self._is_conclusive = False
+
+    def _tensor(self, column: Column) -> None:
+        for way in (probe.SUM, probe.MEAN, probe.MAX, probe.MIN):
+            if self._holds(column.path, way):
+                self._problems.append(
+                    f"{column.name} is a {way} over the examples, but would be concatenated like rows. "
+                    f"Return fz.{way.title()}(value) to have the whole batch's, or value[None] for each microbatch's."
+                )
+
+    def _scalar(self, column: Column, loss: Column | None, weighs_labels: bool) -> None:
+        path, name = column.path, column.name
+        is_direct = all(terms and len(terms) == 1 and terms[0].is_direct for terms in column.terms)
+        if path in self._sums:
+            self._problems.append(
+                f"{name} is a count or a sum over the examples, and would be averaged. Return fz.Sum(value)."
+            )
+        elif is_direct and (self._holds(path, probe.MAX) or self._holds(path, probe.MIN)):
+            self.ways[path] = Way.MAX if self._holds(path, probe.MAX) else Way.MIN
+        elif self._holds(path, probe.LOOPS):
+            self.ways[path] = Way.BY_ROWS
+        elif _is_differing_integer(column) and Claim(path, probe.SUM) not in self._evidence.claims:
+            self._problems.append(
+                f"{name} is an integer that differs between microbatches, and may be a count. "
+                "Say how it combines, with fz.Sum(value), fz.Mean(value), fz.Max(value) or fz.Min(value)."
+            )
+        elif loss is None or not loss.is_declared or self._is_weighed_by_its_count(loss):
+            self._mean(column, weighs_labels)
+        if not all(terms and is_plain_mean(terms, None) for terms in column.terms):
+            self._require_evidence(path)
+
+    def _mean(self, column: Column, weighs_labels: bool) -> None:
+        """Find the weights with which the mean is the whole batch's."""
+        in_use = column if weighs_labels else column._replace(outputs=without_terms(list(column.outputs)))
+        if self._fits(column, in_use.weights()):
+            return
+        for way in (Way.BY_ROWS, Way.LIKE_THE_LOSS):
+            has_weights = all(x.rows if way is Way.BY_ROWS else x.loss_weight is not None for x in column.outputs)
+            if has_weights and self._fits(column, column._replace(way=way).weights()):
+                self.ways[column.path] = way
+                return
+        self._problems.append(
+            f"{column.name} is a mean over a count that differs between microbatches, such as a mask's, so it needs "
+            "that count as its weight. Return fz.Mean(value, weight=mask.sum())."
+        )
+
+    def _is_weighed_by_its_count(self, loss: Column) -> bool:
+        """If not, its weights are the user's own choice, and its aux follows them."""
+        if not all(loss.terms):
+            return False
+        weights = [as_number(output.loss_weight or 0) for output in loss.outputs]
+        counts = [
+            float(terms[0].denominator) * (weight > 0)
+            for terms, weight in zip(loss.terms, weights, strict=True)
+            if terms
+        ]
+        return _in_proportion(counts, weights, self._evidence.tolerance)
+
+    def _fits(self, column: Column, weights: Sequence[float]) -> bool:
+        """Whether, for each term that is a mean over examples, these weights are in proportion to its counts."""
+        counted = [
+            (index, terms)
+            for index, (terms, value) in enumerate(zip(column.terms, column.values, strict=True))
+            if terms and (weights[index] > 0 or abs(float(value)) > 0)
+        ]
+        forms = {kinds_of(terms) for _, terms in counted}
+        if len(forms) != 1:  # it branches, and so is a function of its microbatch
+            return True
+        (kinds,) = forms
+        for place in range(len(kinds)):
+            if self._evidence.claims.get(Claim(column.path, probe.MEAN, kinds, place)):
+                terms = {index: each[place] for index, each in counted}
+                if not all(self._term_fits(group, weights) for group in self._comparable(terms)):
+                    return False
+                self._is_conclusive &= not any(x.is_counted and x.kind != LABELS for x in terms.values())
+        return True
+
+    def _comparable(self, terms: dict[int, Term]) -> Iterator[dict[int, Term]]:
+        """Microbatches of different shapes make up no one batch, so a plain mean over each weighs its rows."""
+        shapes = self._evidence.shapes
+        if any(term.is_counted for term in terms.values()):
+            yield terms
+            return
+        for shape in {shapes[index] for index in terms}:
+            yield {index: term for index, term in terms.items() if shapes[index] == shape}
+
+    def _term_fits(self, terms: dict[int, Term], weights: Sequence[float]) -> bool:
+        tolerance, own_weights = self._evidence.tolerance / 2, [weights[index] for index in terms]
+        factors = [abs(float(term.factor)) for term in terms.values()]
+        if not _in_proportion(factors, [1.0] * len(factors), tolerance):  # a function of the microbatch
+            return True
+        counts = [abs(float(term.denominator)) for term in terms.values()]
+        elements = [float(term.elements) for term in terms.values()]
+        is_normalised = set(elements) != {1} and not np.allclose(counts, np.round(counts), atol=0.01)
+        # A mean that is divided by a statistic of the microbatch, such as its variance, still weighs its elements.
+        return any(_in_proportion(each, own_weights, tolerance) for each in [counts, *[elements] * is_normalised])
+
+    def _holds(self, path: Path, way: str) -> bool:
+        return self._evidence.claims.get(Claim(path, way), False)
+
+    def _require_evidence(self, path: Path) -> None:
+        self._is_conclusive &= Claim(path, probe.SUM) in self._evidence.claims and not self._holds(path, probe.UNCLEAR)
+
+
+def _loss_of(column: Column, by_path: dict[Path, Column]) -> Column | None:
+    """The loss whose aux this column is."""
+    for length in reversed(range(len(column.path))):
+        if column.path[length] == "aux" and (*column.path[:length], "value") in by_path:
+            return by_path[*column.path[:length], "value"]
+    return None

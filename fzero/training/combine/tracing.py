@@ -1,0 +1,142 @@
+"""Finding the terms of scalars that have no autograd graph, by watching the torch calls that compute them."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fzero import torch_private
+from fzero.training.combine.terms import LABELS, MEAN, Term, is_zero, number_from
+
+_MOST_TERMS = 256  # so that adding up many scalars takes linear time
+
+# By name, without the underscores of operators and of methods that work in place.
+_UNCHANGED = {
+    *("as_tensor", "clone", "contiguous", "cpu", "cuda", "detach", "get", "item", "tolist"),
+    *("bfloat16", "double", "float", "half", "long", "to", "type", "type_as"),
+    *("flatten", "reshape", "squeeze", "unsqueeze", "view"),
+}
+_SUMMED = {"add", "iadd", "radd", "isub", "rsub", "sub", "subtract", "neg"}
+_MULTIPLIED = {"imul", "mul", "multiply", "rmul"}
+_DIVIDED = {"div", "divide", "idiv", "itruediv", "true_divide", "truediv"}
+_PLACE_OF_TARGET = {F.cross_entropy: 1, F.nll_loss: 1, getattr(F, "linear_cross_entropy", None): 2}
+
+
+class Tracer(TorchFunctionMode):
+    """While it is active, it notes the terms of each one-element result. It changes no result."""
+
+    def __init__(self, *, keeps_values: bool = False) -> None:
+        super().__init__()
+        self._keeps_values = keeps_values
+        self._known: dict[int, tuple[Any, list[Term]]] = {}  # with the scalar, so that its id stays taken
+
+    def terms_of(self, scalar: Any) -> list[Term] | None:
+        """None for a value that no torch call made."""
+        return self._known[id(scalar)][1] if id(scalar) in self._known else None
+
+    def watching(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn`, with this tracer active while it runs."""
+
+        def watched(*args: Any) -> Any:
+            with self:
+                return fn(*args)
+
+        return watched
+
+    @torch_private.only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling():
+            return result
+        if type(result) is float or (isinstance(result, Tensor) and (result.numel() == 1 or func is torch.stack)):
+            self._note(result, func, args, kwargs or {})
+        return result
+
+    @torch_private.uncompiled
+    def _note(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        name = getattr(func, "__name__", "").strip("_")
+        terms = self._from_scalars(result, name, args, kwargs) if args else None
+        if terms is None and isinstance(result, Tensor) and not result.ndim and not result.is_complex():
+            terms = self._from_reduction(result, func, name, args, kwargs)
+        if terms is None:
+            self._known.pop(id(result), None)
+        else:
+            self._known[id(result)] = result, terms[:_MOST_TERMS]
+
+    def _from_scalars(self, result: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Term] | None:
+        """The terms of a result that is linear in scalars."""
+        first = self.terms_of(args[0])
+        if name == "stack":
+            known = [self.terms_of(item) for item in args[0]]
+            if any(terms is None for terms in known):
+                return None
+            return [term.scaled() for terms in known for term in terms or ()]
+        if first is not None and name in _UNCHANGED:
+            return first
+        if first is not None and name in ("sum", "mean") and not args[0].ndim:
+            return first
+        if first is not None and name in ("sum", "mean"):  # of a stack
+            return [term.scaled(divisor=args[0].numel() if name == "mean" else 1.0) for term in first]
+        if name in _SUMMED:
+            return [term.scaled() for operand in args[:2] for term in self.terms_of(operand) or ()] or None
+        if len(args) != 2 or kwargs.get("rounding_mode") or not all(map(_is_real, args)):
+            return None
+        if name in _MULTIPLIED:
+            return self._multiplied(args[0], args[1], in_place=result is args[0])
+        if name in _DIVIDED and first is not None and not getattr(args[1], "requires_grad", False):
+            divisor, is_counted = _number(args[1]), self.terms_of(args[1]) is not None
+            return [term.scaled(divisor=divisor)._replace(is_counted=term.is_counted or is_counted) for term in first]
+        return None
+
+    def _multiplied(self, left: Any, right: Any, in_place: bool) -> list[Term] | None:
+        if self.terms_of(left) is None and self.terms_of(right) is None:
+            return None
+        terms = []
+        for operand, other in [(left, right)] if in_place else [(left, right), (right, left)]:
+            if self.terms_of(operand) and not is_zero(factor := _number(other)):
+                terms += [term.scaled(factor=factor) for term in self.terms_of(operand) or ()]
+        return terms
+
+    def _from_reduction(self, result: Tensor, func: Any, name: str, args: Any, kwargs: Any) -> list[Term] | None:
+        given = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if not given:
+            return None
+        value = _number(result) if self._keeps_values else torch.nan
+        is_mean = name == "mean" or kwargs.get("reduction") == "mean"
+        if is_mean and func in _PLACE_OF_TARGET and not args[_PLACE_OF_TARGET[func]].is_floating_point():
+            labels = _count_labels(args[_PLACE_OF_TARGET[func]], kwargs.get("weight"), kwargs.get("ignore_index"))
+            return [Term(LABELS, _number(labels), is_counted=True, value=value)]
+        if is_mean:
+            return [Term(MEAN, float(given[0].numel()), value=value)]
+        return [Term(name, value=value)]
+
+
+def _is_real(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex() and not value.is_meta
+    return isinstance(value, Real)
+
+
+def _number(value: Any) -> Any:
+    """Under a transform, it is that of the tensor inside. A batched one has no single value."""
+    if not isinstance(value, Tensor):
+        return float(value)
+    inner = torch.func.debug_unwrap(value)
+    if inner.numel() != 1 or inner.is_meta:
+        return torch.nan
+    if type(inner) is not Tensor:  # a stage 3 leaf, which this gathers
+        inner = torch.func.debug_unwrap(inner.detach().clone())
+    with torch_private.plain_operations():
+        return number_from(inner)
+
+
+def _count_labels(target: Tensor, weights: Tensor | None, ignore_index: int | None) -> Tensor:
+    """What a mean cross-entropy divides by."""
+    counts = target != (-100 if ignore_index is None else ignore_index)
+    if weights is None:
+        return counts.sum()
+    return (weights.detach()[target.long().where(counts, 0)].double() * counts).sum()
