@@ -89,7 +89,9 @@ class Cyclic(torch.nn.Module):
 def test_a_modules_weights_go_with_the_step_and_not_with_the_collector(stage, precision):
     params, apply = fz.functional(Cyclic().float())
     mesh, x = shared_mesh(True, data=2), torch.randn(2, 4).float()
-    trainer = fz.zero(lambda p, x: apply(p, x).float().sum() / len(x), fz.optim.sgd(), mesh, stage=stage, precision=precision)
+    trainer = fz.zero(
+        lambda p, x: apply(p, x).float().sum() / len(x), fz.optim.sgd(), mesh, stage=stage, precision=precision
+    )
     state = trainer.init(params)
     assert peaks_of(lambda: trainer.step(state, x), mesh)["gathered"]  # which checks that none is left
 

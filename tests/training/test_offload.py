@@ -211,7 +211,9 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
             model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers)))
         with bucket_bytes(mesh, layer_bytes):
             params, apply = fz.functional(model, mesh, offload=offload)
-            trainer = fz.zero(lambda p, x: apply(p, x).mean(), OPTIMIZERS[optimizer], mesh, offload=offload, donate=True)
+            trainer = fz.zero(
+                lambda p, x: apply(p, x).mean(), OPTIMIZERS[optimizer], mesh, offload=offload, donate=True
+            )
             state = trainer.init(params, donate=True)
             for _ in range(2):
                 state, _ = trainer.step(state, torch.ones(2, width))
