@@ -11,7 +11,7 @@ import random
 import sys
 import types
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
@@ -28,8 +28,8 @@ ATOMS = frozenset(
 )
 _LONGEST_ENTERED = 10_000  # a longer container is a data set: its elements are not searched
 _GLOBAL_OPERATIONS = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
-# A mesh, a sharded value and a tree's structure hold nothing of the user's that a function could change.
-_CLOSED_MODULES = ("fzero.ranks.", "fzero.spmd.sharded", "fzero.spmd.homes", "fzero.spmd.layout", "fzero.spmd.specs")
+# A mesh and a layout hold nothing of the user's that a function could change.
+_CLOSED_MODULES = ("fzero.ranks.", "fzero.spmd.homes", "fzero.spmd.layout", "fzero.spmd.specs")
 
 
 class CannotRestore(Exception):
@@ -82,11 +82,11 @@ class Captured:
     library's decorators for more of the user's, but what those hold directly is their own business.
     """
 
-    def __init__(self, *roots: Any, opened: Container[int] = (), closed: Container[int] = ()) -> None:
-        """`opened` has the ids of libraries' objects that count as the user's, and `closed` of objects to leave out."""
+    def __init__(self, *roots: Any, opened: Container[int] = (), shallow: Container[int] = ()) -> None:
+        """By id, `opened` has libraries' objects that count as the user's, and `shallow` containers not to search."""
         self.variables: list[Variable] = []
         self.iterators: list[tuple[str, Iterator[Any]]] = []
-        self._opened, self._closed = opened, closed
+        self._opened, self._shallow = opened, shallow
         self._seen: dict[Any, Any] = {}  # it holds each object, so that its id stays taken
         self._mentioned: set[str] = set()
         self._modules: list[types.ModuleType] = []
@@ -104,16 +104,21 @@ class Captured:
 
     def _visit(self, name: str, value: Any, is_users: bool) -> None:
         """`is_users` says whether a plain container at this place would be the user's."""
-        if id(value) in self._closed or (id(value), True) in self._seen or (id(value), is_users) in self._seen:
+        if (id(value), True) in self._seen or (id(value), is_users) in self._seen:
             return
         self._seen[id(value), is_users] = value
         kind = type(value)  # `isinstance` would run a proxy's `__class__`
+        if kind.__module__ == "fzero.spmd.sharded":  # most of a step's arguments
+            return
         if issubclass(kind, dict):
             self._add(variables.Items, name, value, is_users)
-            self._follow(dict.values(value), dict.keys(value), lambda key: f"{name}[{key!r}]", is_users)
+            if id(value) not in self._shallow:
+                self._follow(dict.values(value), dict.keys(value), lambda key: f"{name}[{key!r}]", is_users)
         elif issubclass(kind, list | deque | set | tuple | frozenset):
             self._add(variables.Elements, name, value, is_users and not issubclass(kind, tuple | frozenset))
-            self._follow(value, range(len(value)), lambda index: f"{name}[{index}]", is_users)
+            if id(value) not in self._shallow:
+                is_ours = origins.package_of(str(kind.__module__)) == "fzero"  # one of its named tuples
+                self._follow(value, range(len(value)), lambda index: f"{name}[{index}]", is_users and not is_ours)
         elif issubclass(kind, Tensor):
             self._add(variables.TensorValues, name, value, is_users and is_plain_tensor(value))
             return
@@ -129,9 +134,10 @@ class Captured:
             self._push(name, value.__self__, True)
             self._push(name, getattr(value, "__func__", None), True)
         elif issubclass(kind, functools.partial | functools.partialmethod):
+            is_ours = origins.package_of(str(getattr(value.func, "__module__", ""))) == "fzero"
             self._push(name, value.func, True)
-            self._push(f"{name}.args", value.args, True)
-            self._push(f"{name}.keywords", value.keywords, True)
+            self._push(f"{name}.args", value.args, not is_ours)
+            self._push(f"{name}.keywords", tuple(value.keywords.values()), not is_ours)
         elif issubclass(kind, property):
             self._push(name, (value.fget, value.fset), False)
         elif issubclass(kind, staticmethod | classmethod):
@@ -143,7 +149,7 @@ class Captured:
             if origins.is_users(value.__name__):
                 self._modules.append(value)
             return
-        if kind not in (dict, list, tuple, set, types.FunctionType):
+        if kind not in (dict, OrderedDict, list, tuple, set, types.FunctionType):
             self._visit_object(name, value, is_users)
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -186,7 +192,7 @@ class Captured:
         elif issubclass(kind, Iterator):
             if is_users and not (issubclass(kind, io.IOBase) and (value.closed or not value.readable())):
                 self.iterators.append((name, value))
-        elif is_users and id(value) in self._opened and not origins.is_standard(module):
+        elif is_users and not origins.is_standard(module) and kind.__dictoffset__ and id(value) in self._opened:
             self._add_attributes(name, value, True)
         elif callable(value) and kind.__dictoffset__:  # such as `functools.cache` makes
             self._push(name, vars(value).get("__wrapped__"), True)

@@ -9,10 +9,13 @@ import contextlib
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+from fzero.ranks.captured import names_in
+
 T = TypeVar("T")
+Closure = tuple[types.CellType, ...] | None
 
 MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
 _MOST_KEPT = 4096
@@ -22,7 +25,7 @@ _kept: OrderedDict[Any, Any] = OrderedDict()
 _sent: set[tuple[str, str]] = set()  # each module and name that this call's code mentions
 
 
-def function_in(code: types.CodeType, attributes: dict[str, Any]) -> types.FunctionType:
+def function_in(code: types.CodeType, attributes: dict[str, Any], closure: Closure) -> types.FunctionType:
     """An empty function, whose globals stand for those of the module that has these attributes."""
     name = attributes["__name__"]
     if name not in _modules:
@@ -30,16 +33,16 @@ def function_in(code: types.CodeType, attributes: dict[str, Any]) -> types.Funct
         alias = name if name == "__main__" else f"{name}:sent"
         _modules[name] = sys.modules[alias] = types.ModuleType(alias)
         vars(_modules[name]).update(attributes, __name__=alias)
-    for mentioned in _names(code):
+    for mentioned in names_in(code):
         if (name, mentioned) not in _sent and not mentioned.startswith("__"):
             _sent.add((name, mentioned))
             vars(_modules[name]).pop(mentioned, None)  # it follows, unless the program has deleted it
-    return empty_function(code, _modules[name])
+    return empty_function(code, _modules[name], closure)
 
 
-def empty_function(code: types.CodeType, module: types.ModuleType) -> types.FunctionType:
+def empty_function(code: types.CodeType, module: types.ModuleType, closure: Closure) -> types.FunctionType:
     code = _keep((code, code.co_filename, module), code)
-    return types.FunctionType(code, vars(module), closure=tuple(types.CellType() for _ in code.co_freevars))
+    return types.FunctionType(code, vars(module), closure=closure)
 
 
 def kept_class(make: Callable[..., type], args: tuple[Any, ...]) -> type:
@@ -65,13 +68,6 @@ def fill_class(cls: type, sent: tuple[Callable[[type, Any], Any], tuple[dict[str
 def end_call() -> None:
     """Globals stay until they are sent again, for a function that outlives its call."""
     _sent.clear()
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
 
 
 def _keep(key: Any, value: T) -> T:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fzero.ranks.changes import Keep
 from fzero.ranks.grid import Grid
 from fzero.ranks.shipping import Key
 from fzero.ranks.voices import Filter
@@ -21,13 +22,27 @@ class Start(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Two pickles follow: the function with its arguments, and this rank's own argument."""
+    """Two pickles follow: the function with its arguments, and this rank's own argument with what it must put back."""
 
     name: str
     settings: list[Any]  # from `settings.current`
     environment: dict[str, str | None]  # the variables that have changed
     dropped: list[Key]  # of residents whose handles are gone
     filters: list[Filter]  # of warnings
+    is_check: bool  # a question of fzero's own, which comes before the call of this name
+
+
+class Settle(NamedTuple):
+    """Follows each call, once the program has heard what all ranks changed. See Note [Carried state]."""
+
+    keep: list[Keep]
+    live_tokens: list[int]
+
+
+class Sent(NamedTuple):
+    """In a result, the reference to one of the call's own objects."""
+
+    position: int
 
 
 MESH = "mesh"  # the reference that stands for the mesh itself in a pickle

@@ -23,6 +23,12 @@ def is_standard(module: str) -> bool:
 
 
 @functools.cache
+def is_machinery(module: str) -> bool:
+    """Whether a module is Python's, fzero's or the pickler's. Their state is each process's own."""
+    return package_of(module) in ("fzero", "cloudpickle") or is_standard(module)
+
+
+@functools.cache
 def is_users(module: str) -> bool:
     """Whether the module of this name is the user's own: a script, a notebook, a project or an editable install."""
     if module == "__main__":

@@ -1,6 +1,7 @@
 """Pickling functions and values for another process."""
 
 import contextlib
+import functools
 import importlib
 import io
 import linecache
@@ -8,15 +9,16 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
-from fzero.ranks import namespaces
+from fzero.ranks import namespaces, origins
 from fzero.ranks.transport import host_memory
 from fzero.ranks.variables import GLOBAL_GENERATORS
 
@@ -41,30 +43,60 @@ class Resident:
 def dumps(value: Any, refer: Callable[[Any], Any] | None = None, *, to_workers: bool = False) -> bytes:
     """Pickle `value`. Where `refer` returns a reference, that travels in the object's place."""
     file = io.BytesIO()
-    _Pickler(file, refer, to_workers).dump(value)
+    Pickler(file, refer, to_workers=to_workers).dump(value)
     return file.getvalue()
 
 
 def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
     """Unpickle, with `resolve(reference)` in the place of each reference."""
+    return Unpickler(io.BytesIO(data), resolve).load()
 
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == (__name__, _referent.__name__):
-                return resolve
-            return super().find_class(module, name)
 
-    return Unpickler(io.BytesIO(data)).load()
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, resolve: Callable[[Any], Any], load_kept: Callable[[Any], Any] = id) -> None:
+        super().__init__(file)
+        self._resolve, self._load_kept = resolve, load_kept
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _referent.__name__):
+            return self._resolve
+        return super().find_class(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._load_kept(reference)
 
 
 def _referent(reference: Any) -> Any:
     raise pickle.UnpicklingError("this pickle refers to values on a mesh")
 
 
-class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None, to_workers: bool) -> None:
+class Reached(NamedTuple):
+    """A function, a class or a module in a pickle."""
+
+    value: Any
+    is_copied: bool  # for a function: whether its globals went with it
+
+
+class Pickler(cloudpickle.Pickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        refer: Callable[[Any], Any] | None = None,
+        *,
+        to_workers: bool = False,
+        copied: Container[int] = (),
+    ) -> None:
+        """`copied` has the ids of functions and classes to send by value, although they have a name."""
         super().__init__(file, protocol=5)
-        self._refer, self._to_workers = refer, to_workers
+        self._refer, self._to_workers, self._copied = refer, to_workers, copied
+        self.named: set[int] = set()  # the ids of what was sent by name
+        self._reached: dict[Any, Reached] = {}
+        self._modules: dict[Any, Reached] = {}
+
+    def take_reached(self) -> dict[Any, Reached]:
+        """The code that was pickled since the last time, with all modules so far, since new code may use those."""
+        reached, self._reached = self._reached, {}
+        return reached and reached | self._modules
 
     def reducer_override(self, value: Any) -> Any:
         if self._refer is not None and (reference := self._refer(value)) is not None:
@@ -73,32 +105,65 @@ class _Pickler(cloudpickle.Pickler):
             # torch's own pickling is slow, and sends a view's whole storage.
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
-            return _tensor, (pickle.PickleBuffer(host_memory(data)), *facts), vars(value) or None, *_SET
+            # Through NumPy: Python's collector can crash on a cycle that holds a PickleBuffer of a memoryview.
+            buffer = pickle.PickleBuffer(np.frombuffer(host_memory(data), np.uint8))
+            return _tensor, (buffer, *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))
         if id(value) in _GENERATOR_INDICES:  # `from random import random` must not get a copy, which no step seeds
             return _global_generator, (_GENERATOR_INDICES[id(value)],)
-        if _is_special_module(value):
-            return importlib.import_module, (value.__name__,)
-        reduction = super().reducer_override(value)
+        if isinstance(value, types.CellType):  # filled afterwards, so that functions can share it
+            return _empty_cell, (), _contents_of(value), None, None, _fill_cell
+        if isinstance(value, types.FunctionType):
+            return self._reduce_function(value)
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if isinstance(value, types.ModuleType):
+            self._reached[value] = self._modules[value] = Reached(value, False)
+            if _is_special_module(value):
+                return importlib.import_module, (value.__name__,)
+        elif type(value) is _CACHED_FUNCTION:
+            if id(value) in self._copied:
+                return _cached, (value.__wrapped__, value.cache_parameters())
+            self.named.add(id(value))
+            self._reached[value] = Reached(value, False)
+        return super().reducer_override(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        with _sending_by_value(cls.__module__) if id(cls) in self._copied else contextlib.nullcontext():
+            reduction = super().reducer_override(cls)
         if reduction is NotImplemented:
-            return reduction
-        if isinstance(value, type) and self._to_workers and len(reduction) > 2:
+            self.named.add(id(cls))
+            if not origins.is_machinery(str(cls.__module__)):
+                self._reached[id(cls)] = Reached(cls, False)
+        elif self._to_workers and len(reduction) > 2:
             make, args, state, _, _, fill = reduction
             return namespaces.kept_class, (make, args), (fill, state), None, None, namespaces.fill_class
-        if not isinstance(value, types.FunctionType) or not _is_of_a_module(value):
-            return reduction
-        if _is_installed(value):
-            # cloudpickle would give it copies of its library's globals, such as context variables and registries.
-            state = {name: getattr(value, name) for name in _FUNCTION_STATE}, value.__closure__ or ()
-            return _closure, (value.__code__, value.__globals__["__name__"]), state, None, None, _fill_closure
-        if self._to_workers:
-            scope = value.__globals__
-            attributes = {name: scope[name] for name in namespaces.MODULE_ATTRIBUTES if name in scope}
-            return namespaces.function_in, (value.__code__, attributes), *reduction[2:]
         return reduction
 
+    def _reduce_function(self, function: types.FunctionType) -> Any:
+        code, scope, closure = function.__code__, function.__globals__, function.__closure__
+        module, is_stale = origins.module_of(function), id(function) in self._copied
+        reduction = super().reducer_override(_twin_of(function) if is_stale else function)
+        is_of_a_module = _is_of_a_module(function)
+        uses_import = is_of_a_module and not is_sent_by_value(module) and (is_stale or _is_installed(function))
+        if not origins.is_machinery(module):
+            self._reached[code, id(scope)] = Reached(function, reduction is not NotImplemented and not uses_import)
+        if reduction is NotImplemented:
+            self.named.add(id(function))
+            return reduction
+        if uses_import:
+            # cloudpickle would give it copies of its library's globals, such as context variables and registries.
+            state = {name: getattr(function, name) for name in _FUNCTION_STATE}
+            return _function_of, (code, module, closure), state, None, None, _fill_function
+        if is_of_a_module and self._to_workers:
+            attributes = {name: scope[name] for name in namespaces.MODULE_ATTRIBUTES if name in scope}
+            return namespaces.function_in, (code, attributes, closure), *reduction[2:]
+        make, (_, new_scope, *_), *rest = reduction
+        return make, (code, new_scope, None, None, closure), *rest
 
+
+_CACHED_FUNCTION = type(functools.cache(id))
 _GENERATOR_INDICES = {id(generator): index for index, generator in enumerate(GLOBAL_GENERATORS)}
 _FUNCTION_STATE = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 
@@ -111,24 +176,59 @@ def _is_of_a_module(function: types.FunctionType) -> bool:
     return getattr(sys.modules.get(function.__globals__.get("__name__", "")), "__dict__", None) is function.__globals__
 
 
+def is_sent_by_value(module: str) -> bool:
+    """Whether a module's functions and classes always travel whole, so that a worker need not import it."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    parts = module.split(".")
+    return module == "__main__" or any(".".join(parts[: end + 1]) in registered for end in range(len(parts)))
+
+
+@contextlib.contextmanager
+def _sending_by_value(module: str) -> Iterator[None]:
+    cloudpickle.register_pickle_by_value(sys.modules[module])
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[module])
+
+
 def _is_installed(function: types.FunctionType) -> bool:
-    name = function.__globals__["__name__"]
-    by_value = name == "__main__" or name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
-    return not by_value and any(
-        folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages")
-    )
+    return any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
 
 
-def _closure(code: types.CodeType, module: str) -> types.FunctionType:
-    return namespaces.empty_function(code, importlib.import_module(module))
+def _twin_of(function: types.FunctionType) -> types.FunctionType:
+    """An equal function, which cloudpickle cannot find under its name."""
+    twin = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    _fill_function(twin, {name: getattr(function, name) for name in _FUNCTION_STATE})
+    return twin
 
 
-def _fill_closure(function: types.FunctionType, state: tuple[dict[str, Any], tuple[types.CellType, ...]]) -> None:
-    for name, value in state[0].items():
+def _function_of(code: types.CodeType, module: str, closure: namespaces.Closure) -> types.FunctionType:
+    return namespaces.empty_function(code, importlib.import_module(module), closure)
+
+
+def _fill_function(function: types.FunctionType, state: dict[str, Any]) -> None:
+    for name, value in state.items():
         setattr(function, name, value)
-    for cell, given in zip(function.__closure__ or (), state[1], strict=True):
-        with contextlib.suppress(ValueError):  # it was empty
-            cell.cell_contents = given.cell_contents
+
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
+def _empty_cell() -> types.CellType:
+    return types.CellType()
+
+
+def _contents_of(cell: types.CellType) -> tuple[Any] | None:
+    try:
+        return (cell.cell_contents,)
+    except ValueError:  # not assigned yet
+        return None
+
+
+def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
+    (cell.cell_contents,) = contents
 
 
 def _is_special_module(value: Any) -> bool:
@@ -162,6 +262,8 @@ def _tensor(
     with torch_private.plain_operations():  # a rank may be inside a transform when another's message arrives
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         host_memory(tensor)[:] = data
+        if isinstance(data, bytearray):
+            data.clear()  # the pickle's memo holds it until the end of the call
         tensor = tensor.cuda() if cuda else tensor
         if cls is nn.Parameter:
             return nn.Parameter(tensor, requires_grad)

@@ -6,6 +6,7 @@ import operator
 import pickle
 import random
 import types
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -56,12 +57,13 @@ class Items(Entries):
     """A dict, or an instance of a subclass."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(dict.items(self.owner))
+        return dict(OrderedDict.items(self.owner) if isinstance(self.owner, OrderedDict) else dict.items(self.owner))
 
     def write(self, contents: dict[Any, Any]) -> None:
-        self.owner.clear()
+        base = OrderedDict if isinstance(self.owner, OrderedDict) else dict  # a subclass may count or forbid writes
+        base.clear(self.owner)
         for key, value in contents.items():
-            self.owner[key] = value
+            base.__setitem__(self.owner, key, value)
 
 
 class Cell(Entries):
@@ -207,10 +209,12 @@ class TensorValues(Variable):
         if contents is None:
             return
         with torch_private.plain_operations():
-            if (contents.shape, contents.dtype) == (self.owner.shape, self.owner.dtype):
-                self.owner.data.copy_(contents)
+            if _geometry_of(contents) != _geometry_of(self.owner):
+                self.owner.data = contents.clone()
             else:
-                self.owner.data = contents.to(self.owner.device, copy=True)
+                # An expanded tensor has one element of memory for several of its own.
+                once = tuple(slice(None) if stride else slice(1) for stride in self.owner.stride())
+                self.owner.data[once].copy_(contents[once])
 
     def has_changed(self) -> bool:
         if self._stamp != self._current_stamp():
@@ -222,7 +226,11 @@ class TensorValues(Variable):
 
     def _current_stamp(self) -> tuple[Any, ...]:
         tensor = self.owner
-        return 0 if tensor.is_inference() else torch_private.version(tensor), tensor.shape, tensor.dtype, tensor.device
+        return 0 if tensor.is_inference() else torch_private.version(tensor), _geometry_of(tensor)
+
+
+def _geometry_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

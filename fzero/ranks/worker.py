@@ -1,6 +1,7 @@
 """A local worker: one rank, which runs the calls that its parent sends."""
 
 import builtins
+import contextlib
 import ctypes
 import os
 import pickle
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
@@ -16,12 +18,14 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, namespaces, prompts, settings, shipping
+from fzero.ranks import interrupts, namespaces, origins, prompts, sending, settings, shipping
 from fzero.ranks.cards import own_card
+from fzero.ranks.changes import Kept, Snapshot
 from fzero.ranks.job import join
 from fzero.ranks.mesh import mesh_of_worker
-from fzero.ranks.orders import MESH, Call, Start
+from fzero.ranks.orders import MESH, Call, Sent, Settle, Start
 from fzero.ranks.rank import Rank
+from fzero.ranks.shared_objects import SharedObjects
 from fzero.ranks.voices import Voice
 
 _PR_SET_PDEATHSIG = 1
@@ -52,6 +56,7 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
         parent.send_bytes(shipping.dumps(None))
         while worker.rank.closed_by is None:
             parent.send_bytes(worker.answer(parent.recv(), [parent.recv_bytes(), parent.recv_bytes()]))
+            worker.settle(parent.recv())
     except (EOFError, ConnectionError):  # the parent has closed the mesh
         return
 
@@ -94,6 +99,10 @@ class Worker:
     def __init__(self, rank: Rank, voice: Voice) -> None:
         self.rank, self.voice = rank, voice
         self._residents: dict[Any, Any] = {MESH: rank.mesh}
+        self._kept = Kept()
+        # These last from a call until the program has settled it.
+        self._shared: SharedObjects | None = None
+        self._overrides = contextlib.ExitStack()
 
     def answer(self, call: Call, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
@@ -103,19 +112,35 @@ class Worker:
             if key in self._residents:
                 self._residents.pop(key)._release()
         made: dict[shipping.Key, shipping.Resident] = {}
+        snapshot: Snapshot | None = None
 
         def refer(value: Any) -> Any:
             if isinstance(value, shipping.Resident):
                 made[value._key] = value
                 return value._key, *value._handle()
+            if isinstance(value, type) and origins.is_users(str(value.__module__)) and self._shared is not None:
+                # cloudpickle would overwrite the program's class with copies of the worker's methods.
+                position = self._shared.index_of(value)
+                return None if position is None else Sent(position)
             return MESH if value is self.rank.mesh else None
 
         def job() -> bytes:
+            nonlocal snapshot
             settings.change_environment(call.environment)
             settings.adopt(call.settings)
-            fn, args = self._unpickle(pickles.pop(0))
-            return shipping.dumps(fn(self.rank, *self._unpickle(pickles.pop(0)), *args), refer)
+            with _explaining_imports():
+                received = sending.unpickle_call(pickles.pop(0), self._resolve, self._kept, self._overrides)
+                own, to_put_back = shipping.loads(pickles.pop(0), self._resolve)
+            (fn, args), self._shared = received.value, received.shared
+            self._kept.put_back(to_put_back, received.shared)
+            snapshot = Snapshot([fn, *args, *received.overrides], received.shared, received.logs)
+            result = fn(self.rank, *own, *args)
+            snapshot.require_carried()
+            return shipping.dumps(result, refer)
 
+        recorder = self.rank.transport.recorder
+        if call.is_check:  # a trace shows only the program's calls
+            self.rank.transport.recorder = None
         try:
             reply = self.rank.call(call.name, job)
         except Error as error:
@@ -124,16 +149,31 @@ class Worker:
             # A debugger leaves its own behind.
             sys.settrace(None)
             signal.signal(signal.SIGINT, interrupts.note)
+            if call.is_check:
+                self.rank.transport.recorder = recorder
+            if snapshot is not None and self.rank.closed_by is None and (report := snapshot.report(self.rank.reports)):
+                self.voice.say(report)
+            snapshot = None
             namespaces.end_call()
             self.voice.end()
         self._residents.update(made)
         return reply if self.rank.reports else pickle.dumps(None)
 
-    def _unpickle(self, data: bytes) -> Any:
-        try:
-            return shipping.loads(data, self._residents.__getitem__)
-        except ImportError as error:
-            raise UsageError(
-                f"A local worker could not import what this call needs: {error}. "
-                "Put the module on sys.path, or pass it to cloudpickle.register_pickle_by_value."
-            ) from error
+    def settle(self, order: Settle) -> None:
+        self._kept.update(order.keep, order.live_tokens, self._shared)
+        self._overrides.close()
+        self._shared = None
+
+    def _resolve(self, reference: Any) -> Any:
+        return self._residents[reference]
+
+
+@contextlib.contextmanager
+def _explaining_imports() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UsageError(
+            f"A local worker could not import what this call needs: {error}. "
+            "Put the module on sys.path, or pass it to cloudpickle.register_pickle_by_value."
+        ) from error

@@ -1,6 +1,7 @@
 """Controlling local workers, for a notebook or a plain script."""
 
 import contextlib
+import functools
 import math
 import os
 import pickle
@@ -18,10 +19,14 @@ from typing import Any
 import torch
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, prompts, settings, shipping
+from fzero.ranks import definitions, interrupts, prompts, sending, settings, shipping
+from fzero.ranks.carried import Carried
+from fzero.ranks.changes import Report
+from fzero.ranks.definitions import Difference, Place, Question
 from fzero.ranks.forkserver import ForkServer, acquire_server
 from fzero.ranks.grid import Grid, name_ranks
-from fzero.ranks.orders import MESH, Call, Start
+from fzero.ranks.orders import MESH, Call, Sent, Settle, Start
+from fzero.ranks.shared_objects import SharedObjects
 from fzero.ranks.voices import Chorus, Printed, Warned, strict_filters
 
 _POLL_SECONDS = 0.1
@@ -43,10 +48,12 @@ class Workers:
         self._dropped: deque[shipping.Key] = deque()
         self._timeout = max(timeout, _SHORTEST_SILENCE_SECONDS)
         self._lock = threading.Lock()
+        self._refer = functools.partial(_refer, self._mesh)
+        self._sender, self._carried = sending.Sender(self._refer), Carried()
         self._environment = settings.Environment()
         with self._closing_on_failure():
             self._start(grid, devices, timeout)
-            if (failure := self._collect(Chorus(len(devices)))) is not None:
+            if (failure := self._collect(Chorus(len(devices)), {}, id)) is not None:
                 raise failure
 
     def _start(self, grid: Grid, devices: list[torch.device], timeout: float) -> None:
@@ -68,32 +75,56 @@ class Workers:
     def call(self, name: str, fn: Any, args: tuple[Any, ...], own: Callable[[int], tuple[Any, ...]]) -> Any:
         if os.getpid() != self._server.owner:
             raise UsageError("This mesh belongs to the parent process. Make a new one after a fork.")
-        common = self._pickle(name, (fn, args))
-        owns = [self._pickle(name, own(rank)) for rank in range(len(self._channels))]
-        chorus = Chorus(len(self._channels))
         with contextlib.ExitStack() as last, self._lock:
-            last.callback(chorus.finish)
             if self.closed_by is not None:
                 raise MeshError(self.closed_by)
-            with self._closing_on_failure():
-                dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
-                order = pickle.dumps(
-                    Call(name, settings.current(), self._environment.changes(), dropped, strict_filters())
-                )
-                for rank in range(len(self._channels)):
-                    self._send(rank, [order, common, owns.pop(0)])
-                try:
-                    reply = self._collect(chorus)
-                except (MeshError, OSError):
-                    if self.closed_by is not None:  # by another thread
-                        raise MeshError(f"The mesh was closed during {name}: {self.closed_by}") from None
-                    raise
-        if isinstance(reply, Error):
+
+            ask = functools.partial(self._ask, name, last)
+            common, shared = self._sender.pickle_call(name, (fn, args), self._carried.before_call(), ask)
+            owns = [own(rank) for rank in range(len(self._channels))]
+            return _raised(self._exchange(name, common, shared, owns, last))
+
+    def _ask(
+        self, name: str, last: contextlib.ExitStack, questions: list[Question], modules: list[str]
+    ) -> dict[Place, Difference]:
+        """See Note [Overrides]."""
+        check = _answer, (pickle.dumps(questions), modules)
+        common, shared = self._sender.pickle_call(name, check, [], functools.partial(self._ask, name, last))
+        return _raised(self._exchange(name, common, shared, [()] * len(self._channels), last, is_check=True))
+
+    def _exchange(
+        self,
+        name: str,
+        common: bytes,
+        shared: SharedObjects,
+        owns: list[tuple[Any, ...]],
+        last: contextlib.ExitStack,
+        is_check: bool = False,
+    ) -> list[Any]:
+        """Run one call on the workers, and return its reply in a list. `last` is closed after the lock is released."""
+        ranks = range(len(self._channels))
+        first, others = ([], []) if is_check else self._carried.to_put_back(shared)
+        with sending.explaining(name):
+            pickles = [shipping.dumps((owns[r], others if r else first), self._refer, to_workers=True) for r in ranks]
+        chorus, reports = Chorus(len(ranks)), dict[int, Report]()
+        last.callback(chorus.finish)
+        with self._closing_on_failure():
+            dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+            call = Call(name, settings.current(), self._environment.changes(), dropped, strict_filters(), is_check)
+            order = pickle.dumps(call)
+            for rank in ranks:
+                self._send(rank, [order, common, pickles.pop(0)])
             try:
-                raise reply
-            finally:  # or a cycle would keep the caller's frames, and its sharded values, alive
-                del reply
-        return reply
+                reply = self._collect(chorus, reports, functools.partial(self._resolve, shared))
+                keep = self._carried.after_call(reports, len(ranks), shared)
+                order = pickle.dumps(Settle(keep, self._carried.live_tokens()))
+                for rank in ranks:
+                    self._send(rank, [order])
+            except (MeshError, OSError):
+                if self.closed_by is not None:  # by another thread
+                    raise MeshError(f"The mesh was closed during {name}: {self.closed_by}") from None
+                raise
+        return [reply]
 
     def close(self, reason: str) -> None:
         if self.closed_by is None:
@@ -109,8 +140,8 @@ class Workers:
         except BlockingIOError:
             raise self._silent([rank]) from None
 
-    def _collect(self, chorus: Chorus) -> Any:
-        """Wait for all ranks, and return the first one's reply."""
+    def _collect(self, chorus: Chorus, changes: dict[int, Report], resolve: Callable[[Any], Any]) -> Any:
+        """Wait for all ranks, and return the first one's reply. What they report as changed goes into `changes`."""
         replies: dict[int, Any] = {}
         deaths: list[str] = []
         asking = prompts.Waiting(len(self._channels))
@@ -134,11 +165,14 @@ class Workers:
                 except (EOFError, OSError):
                     deaths.append(self._death_of(rank))
                 else:
-                    if isinstance(reply := shipping.loads(data, self._resolve), Printed | Warned):
+                    if isinstance(reply := shipping.loads(data, resolve), Printed | Warned):
                         chorus.hear(rank, reply)
                         continue
                     if isinstance(reply, prompts.LineWanted):
                         asking.add(rank, reply.prompt)
+                        continue
+                    if isinstance(reply, Report):
+                        changes[rank] = reply
                         continue
                     replies[rank] = reply
                 awaited.remove(rank)
@@ -177,25 +211,9 @@ class Workers:
             self.close(str(error) if isinstance(error, MeshError) else f"{error!r} ended a call.")
             raise
 
-    def _pickle(self, name: str, value: Any) -> bytes:
-        try:
-            return shipping.dumps(value, self._refer, to_workers=True)
-        except Error:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"{name} could not send its function or arguments to the local workers: {error}. "
-                "Check the globals that the function uses: files, locks and generators cannot be pickled."
-            ) from error
-
-    def _refer(self, value: Any) -> Any:
-        if isinstance(value, shipping.Resident):
-            if value.mesh is not self._mesh():
-                raise UsageError(f"{value!r} lives on another mesh. Move it with fz.unshard and fz.shard.")
-            return value._key
-        return MESH if value is self._mesh() else None
-
-    def _resolve(self, reference: Any) -> Any:
+    def _resolve(self, shared: SharedObjects, reference: Any) -> Any:
+        if isinstance(reference, Sent):
+            return shared[reference.position]
         if reference == MESH:
             return self._mesh()
         key, make, args = reference
@@ -204,6 +222,25 @@ class Workers:
             handle = self._handles[key] = make(self._mesh(), key, *args)
             weakref.finalize(handle, self._dropped.append, key).atexit = False
         return handle
+
+
+def _answer(rank: Any, questions: bytes, modules: list[str]) -> dict[Place, Difference]:
+    return definitions.answer(pickle.loads(questions), modules)
+
+
+def _raised(replies: list[Any]) -> Any:
+    """The reply, which is raised if it is an error."""
+    if isinstance(replies[0], Error):
+        raise replies.pop()  # a variable would make a cycle, which keeps the caller's sharded values alive
+    return replies[0]
+
+
+def _refer(mesh: "weakref.ref[Any]", value: Any) -> Any:
+    if isinstance(value, shipping.Resident):
+        if value.mesh is not mesh():
+            raise UsageError(f"{value!r} lives on another mesh. Move it with fz.unshard and fz.shard.")
+        return value._key
+    return MESH if value is mesh() else None
 
 
 def usable_cores() -> int:

@@ -9,13 +9,10 @@ from collections import deque
 import torch
 import torch.distributed as dist
 
-launches = []
-unwaited = set()
-
 
 class Work:
-    def __init__(self, launch, output, source):
-        self.output, self.source = output, source
+    def __init__(self, launch, output, source, unwaited):
+        self.output, self.source, self.unwaited = output, source, unwaited
         self.result = output.clone()
         self.work = launch(self.result, None if source is None else source.clone())
         self.output.view(torch.uint8).fill_(0xFF)  # NaN in every float dtype
@@ -23,8 +20,8 @@ class Work:
         unwaited.add(self)
 
     def wait(self):
-        if self in unwaited:
-            unwaited.remove(self)
+        if self in self.unwaited:
+            self.unwaited.remove(self)
             self.work.wait()
             for tensor, snapshot in self.snapshots:
                 assert torch.equal(tensor.view(torch.uint8), snapshot.view(torch.uint8)), "written while in flight"
@@ -36,6 +33,8 @@ class Work:
 
 def install(rank):
     rank.transport.native = True
+    # On the rank, since a worker gets a module's globals from the program.
+    rank.launches, rank.unwaited = launches, unwaited = [], set()
     members = {id(group): tuple(rank.peers(axes)) for axes, group in rank.transport._groups.items()}
 
     def patch(name, has_source):
@@ -51,7 +50,7 @@ def install(rank):
             def launch(result, copy):
                 return real(result, *([copy] if has_source else []), *rest, group=group, **options)
 
-            return Work(launch, output.view(-1), source)
+            return Work(launch, output.view(-1), source, unwaited)
 
         setattr(dist, name, strict)
 
@@ -65,9 +64,10 @@ def install(rank):
 
 def report(rank):
     """This rank's launches since the last report, and how many handles were never waited on."""
-    log = launches.copy()
-    launches.clear()
-    return log, len(unwaited)
+    log = getattr(rank, "launches", [])  # a mesh that is not strict has none
+    launches = log.copy()
+    log.clear()
+    return launches, len(getattr(rank, "unwaited", ()))
 
 
 def assert_one_order(reports):
