@@ -113,7 +113,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors' storages are one piece of memory. Unlike `data_ptr`, it does not end a `copy_on_write`."""
-    return torch._C._data_address(first) == torch._C._data_address(second)
+    return torch._C._data_address(first) == torch._C._data_address(second)  # type: ignore[attr-defined]
 
 
 def is_transformed(tensor: Tensor) -> bool:

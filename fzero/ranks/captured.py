@@ -192,10 +192,15 @@ class Captured:
         elif issubclass(kind, Iterator):
             if is_users and not (issubclass(kind, io.IOBase) and (value.closed or not value.readable())):
                 self.iterators.append((name, value))
-        elif is_users and not origins.is_standard(module) and kind.__dictoffset__ and id(value) in self._opened:
+        elif is_users and not origins.is_standard(module) and kind.__dictoffset__ and self._is_open(value):
             self._add_attributes(name, value, True)
         elif callable(value) and kind.__dictoffset__:  # such as `functools.cache` makes
             self._push(name, vars(value).get("__wrapped__"), True)
+
+    def _is_open(self, value: Any) -> bool:
+        """Whether a library's object counts as the user's. One with numerical state does, such as a sampler."""
+        numerical = (Tensor, np.ndarray, *variables.RandomState.KINDS)
+        return any(issubclass(type(part), numerical) for part in vars(value).values()) or id(value) in self._opened
 
     def _add(self, kind: type[Variable], name: str, owner: Any, is_wanted: bool) -> None:
         if is_wanted:

@@ -137,7 +137,7 @@ def describe(value: Any, depth: int = _DEEPEST) -> Any:
         inside = [*closure_of(value), *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
         if not origins.is_users(origins.module_of(value)):  # a library may keep flags of its own in a closure
             inside = [*filter(callable, closure_of(value)), *(value.__defaults__ or ())]
-        summary = origins.module_of(value), _checksum_of_code(value.__code__)
+        summary: Any = origins.module_of(value), _checksum_of_code(value.__code__)
     else:
         inside = list(value) if kind is tuple else parts_of(value)
         inside += [*value.args, *value.keywords.values()] if issubclass(kind, functools.partial) else []

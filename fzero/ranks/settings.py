@@ -78,7 +78,7 @@ def _set_tf32(values: list[Any]) -> None:
 
 _SETTINGS = [
     _Setting(lambda: list(sys.path), lambda path: sys.path.__setitem__(slice(None), path)),
-    _Setting(_directory, lambda directory: directory is None or os.chdir(directory)),
+    _Setting(_directory, lambda directory: os.chdir(directory or os.curdir)),
     _Setting(torch.get_default_dtype, torch.set_default_dtype),
     _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
     *_autocast("cpu"),

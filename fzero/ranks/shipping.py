@@ -106,7 +106,7 @@ class Pickler(cloudpickle.Pickler):
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             facts = (type(value), value.dtype, tuple(value.shape), value.is_cuda, value.requires_grad)
             # Through NumPy: Python's collector can crash on a cycle that holds a PickleBuffer of a memoryview.
-            buffer = pickle.PickleBuffer(np.frombuffer(host_memory(data), np.uint8))
+            buffer = pickle.PickleBuffer(np.frombuffer(host_memory(data), np.uint8))  # type: ignore[arg-type]
             return _tensor, (buffer, *facts), vars(value) or None, *_SET
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name, which errors need
             return _code, (marshal.dumps(value), _cell_source(value.co_filename))

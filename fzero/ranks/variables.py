@@ -100,13 +100,13 @@ class Attributes(Entries):
 
     def read(self) -> dict[str, Any]:
         contents = dict(self._table())
-        for name, slot in _slots_of(type(self.owner)).items():
+        for name, slot in self._slots().items():
             with contextlib.suppress(AttributeError):  # not assigned yet
                 contents[name] = slot.__get__(self.owner)
         return contents
 
     def write(self, contents: dict[str, Any]) -> None:
-        slots = _slots_of(type(self.owner))
+        slots = self._slots()
         for name, slot in slots.items():
             if name in contents:
                 slot.__set__(self.owner, contents[name])
@@ -116,6 +116,10 @@ class Attributes(Entries):
         table = self._table()
         table.clear()
         table.update({name: value for name, value in contents.items() if name not in slots})
+
+    def _slots(self) -> dict[str, Any]:
+        cls: Any = type(self.owner)
+        return _slots_of(cls)
 
     def _table(self) -> dict[str, Any]:
         return object.__getattribute__(self.owner, "__dict__") if type(self.owner).__dictoffset__ else {}

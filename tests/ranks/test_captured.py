@@ -40,6 +40,7 @@ def stateful():
     small, large, array = torch.zeros(2), torch.zeros(2**18), np.zeros(2)
     draws = [np.random.default_rng(0).random, np.random.RandomState(0).randn, random.Random(0).random]
     draws.append(functools.partial(torch.rand, (), generator=torch.Generator().manual_seed(0)))
+    draws.append(torch.quasirandom.SobolEngine(1).draw)
 
     @torch.no_grad()
     def function(memo=[]):  # noqa: B006

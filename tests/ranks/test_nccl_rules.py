@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import fzero as fz
 from fzero.ranks.mesh import run
+from fzero.ranks.rank import running_rank
 from tests.support import models, strict_backend
 from tests.support.checks import assert_gradients_match
 from tests.support.meshes import each_rank, shared_mesh
@@ -87,10 +88,10 @@ def test_hundreds_of_small_leaves_travel_in_a_few_collectives(stage):
 
 def test_reductions_set_off_before_backward_ends(stage):
     def loss_fn(params, batch):
-        before = len(strict_backend.launches)
+        before = len(running_rank("a test").launches)
 
         def at_the_end(grad):
-            assert any("reduce" in name for name, _ in strict_backend.launches[before:])
+            assert any("reduce" in name for name, _ in running_rank("a test").launches[before:])
 
         batch["x"].requires_grad_().register_hook(at_the_end)
         return layered(params, batch)
