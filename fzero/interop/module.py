@@ -18,7 +18,7 @@ from fzero.interop.casting import compute_kept_modules_in_float32, precision_mar
 from fzero.interop.meta_init.constructors import check_constructors
 from fzero.interop.meta_init.initialise import initialise_sharded
 from fzero.interop.names import NamedTensors, named_tensors
-from fzero.interop.original import FIX_AFTER_SURGERY, Original
+from fzero.interop.original import FIX_AFTER_SURGERY, Original, copy_on_this_worker
 from fzero.interop.skeleton import Skeleton
 from fzero.interop.units import find_units, gathering
 from fzero.ranks.mesh import Mesh, grid_of, run
@@ -116,6 +116,8 @@ class Apply:
         self._renamed = tensors.renamed
         self._constants: dict[str, Tensor] = {}
         self._mode: bool | None = None
+        self._number = next(_numbers)
+        self._address: int | None = None  # in a pickled copy, that of the module
         marks = {name: mark_of(weight) for name, weight in tensors.parameters.items()}
         self._packed = [name for name, mark in marks.items() if Mark.PACKED in mark]
         self._kept = {
@@ -128,7 +130,7 @@ class Apply:
     def _read(self, module: nn.Module, tensors: NamedTensors, original: Original) -> None:
         """Take from the module all but its weights."""
         _originals[self] = original
-        self._number = next(_numbers)
+        self._fixed = original.kept
         self._skeleton = Skeleton(module, tensors.all(), original.kept)
         self._units = find_units(module)
         constants = {name: constant.detach().clone() for name, constant in tensors.constants.items()}
@@ -145,7 +147,7 @@ class Apply:
 
     def _follow_original(self) -> None:
         """Take in the hooks and attributes that were changed on the module since it was last read."""
-        original = _originals.get(self)
+        original = _originals.get(self) or copy_on_this_worker(self._address)
         module = None if original is None else original.changed_module()
         if original is None or module is None:
             return
@@ -156,12 +158,12 @@ class Apply:
                 sorted({*tensors.parameters, *tensors.buffers}.symmetric_difference(self._names)),
                 FIX_AFTER_SURGERY,
             )
-            self._read(module, tensors, Original(module, original.kept))
+            self._read(module, tensors, Original(module, self._fixed))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process cannot see the module."""
         self._follow_original()
-        return vars(self)
+        return vars(self) | ({"_address": _originals[self].address} if self in _originals else {})
 
     def __call__(self, params: Mapping[str, Tensor], /, *args: Any, **kwargs: Any) -> Any:
         """`module(*args, **kwargs)` with these parameters. Like the module, it updates buffers in place."""

@@ -1,5 +1,7 @@
 """Noticing that the module which was given to `functional` has changed since, so that `apply` can follow it."""
 
+import contextlib
+import functools
 import weakref
 from typing import Any
 
@@ -7,12 +9,17 @@ from torch import nn
 
 from fzero import torch_private
 from fzero.errors import refuse
+from fzero.ranks import shipping
+from fzero.ranks.rank import on_a_rank, running_rank
 
 FIX_AFTER_SURGERY = "Call fz.functional after the last change to the module, or change a copy.deepcopy of it."
 _SETTINGS = (bool, int, float, str, type(None))
 _followed: "weakref.WeakSet[Original]" = weakref.WeakSet()
 
-Kept = dict[int, dict[str, Any]]  # by the id of a module, attributes that keep these values
+# On a local worker: the modules that came with this call, by their ids in the program.
+_arrived: "dict[int, Original]" = {}
+
+Kept = dict[str, dict[str, Any]]  # by the path of a module, attributes that keep these values
 
 
 class Original:
@@ -20,9 +27,9 @@ class Original:
 
     def __init__(self, root: nn.Module, kept: Kept) -> None:
         """The modes, and what is in `kept`, are not followed."""
-        modules = list(root.modules())
+        self._paths, modules = zip(*root.named_modules(), strict=True)
         self._modules = list(map(weakref.ref, modules))
-        self.kept = {id(module): {"training": module.training} | kept.get(id(module), {}) for module in modules}
+        self.kept = {path: {"training": module.training} | kept.get(path, {}) for path, module in root.named_modules()}
         self._fingerprints = list(map(_fingerprint, modules))
         self._attributes = [{name: id(value) for name, value in vars(module).items()} for module in modules]
         self._tables = list(map(_tables, modules))
@@ -37,13 +44,23 @@ class Original:
 
         The earlier `apply` then stops following, and the new one keeps the settings in which the two differ.
         """
-        modules, kept = {id(module) for module in root.modules()}, Kept()
-        for earlier in [each for each in _followed if not modules.isdisjoint(each.kept)]:
+        paths, kept = {id(module): path for path, module in root.named_modules()}, Kept()
+        for earlier in [each for each in _followed if any(id(module()) in paths for module in each._modules)]:
             for module, names in earlier._changes():
                 earlier._is_superseded = True
                 own = {name: vars(module)[name] for name in names & vars(module).keys()}
-                kept[id(module)] = {name: value for name, value in own.items() if type(value) in _SETTINGS}
+                if id(module) in paths:
+                    kept[paths[id(module)]] = {name: value for name, value in own.items() if type(value) in _SETTINGS}
+        if id(root) not in shipping.ON_ARRIVAL:
+            shipping.ON_ARRIVAL[id(root)] = functools.partial(_note_arrival, id(root))
+            weakref.finalize(root, shipping.ON_ARRIVAL.pop, id(root))
         return cls(root, kept)
+
+    @property
+    def address(self) -> int | None:
+        """By which a local worker finds its copy of the module, if the call holds one."""
+        root = self._modules[0]()
+        return None if root is None or self._is_superseded else id(root)
 
     def changed_module(self) -> nn.Module | None:
         """The module, if it has changed. It must still have the layers that `params` are for."""
@@ -70,12 +87,27 @@ class Original:
             if module is None or _fingerprint(module) == self._fingerprints[index]:
                 continue
             now = {name: id(value) for name, value in vars(module).items()}
-            names = {name for name, _ in now.items() ^ self._attributes[index].items()} - self.kept[id(module)].keys()
+            names = {name for name, _ in now.items() ^ self._attributes[index].items()} - self.kept[
+                self._paths[index]
+            ].keys()
             if names or _tables(module) != self._tables[index]:
                 changes.append((module, names))
             else:
                 self._fingerprints[index] = _fingerprint(module)
         return changes
+
+
+def _note_arrival(address: int, copy: nn.Module) -> None:
+    """A loss that changes the module changes this copy, so `apply` must follow it here."""
+    with contextlib.suppress(AttributeError):  # reached through a layer's reference to it, so that layer is still empty
+        _arrived[address] = Original(copy, {})
+
+
+def copy_on_this_worker(address: int | None) -> Original | None:
+    if address not in _arrived or not on_a_rank():
+        return None
+    running_rank("apply").cleanup.callback(_arrived.pop, address, None)
+    return _arrived[address]
 
 
 def _fingerprint(module: nn.Module) -> tuple[Any, ...]:

@@ -64,18 +64,18 @@ class Stale:
 
 class Skeleton:
     def __init__(
-        self, module: nn.Module, tensors: Mapping[str, Tensor], kept: Mapping[int, dict[str, Any]] = {}
+        self, module: nn.Module, tensors: Mapping[str, Tensor], kept: Mapping[str, dict[str, Any]] = {}
     ) -> None:
         """Cut `tensors` out of `module`, wherever it refers to them.
 
-        `kept` has attributes to use in place of a module's own, by its id.
+        `kept` has attributes to use in place of a module's own, by its path.
         """
         modules = dict(module.named_modules())
         holes: dict[int, Any] = {id(m): Hole(index) for index, m in enumerate(modules.values())}
         holes |= {id(tensor): Hole(name) for name, tensor in tensors.items()}
         # A module's own containers, its hooks among them, are not shared with its copies.
         owned = set()
-        attributes = [torch_private.forward_attributes(each) | kept.get(id(each), {}) for each in modules.values()]
+        attributes = [torch_private.forward_attributes(each) | kept.get(path, {}) for path, each in modules.items()]
         for prefix, each in zip(modules, attributes, strict=True):
             for name, value in [("", each), *each.items()]:
                 if type(value) in _MUTABLE:

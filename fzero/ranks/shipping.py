@@ -66,6 +66,16 @@ class Unpickler(pickle.Unpickler):
         return self._load_kept(reference)
 
 
+# By the id of a module, what a worker calls with its copy, if the module is sent.
+ON_ARRIVAL: dict[int, Callable[[nn.Module], None]] = {}
+
+
+def _arrive(module: nn.Module, sent: tuple[Any, Callable[[nn.Module], None]]) -> None:
+    state, on_arrival = sent
+    module.__setstate__(state)
+    on_arrival(module)
+
+
 def _referent(reference: Any) -> Any:
     raise pickle.UnpicklingError("this pickle refers to values on a mesh")
 
@@ -101,6 +111,9 @@ class Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if self._refer is not None and (reference := self._refer(value)) is not None:
             return _referent, (reference,)
+        if self._to_workers and id(value) in ON_ARRIVAL and type(value).__reduce__ is object.__reduce__:
+            make, args, state, *_ = value.__reduce_ex__(5)
+            return make, args, (state, ON_ARRIVAL[id(value)]), None, None, _arrive
         if type(value) in (Tensor, nn.Parameter) and _is_dense(value):
             # torch's own pickling is slow, and sends a view's whole storage.
             data = value.detach().cpu().resolve_conj().resolve_neg().contiguous()

@@ -340,6 +340,19 @@ def test_a_change_of_weights_after_functional_is_refused(mesh, change):
         fz.evaluate(apply)(params, torch.ones(3, 4))
 
 
+def test_a_change_inside_the_loss_takes_effect(mesh):
+    def output(forward, x, slope):
+        model[1].negative_slope = slope
+        with model[0].register_forward_hook(lambda module, args, output: -output.abs()):
+            return forward(x)
+
+    model, x = layers().eval(), torch.randn(3, 4)
+    params, apply = fz.functional(model, mesh)
+    evaluate = fz.evaluate(lambda p, x, slope: output(lambda x: apply(p, x), x, slope))
+    results = [evaluate(params, x, slope) for slope in (0.5, 0.25)]
+    assert_close(results, [output(model, x, slope) for slope in (0.5, 0.25)])
+
+
 def test_a_second_functional_keeps_both_versions():
     model, x = nn.LeakyReLU(0.25), -torch.ones(())
     _, first = fz.functional(model)
