@@ -112,11 +112,11 @@ def test_modules_take_a_float32_batch(mesh, stage, name):
 
 def penalised(model, x):
     x = x.clone().requires_grad_()
-    return torch.autograd.grad(squares(model, x), x, create_graph=True)[0].square().sum()
+    return torch.autograd.grad(squares(model, x), x, create_graph=True)[0].square().mean() * len(x) ** 2
 
 
 def transformed(model, x):
-    return torch.func.vmap(torch.func.grad(lambda row: squares(fz.remat(model), row)))(x).square().sum()
+    return torch.func.vmap(torch.func.grad(lambda row: squares(fz.remat(model), row)))(x).square().mean()
 
 
 class Recomputed(nn.Linear):
