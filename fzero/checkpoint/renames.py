@@ -18,7 +18,7 @@ def record_rename(path: str, name: str) -> None:
 
 def stored_paths(keys: Iterable[Any]) -> dict[str, str]:
     """Those of `keys` that are attribute paths, by the name that `state_dict` has for each."""
-    paths = {}
+    paths: dict[str, str] = {}
     for key in keys:
         if isinstance(key, str):
             names = {torch_private.without_activation_wrappers(key), *_state_dict_names.get(key, ())}

@@ -15,6 +15,11 @@ def scale_down(layer):
     layer.weight.data.mul_(0.1)
 
 
+def orthogonal(layer, gain=2):
+    torch.nn.init.orthogonal_(layer.weight, gain)
+    return layer
+
+
 def init_if_linear(layer, std):
     if isinstance(layer, nn.Linear):
         trunc_normal_(layer.weight, std=std)
@@ -70,6 +75,15 @@ LOST = {
     "a lambda": (model("self.head.apply(lambda m: m.weight.data.zero_())"), "  head.weight: "),
     "a loop": (model("for name, p in self.named_parameters(): p.data.uniform_()"), "embed.weight"),
     "orthogonal": (model("for block in self.blocks: nn.init.orthogonal_(block[0].weight)"), "  blocks.0.0.weight"),
+    "as it is built": (model("self.actor = nn.Sequential(orthogonal(nn.Linear(2, 2)))"), "  actor.0.weight: "),
+    "in a list": (model("layers = [orthogonal(nn.Linear(2, 2))]\nself.net = nn.Sequential(*layers)"), ": set at"),
+    "by getattr": (model("getattr(self, 'head').weight.data.zero_()"), "  head.weight: "),
+    "by state_dict": (model("for x in self.state_dict().values(): x.data.zero_()"), "embed.weight"),
+    "loaded": (model("self.head.load_state_dict({'weight': torch.zeros(200, 50)})"), "  head.weight: "),
+    "registered": (
+        model("self.head.register_parameter('weight', nn.Parameter(torch.zeros(200, 50)))"),
+        "  head.weight: ",
+    ),
     "copies": (model(f"{CLONES}\nfor b in self.blocks: nn.init.zeros_(b[0].weight)"), "  blocks.0.0.weight"),
     "a table": (model("self.embed = nn.Embedding.from_pretrained(torch.ones(3, 2))"), "  embed.weight: "),
     "another reset": (model(NORMAL, NORMAL.replace("0.02", "0.5")), "  embed.weight: "),
@@ -91,6 +105,8 @@ KEPT = {
     "a branch not taken": model(f"if self.head.bias is not None: {NORMAL}"),
     "on the cpu": model("self.head = nn.Linear(50, 200, device='cpu')\nself.head.weight.data.zero_()"),
     "other tensors": model("self.data = torch.ones(3, device='cpu').mul_(2)\nself.data[0] = 1"),
+    "a local table": model("t = torch.zeros(self.head.weight.shape[0], device='cpu')\nt.data.fill_(1)"),
+    "a layer's sizes": model("self.size = self.head.weight.data.shape"),
     "frozen": model("self.embed.weight.requires_grad_(False)"),
     "a hook": model("def f(m, x): m.weight.data.zero_()\nself.head.register_forward_pre_hook(f)"),
     "copies": model(CLONES),

@@ -123,3 +123,11 @@ def test_a_bin_file_that_is_cut_short(mesh, tmp_path, size):
     os.truncate(tmp_path / "pytorch_model.bin", size)
     with pytest.raises(fz.CheckpointError, match=re.escape(str(tmp_path))):
         fz.from_pretrained(type(model), tmp_path, mesh)
+
+
+def test_a_damaged_index_is_named(mesh, tmp_path):
+    model = tiny("llama")
+    model.save_pretrained(tmp_path, max_shard_size="8kB")
+    os.truncate(tmp_path / "model.safetensors.index.json", 100)
+    with pytest.raises(fz.CheckpointError, match=r"index\.json .* is not valid JSON"):
+        fz.from_pretrained(type(model), tmp_path, mesh)

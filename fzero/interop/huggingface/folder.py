@@ -36,7 +36,7 @@ class Export(NamedTuple):
     def names(self) -> list[str]:
         return [*self.other_files, *self.weights, *([] if self.index_metadata is None else [_INDEX])]
 
-    def index(self, prefix: str = "") -> bytes:
+    def index_file(self, prefix: str = "") -> bytes:
         weight_map = {key: prefix + file for file, entries in self.weights.items() for key in entries}
         index = {"metadata": self.index_metadata, "weight_map": weight_map}
         return (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()
@@ -58,7 +58,7 @@ def write_exports(exports: list[Export], tensors: Iterator[Tensor]) -> None:
             for name, entries in export.weights.items():
                 files.write_tensors(staging / name, entries, {"format": "pt"}, itertools.islice(tensors, len(entries)))
             if export.index_metadata is not None:
-                files.write_durably(staging / _INDEX, [export.index()])
+                files.write_durably(staging / _INDEX, [export.index_file()])
         for export, staging, own in zip(exports, stagings, own_files, strict=True):
             _put_in_place(export, staging, own)
 
@@ -95,7 +95,7 @@ def _put_in_place(export: Export, staging: Path, own: dict[str, str]) -> None:
         for name in export.weights:
             _link(staging / name, staging / (prefix + name))
             interim[prefix + name] = new[name]
-        files.write_durably(staging / "interim", [export.index(prefix)])
+        files.write_durably(staging / "interim", [export.index_file(prefix)])
         interim[_INDEX] = _checksum(staging / "interim")
 
     # The record goes first, with every version of each file, in case this is cut short.

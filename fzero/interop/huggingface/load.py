@@ -1,5 +1,6 @@
 """Opening a transformers model with no process ever holding it: each rank reads its own slices of the files."""
 
+import json
 import os
 import pickle
 import re
@@ -106,6 +107,8 @@ def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[s
             f"The .bin weights of {name} are damaged, or cannot be read without running code from them"
             f"{f' ({cause[0]})' if cause else ''}. Download them again or, if they are yours, save only the tensors."
         ) from None
+    except json.JSONDecodeError as error:  # transformers explains a damaged config itself
+        raise CheckpointError(f"The .index.json of {name} is not valid JSON: {error}. Download it again.") from error
     except Exception as error:
         raise CheckpointError(f"transformers could not open {name}: {str(error) or repr(error)}") from error
     if getattr(model, "hf_quantizer", None) is not None or transformers_private.has_own_adapters(model):

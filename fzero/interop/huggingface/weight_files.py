@@ -32,7 +32,7 @@ class Reader:
 
     def list_tensors(self, files: Iterable[Path]) -> dict[str, StoredTensor]:
         """By key. As in transformers, a later file overrides an earlier one."""
-        found = {}
+        found: dict[str, StoredTensor] = {}
         for file in files:
             contents = self._open(file)
             if isinstance(contents, dict):

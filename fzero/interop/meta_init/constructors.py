@@ -26,7 +26,7 @@ _IN_PLACE = {name for name in (*dir(Tensor), *dir(nn.init)) if name.endswith("_"
 _IN_PLACE -= {"requires_grad_", "detach_", "share_memory_", "rename_"}
 _ADJUSTS = {"mul_", "div_", "add_", "sub_", "clamp_"}  # these keep something of the old value
 _UNCOUNTED = {"data", "trunc_normal_", "orthogonal_", "sparse_", "dirac_"}
-_ALL_TENSORS = {"parameters", "named_parameters"}
+_ALL_TENSORS = {"parameters", "named_parameters", "state_dict"}
 _ALL_MODULES = {"apply", "modules", "named_modules", "children", "named_children"}
 _NAMES_SHOWN = 4
 

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 _LIBRARIES = {"torch", "transformers", "peft", "numpy", *sys.stdlib_module_names}
+_METADATA = {"shape", "size", "dim", "ndim", "numel", "dtype", "device"}
 _LOADS_LOCAL = ("LOAD_FAST", "LOAD_DEREF")
 _STORES_LOCAL = ("STORE_FAST", "STORE_DEREF")
 _ENDS_STATEMENT = ("POP_TOP", "STORE_", "RETURN_", "POP_JUMP")
@@ -21,11 +22,11 @@ class Statement(NamedTuple):
     """As an example, take `layer.weight = scale(self.table, 0.5)`, after `layer = self.head`."""
 
     own_names: tuple[str, ...]  # the attributes and globals in its text: scale, table, weight
-    names: frozenset[str]  # those, and the names from which its variables were computed: also head
+    names: frozenset[str]  # those, its strings, and the names from which its variables were computed: also head
     self_attributes: frozenset[str]  # table
     numbers: frozenset[float]  # 0.5
     assigned: str | None  # the attribute that it assigns, or "[]" for an item: weight
-    owner_names: frozenset[str]  # the names that lead to the object whose attribute that is: head
+    owner_names: frozenset[str]  # the names that lead to that attribute: head, weight
     place: str  # its file and line
 
 
@@ -76,35 +77,41 @@ def _is_attribute(instruction: dis.Instruction) -> bool:
 
 
 def _statement(instructions: list[dis.Instruction], origins: Mapping[str, frozenset[str]], file: str) -> Statement:
+    last = instructions[-1]
     own_names: list[str] = []
-    inherited: set[str] = set()
     self_attributes: set[str] = set()
-    chain: set[str] = set()  # the names since the latest variable
+    chains: list[set[str]] = [set()]  # for each variable, where it came from and the attributes that follow it
+    registrar: set[str] | None = None  # the chain that leads to `register_parameter`
     follows_self = False
     for instruction in instructions:
+        name = instruction.argval
         if instruction.opname.startswith(_LOADS_LOCAL):
-            chain = set(origins.get(instruction.argval, ()))
-            inherited |= chain
-            follows_self = instruction.argval == "self"
+            chains.append(set(origins.get(name, ())))
+            follows_self = name == "self"
             continue
         if _is_attribute(instruction) or instruction.opname in ("LOAD_GLOBAL", "STORE_ATTR"):
-            own_names.append(instruction.argval)
+            own_names.append(name)
+            chains[-1].add(name)
             if follows_self:
-                self_attributes.add(instruction.argval)
-        if _is_attribute(instruction):
-            chain.add(instruction.argval)
+                self_attributes.add(name)
+        if _is_attribute(instruction) and name in _METADATA and not follows_self:
+            chains[-1] = set()  # `self.head.weight.shape` is not that tensor
+        if _is_attribute(instruction) and name == "register_parameter":
+            registrar = set(chains[-1])
         follows_self = False
 
-    last = instructions[-1]
-    assigned = {"STORE_ATTR": last.argval, "STORE_SUBSCR": "[]", "STORE_SLICE": "[]"}.get(last.opname)
     constants = [each.argval for each in instructions if each.opname in ("LOAD_CONST", "LOAD_SMALL_INT")]
+    strings = [each for each in constants if isinstance(each, str)]
+    assigned = {"STORE_ATTR": last.argval, "STORE_SUBSCR": "[]", "STORE_SLICE": "[]"}.get(last.opname)
+    if registrar is not None and strings:
+        assigned = strings[0]
     return Statement(
         own_names=tuple(own_names),
-        names=frozenset(own_names) | inherited,
+        names=frozenset().union(*chains, strings),
         self_attributes=frozenset(self_attributes),
         numbers=frozenset(each for each in constants if isinstance(each, int | float)),
         assigned=assigned,
-        owner_names=frozenset(chain),
+        owner_names=frozenset(chains[-1] if registrar is None else registrar),
         place=f"{file}:{last.positions and last.positions.lineno}",
     )
 
