@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained language model at stage 3, in full or with LoRA, in a run that survives being killed.
+"""Fine-tune a pretrained language model on padded text, in full or with LoRA, in a run that survives being killed.
 
 Run it again with the same --out, on any number of ranks, and it goes on from its last checkpoint. At the end it
 exports the model, opens it with plain transformers, and compares the logits. It needs the `huggingface` extra.
@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fzero as fz
 from fzero.demo.text import read_text
 
-ROWS, LENGTH = 6, 64
+ROWS, LONGEST = 6, 64
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,10 +38,20 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def batches_of(model: str, text: Path | None) -> Tensor:
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(read_text(text, 1), verbose=False)["input_ids"])
-    rows = tokens.unfold(0, LENGTH, LENGTH)
-    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))].unfold(0, ROWS, ROWS).mT
+def batches_of(model: str, text: Path | None, count: int) -> list[dict[str, Tensor]]:
+    """Random paragraphs of the text, each padded to the longest of its batch."""
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    paragraphs = [each.strip() for each in read_text(text, 1).split("\n\n") if len(each.split()) > 1]
+    if not paragraphs:
+        raise SystemExit(f"{text} has no paragraph of two words or more. Give --text a longer file.")
+    batches = []
+    for rows in torch.randint(len(paragraphs), (count, ROWS), generator=torch.Generator().manual_seed(0)).tolist():
+        texts = [paragraphs[row] for row in rows]
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=LONGEST, return_tensors="pt")
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        batches.append({"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)})
+    return batches
 
 
 def with_lora(model: Any) -> Any:
@@ -51,15 +61,15 @@ def with_lora(model: Any) -> Any:
 def main() -> None:
     arguments = parse_arguments()
     checkpoint, result = arguments.out / "checkpoint", arguments.out / "result"
-    batches = batches_of(arguments.model, arguments.text)
+    batches = batches_of(arguments.model, arguments.text, max(1, arguments.steps))
     mesh = fz.Mesh(data=arguments.ranks, device=None if torch.cuda.device_count() >= arguments.ranks else "cpu")
     torch.manual_seed(0)
     adapt = with_lora if arguments.lora else None
     params, apply = fz.from_pretrained(AutoModelForCausalLM, arguments.model, mesh, adapt=adapt)
     forward = apply.eval()  # no dropout, so that the losses do not depend on the number of ranks
 
-    def loss_fn(params: dict[str, Tensor], tokens: Tensor) -> Tensor:
-        return forward(params, input_ids=tokens, labels=tokens, use_cache=False).loss
+    def loss_fn(params: dict[str, Tensor], batch: dict[str, Tensor]) -> Tensor:
+        return forward(params, **batch, use_cache=False).loss  # a mean over labels, which fzero counts
 
     rate = fz.optim.linear_schedule(1e-3 if arguments.lora else 1e-4, 0.0, arguments.steps)
     optimizer = fz.optim.adamw(rate, mask=lambda path, leaf: leaf.ndim > 1)
@@ -70,7 +80,7 @@ def main() -> None:
     state, start = run.pop("state"), run.pop("position")
 
     for position in range(start, arguments.steps):
-        state, metrics = trainer.step(state, batches[position % len(batches)])
+        state, metrics = trainer.step(state, batches[position])
         if mesh.process_index == 0:
             print(f"step {position + 1:3}  loss {metrics.loss:.6f}  on {mesh}", flush=True)
         if (position + 1) % arguments.save_every == 0:
@@ -79,14 +89,15 @@ def main() -> None:
             os.kill(os.getpid(), signal.SIGKILL)
 
     fz.save_pretrained(result, state.params, apply)
-    logits = fz.evaluate(lambda p, tokens: forward(p, input_ids=tokens).logits)(state.params, batches[-1, :1])
+    prompt = batches[-1]["input_ids"][:1]
+    logits = fz.evaluate(lambda p, tokens: forward(p, input_ids=tokens).logits)(state.params, prompt)
     mesh.close()
     if mesh.process_index == 0:
         reopened = AutoModelForCausalLM.from_pretrained(
             arguments.model if arguments.lora else result, dtype=torch.float32
         )
         reopened = peft.PeftModel.from_pretrained(reopened, result) if arguments.lora else reopened
-        distance = (reopened(batches[-1, :1]).logits - logits).abs().max().item()
+        distance = (reopened(prompt).logits - logits).abs().max().item()
         print(f"Largest difference from the logits of {result}, opened with transformers: {distance:.1e}")
 
 

@@ -22,17 +22,17 @@ def test_an_example_learns_with_the_unsharded_gradient(name, ranks, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp_path, lora):
+@pytest.mark.parametrize(("lora", "launched"), [(False, False), (True, False), (False, True)])
+def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp_path, lora, launched):
     from transformers import AutoModelForCausalLM
 
     from examples import finetune
 
     name = "distilbert/distilgpt2"
     command = [ROOT / "examples/finetune.py", "--model", name, "--out", tmp_path, "--steps=4", "--save-every=2"]
-    killed = python(*command, *["--lora"] * lora, "--ranks=2", "--die-after=3")
-    resumed = output_of(python(*command, *["--lora"] * lora, "--ranks=3"))
-    assert killed.returncode == -9 and float(resumed.split()[-1]) < 1e-3
+    killed = python(*command, *["--lora"] * lora, "--ranks=2", "--die-after=3", ranks=2 if launched else None)
+    resumed = output_of(python(*command, *["--lora"] * lora, "--ranks=3", ranks=3 if launched else None))
+    assert killed.returncode == (1 if launched else -9) and float(resumed.split()[-1]) < 1e-3
 
     torch.set_default_dtype(torch.float32)
     model = AutoModelForCausalLM.from_pretrained(name)
@@ -44,9 +44,10 @@ def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp
     ]
     optimizer, expected = torch.optim.AdamW(groups, 1e-3 if lora else 1e-4), []
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 4)
-    for tokens in finetune.batches_of(name, None)[:4]:
+    for batch in finetune.batches_of(name, None, 4):
+        assert len(batch["attention_mask"].sum(1).unique()) > 2
         optimizer.zero_grad()
-        (loss := model(input_ids=tokens, labels=tokens).loss).backward()
+        (loss := model(**batch).loss).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

@@ -331,3 +331,20 @@ def test_a_modules_hooks_and_non_persistent_buffers():
     kinds = "forward_pre", "forward", "full_backward_pre", "full_backward"
     handles = [getattr(module, f"register_{kind}_hook")(print) for kind in kinds]
     assert torch_private.hook_ids(module) == tuple(handle.id for handle in handles)
+
+
+def test_what_a_node_has_saved_and_the_shape_of_its_input():
+    def cross_entropy(logits):
+        return torch.nn.functional.cross_entropy(logits, torch.tensor([0, -100, 1]))
+
+    logits = torch.randn(3, 2, requires_grad=True)
+    node = cross_entropy(logits).grad_fn
+    assert [torch_private.saved_by(node, name) for name in ("total_weight", "reduction", "other")] == [2, 1, None]
+    assert torch_private.input_shape(node) == (3, 2)
+
+    node = torch.utils.checkpoint.checkpoint(cross_entropy, logits, use_reentrant=False).grad_fn
+    assert [torch_private.saved_by(node, "total_weight", unpack=unpack) for unpack in (False, True)] == [None, 2]
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: [x], lambda box: box.pop()):
+        loss = cross_entropy(logits)
+    assert torch_private.saved_by(loss.grad_fn, "total_weight", unpack=True) is None
+    loss.backward()

@@ -252,17 +252,21 @@ def names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(name for each in _with_inner_code(code) for name in each.co_names)
 
 
+@functools.lru_cache(1)  # its two callers follow each other, and disassembling is slow
+def _named_operations(code: types.CodeType) -> list[tuple[str, str]]:
+    steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
+    return [(step.opname, step.argval) for step in steps if step.opcode in dis.hasname]
+
+
 @functools.lru_cache(4096)
 def globals_in(code: types.CodeType) -> tuple[str, ...]:
-    steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
-    return tuple(dict.fromkeys(step.argval for step in steps if step.opname in _GLOBAL_OPERATIONS))
+    return tuple(dict.fromkeys(name for operation, name in _named_operations(code) if operation in _GLOBAL_OPERATIONS))
 
 
 @functools.lru_cache(4096)
 def imports_in(code: types.CodeType, package: str | None) -> tuple[str, ...]:
     """The modules that the import statements in `code` may name, whether they are absolute or relative."""
-    steps = (step for each in _with_inner_code(code) for step in dis.get_instructions(each))
-    names = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
+    names = [name for operation, name in _named_operations(code) if operation == "IMPORT_NAME"]
     parts = package.split(".") if package else []
     parents = [".".join(parts[:length]) for length in range(len(parts) + 1)]
     found = [f"{parent}.{name}".strip(".") for name in names for parent in parents]

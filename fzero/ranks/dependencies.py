@@ -1,8 +1,9 @@
 """The places in imported modules on which some code depends, found by following the names that it mentions."""
 
-import collections
 import enum
 import functools
+import heapq
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -15,7 +16,15 @@ from fzero.ranks.captured import ATOMS, globals_in, imports_in, names_in
 from fzero.ranks.definitions import ABSENT, Place, closure_of, is_definition, parts_of, place_of, table_of
 
 # Libraries call far more than a step runs, so their functions are followed only so far from the user's own code.
-_MOST_LIBRARY_CALLS = 4
+_MOST_LIBRARY_CALLS = 3
+_TORCH_INTERNALS = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._functorch",
+    "torch.distributed",
+    "torch.fx",
+    "torch.jit",
+)
 _ENTRY_POINTS = frozenset({"forward", "backward", "setup_context", "__call__"})
 _LARGEST_REGISTRY = 1000
 _GENERATED = (
@@ -38,54 +47,62 @@ class Dependencies:
         self.classes: list[Place] = []  # the user's
         self.open_tables: list[Any] = []  # of classes and registries, to which a patch may add an entry
         self._seen: dict[int, Any] = {}
-        self._mentioned = set(_ENTRY_POINTS)
-        self._waiting: dict[str, list[tuple[Any, int]]] = {}  # methods that nothing has mentioned yet
+        self._mentioned = dict.fromkeys(_ENTRY_POINTS, 0)  # each name, with the calls that lead to its mention
+        self._waiting: dict[str, list[tuple[Place, Any]]] = {}  # methods that nothing has mentioned yet
         self._given_modules: list[types.ModuleType] = []
-        self._queue: collections.deque[tuple[Any, int]] = collections.deque()
+        self._queue: list[tuple[int, int, Any]] = []
+        self._order = itertools.count()
         for value, is_copied in roots:
             self._add_root(value, is_copied)
-        if self._mentioned != _ENTRY_POINTS or self._queue:
-            self._queue.append((torch.Tensor, _MOST_LIBRARY_CALLS))
+        if self._mentioned.keys() != _ENTRY_POINTS or self._queue:
+            self._visit_class(torch.Tensor, 0)
         while self._queue:
             while self._queue:
-                self._visit(*self._queue.popleft())
+                calls, _, value = heapq.heappop(self._queue)
+                self._visit(value, calls)
+            users_names = frozenset(name for name, calls in self._mentioned.items() if calls == 0)
             for module in self._given_modules:
-                self._add_attributes(module, frozenset(self._mentioned), 0)
+                self._add_attributes(module, users_names, 0)
 
     def _add_root(self, value: Any, is_copied: bool) -> None:
         """A copied function takes its globals along, so what matters of it here is the names that it mentions."""
         if issubclass(type(value), types.ModuleType):
             self._given_modules += [value] if is_imported(value.__name__) else []
         elif is_copied and type(value) is types.FunctionType:
-            self._mention(names_in(value.__code__))
+            self._mention(names_in(value.__code__), 0)
             self._add_imports(value, 0)
         else:
-            self._queue.append((value, 0))
+            self._push(value, 0)
 
     def _visit(self, value: Any, calls: int) -> None:
+        """`calls` counts the library functions through which the user's code reaches `value`."""
         if id(value) in self._seen or type(value) in ATOMS:
             return
         self._seen[id(value)] = value
         if type(value) is types.FunctionType:
             self._visit_function(value, calls)
         elif issubclass(type(value), type):
-            for base in value.__mro__:
-                self._visit_class(base, calls)
+            # A library mentions many classes, to check types or on paths that a step does not take.
+            if calls == 0 or issubclass(value, torch.autograd.Function | Mapping) or origins.is_users(value.__module__):
+                for base in value.__mro__:
+                    self._visit_class(base, calls)
         elif not issubclass(type(value), types.ModuleType):
-            self._queue.extend((part, calls) for part in [*parts_of(value), type(value)])
+            for part in [*parts_of(value), type(value)]:
+                self._push(part, calls)
 
     def _visit_function(self, function: types.FunctionType, calls: int) -> None:
         module = origins.module_of(function)
-        self._queue.extend((part, calls) for part in closure_of(function) if is_definition(part))
-        if (own := place_of(function)) is not None and is_imported(own.module):
+        for part in filter(is_definition, closure_of(function)):
+            self._push(part, calls)
+        if calls == 0 and (own := place_of(function)) is not None and is_imported(own.module):
             self.places[own] = own.value()
         if not is_imported(module) or vars(sys.modules[module]) is not function.__globals__:
             return
         calls = 0 if origins.is_users(module) else calls + 1
-        if calls > _MOST_LIBRARY_CALLS:
+        if calls > _MOST_LIBRARY_CALLS or module.startswith(_TORCH_INTERNALS):
             return
         names = names_in(function.__code__)
-        self._mention(names)
+        self._mention(names, calls)
         for name in globals_in(function.__code__):
             self._add(Place(module, (name,)), function.__globals__.get(name, ABSENT), names, calls)
         self._add_imports(function, calls)
@@ -104,14 +121,16 @@ class Dependencies:
         self.classes += [place] if is_users else []
         self.open_tables.append(vars(cls))
         for name, value in vars(cls).items():
-            if is_definition(value):
+            if not is_definition(value):
+                if not (name.startswith(("__", "_abc_")) or type(value) in _GENERATED or issubclass(cls, enum.Enum)):
+                    self._add(place.child(name), value, frozenset(), calls)
+            elif is_users or name in self._mentioned:
                 self.places[place.child(name)] = value
-                if is_users or name in self._mentioned:
-                    self._queue.append((value, calls))
-                else:
-                    self._waiting.setdefault(name, []).append((value, calls))
-            elif not (name.startswith(("__", "_abc_")) or type(value) in _GENERATED or issubclass(cls, enum.Enum)):
-                self._add(place.child(name), value, frozenset(), calls)
+                self._push(value, 0 if is_users else max(calls, self._mentioned[name]))
+            else:
+                if name.startswith("__"):  # an operator calls it without its name
+                    self.places[place.child(name)] = value
+                self._waiting.setdefault(name, []).append((place.child(name), value))
 
     def _add(self, place: Place, value: Any, names: frozenset[str], calls: int) -> None:
         """`names` are the attributes that the code at hand may take of the value."""
@@ -119,7 +138,7 @@ class Dependencies:
             return
         if origins.is_users(place.module) or is_definition(value):
             self.places[place] = value
-            self._queue.append((value, calls))
+            self._push(value, calls)
         elif issubclass(type(value), Mapping):
             self._add_registry(place, value, calls)
         if issubclass(type(value), types.ModuleType) and is_imported(value.__name__):
@@ -127,6 +146,8 @@ class Dependencies:
 
     def _add_attributes(self, module: types.ModuleType, names: frozenset[str], calls: int) -> None:
         if sys.modules.get(module.__name__) is not module or hash((id(module), names)) in self._seen:
+            return
+        if calls and module.__name__.startswith(_TORCH_INTERNALS):
             return
         self._seen[hash((id(module), names))] = module
         table = vars(module)
@@ -144,19 +165,27 @@ class Dependencies:
         self._seen[id(registry)] = registry
         table = table_of(registry)
         if table is not registry:
-            self._queue.append((type(registry), calls))
+            self._push(type(registry), calls)
             for name, inner in table.items():
                 if issubclass(type(inner), dict):
                     self._add_registry(place.child(name), inner, calls)
         elif len(table) <= _LARGEST_REGISTRY:
             entries = {key: value for key, value in dict.items(table) if type(key) in (str, int) and _is_entry(value)}
             self.places |= {place.child(key): value for key, value in entries.items()}
+            for value in entries.values():
+                self._push(value, calls)
             self.open_tables += [table] if entries or not table else []
 
-    def _mention(self, names: frozenset[str]) -> None:
-        for name in names - self._mentioned:
-            self._queue.extend(self._waiting.pop(name, ()))
-        self._mentioned |= names
+    def _mention(self, names: frozenset[str], calls: int) -> None:
+        for name in names:
+            self._mentioned[name] = min(calls, self._mentioned.get(name, calls))
+            for place, method in self._waiting.pop(name, ()):
+                self.places[place] = method
+                self._push(method, calls)
+
+    def _push(self, value: Any, calls: int) -> None:
+        """The nearest go first, so that each is reached by its shortest way."""
+        heapq.heappush(self._queue, (calls, next(self._order), value))
 
 
 def _is_entry(value: Any) -> bool:

@@ -157,15 +157,18 @@ class Pickler(cloudpickle.Pickler):
     def _reduce_function(self, function: types.FunctionType) -> Any:
         code, scope, closure = function.__code__, function.__globals__, function.__closure__
         module, is_stale = origins.module_of(function), id(function) in self._copied
-        reduction = super().reducer_override(_twin_of(function) if is_stale else function)
         is_of_a_module = _is_of_a_module(function)
-        uses_import = is_of_a_module and not is_sent_by_value(module) and (is_stale or _is_installed(function))
+        uses_import = is_of_a_module and (is_stale or _is_installed(function)) and not is_sent_by_value(module)
+        if uses_import and (is_stale or "<" in function.__qualname__):
+            reduction = None  # cloudpickle would only find, slowly, that it has no name
+        else:
+            reduction = super().reducer_override(_twin_of(function) if is_stale else function)
         if not origins.is_machinery(module):
             self._reached[code, id(scope)] = Reached(function, reduction is not NotImplemented and not uses_import)
         if reduction is NotImplemented:
             self.named.add(id(function))
             return reduction
-        if uses_import:
+        if uses_import or reduction is None:
             # cloudpickle would give it copies of its library's globals, such as context variables and registries.
             state = {name: getattr(function, name) for name in _FUNCTION_STATE}
             return _function_of, (code, module, closure), state, None, None, _fill_function
@@ -206,7 +209,7 @@ def _sending_by_value(module: str) -> Iterator[None]:
 
 
 def _is_installed(function: types.FunctionType) -> bool:
-    return any(folder in function.__code__.co_filename for folder in ("site-packages", "dist-packages"))
+    return not origins.is_users(origins.module_of(function))
 
 
 def _twin_of(function: types.FunctionType) -> types.FunctionType:

@@ -83,6 +83,7 @@ class Claim(NamedTuple):
     rows: int  # a ready-made microbatch with no rows of its own counts as one
     microbatches: int  # that are not empty
     checksum: int
+    has_sequences: bool  # whether a row is more than one number
 
 
 class Share(NamedTuple):
@@ -105,8 +106,9 @@ def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]
         else:
             pieces, rows = _cut(given, ranks, index, microbatches)
             count = min(rows, ranks * microbatches)
+        has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = launched and (not is_own or bool(user_axes(grid)))
-        return Share(pieces, Claim(is_own, rows, count, _checksum(given) if compared else 0))
+        return Share(pieces, Claim(is_own, rows, count, _checksum(given) if compared else 0, has_sequences))
 
     return share
 

@@ -152,6 +152,7 @@ def _run_microbatches(call: _Call, by_labels: bool) -> _Run:
     signs = signs_of(params, totals, {name for end in ends for name in end.outsiders})._replace(
         nothing_compiled=tuning.compile and rows > 0 and not any(end.has_compiled for end in ends),
         idle_ranks=sweep.idle_ranks,
+        is_one_sequence=rows == 1 and share.claim.has_sequences,
     )
     passed = Passed(loss_value, totals.grad_norm * scale, None, grads, scale, combined, signs, findings)
     changed_buffers = [params.names[p] for p, ranks in zip(watched, totals.extra, strict=False) if ranks]

@@ -12,7 +12,7 @@ from fzero.tree import Flat
 
 SKIPS_IN_A_ROW = 5
 STEPS_WITHOUT_GRADIENT = 20  # an expert, or an adapter that starts at zero, may rightly wait a few
-STEPS_WITH_IDLE_RANKS = 3
+STEPS_WITH_IDLE_RANKS, STEPS_WITH_ONE_SEQUENCE = 20, 3  # the second is most likely a packed batch
 _NAMES_SHOWN = 20
 
 
@@ -26,6 +26,7 @@ class Signs(NamedTuple):
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
     nothing_compiled: bool = False
     idle_ranks: int = 0  # for which the batch had no microbatch
+    is_one_sequence: bool = False  # whether the batch was a single row, of more than one number
 
 
 def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
@@ -97,7 +98,8 @@ class Silence:
 
     def _note_batch(self, signs: Signs) -> None:
         self._idle_steps = self._idle_steps + 1 if signs.idle_ranks and self._idle_steps is not None else None
-        if self._idle_steps is not None and self._idle_steps >= STEPS_WITH_IDLE_RANKS:
+        patience = STEPS_WITH_ONE_SEQUENCE if signs.is_one_sequence else STEPS_WITH_IDLE_RANKS
+        if self._idle_steps is not None and self._idle_steps >= patience:
             self._warn(
                 "idle",
                 f"Every batch so far has had fewer rows than there are ranks, which leaves {signs.idle_ranks} idle. "

@@ -37,7 +37,7 @@ from fzero.transforms.mapping import tree_map
 from fzero.transforms.norms import global_norm
 from fzero.tree import Flat, Tree
 
-_LOSS = "the loss"
+_LOSS = "Loss"  # as errors name it
 
 
 def value_and_grad(

@@ -61,7 +61,7 @@ def test_each_trainer_warns_and_an_error_filter_loses_no_state(mesh):
 
 def test_a_loss_that_calls_the_module_itself(mesh):
     params, apply = fz.functional(model := nn.Linear(4, 2))
-    trainer = fz.zero(lambda p, x: apply(p, x).sum() + model.weight.square().sum(), fz.optim.sgd(), mesh)
+    trainer = fz.zero(lambda p, x: apply(p, x).mean() + model.weight.square().sum(), fz.optim.sgd(), mesh)
     said = warnings_by_step(trainer, params, torch.ones(2, 3, 4))
     assert list(said) == [1] and "from outside params, which get no gradient: float64[2, 4]" in said[1]
 

@@ -26,8 +26,10 @@ def check_module(model, loss, batch, mesh, stage):
         for leaf in twin.parameters():
             leaf.add_(torch.randn_like(leaf) / 10)
     leaves = dict(twin.named_parameters())
-    mean = reference.weighted_loss(lambda b: (loss(twin, b), len(b["x"])), reference.pieces(batch, mesh.size, 1))
-    expected = dict(zip(leaves, reference.gradients(mean, leaves.values()), strict=True))
+    expected = dict.fromkeys(leaves, 0)
+    for piece in reference.pieces(batch, mesh.size, 1):  # weighted after backward, in which a module may round
+        for name, grad in zip(leaves, reference.gradients(loss(twin, piece), leaves.values()), strict=True):
+            expected[name] = expected[name] + grad * len(piece["x"]) / len(batch["x"])
 
     trainer = fz.zero(lambda p, b: loss(functools.partial(apply, p), b), fz.optim.sgd(), mesh, stage=stage)
     state = trainer.init(params | leaves)

@@ -150,3 +150,35 @@ def test_processes_must_give_tree_arithmetic_the_same_values(mesh):
         fz.tree_map(lambda w: w * mesh.process_index, params)
     with pytest.raises(fz.UsageError, match="without a launcher"):
         fz.testing.assert_equivalent(models.mse, models.mlp(), models.regression())
+
+
+@pytest.mark.parametrize("first_count", [0, 3])
+def test_each_process_has_its_own_number_of_ready_made_microbatches(mesh, stage, first_count):
+    counts = [first_count, *range(1, LAUNCHED)]
+    packs = [models.regression(1 + index % 3) for index in range(sum(counts))]
+    start = sum(counts[: mesh.process_index])
+    own = fz.local(fz.microbatches(packs[start : start + counts[mesh.process_index]]))
+    params, batch = models.mlp(), {name: torch.cat([pack[name] for pack in packs]) for name in packs[0]}
+    trainer = fz.zero(lambda p, b: fz.Loss(models.mse(p, b), aux=b["x"]), fz.optim.sgd(), mesh, stage=stage)
+    _, metrics, grads = trainer.gradients(trainer.init(params), own)
+    assert_close((metrics.loss, fz.unshard(grads)), reference.mean_loss_and_gradients(models.mse, params, batch, 1))
+    assert_equal(metrics.aux, batch["x"])
+
+
+def test_lists_and_ready_made_microbatches_must_match_too(mesh):
+    trainer = fz.zero(lambda w, x: w.mean(), fz.optim.sgd(), mesh)
+    for batch in (fz.rows([{"id": mesh.process_index}] * 4), fz.microbatches([torch.ones(1) * mesh.process_index])):
+        with pytest.raises(fz.MismatchError, match=r"fz\.local"):
+            trainer.step(trainer.init(torch.ones(2)), batch)
+
+
+def test_the_check_of_a_loss_moves_no_counter(mesh):
+    calls = [0]
+
+    def loss_fn(w, x):
+        calls[0] += 1
+        return (w * x).sum() / len(x) * calls[0]
+
+    trainer = fz.zero(loss_fn, fz.optim.sgd(0.0), mesh)
+    state = trainer.init(torch.ones(()))
+    assert_close([trainer.step(state, torch.ones(8))[1].loss for _ in range(3)], [1.0, 2.0, 3.0])

@@ -237,5 +237,7 @@ def test_patches_of_transformers(monkeypatch):
         monkeypatch.setitem(registry._local_mapping, "own", lambda *args, **kwargs: (args[1].transpose(1, 2), None))
         compare()
         config._attn_implementation = "sdpa"
+        monkeypatch.setattr(F, "scaled_dot_product_attention", doubled(F.scaled_dot_product_attention))
+        compare()
         monkeypatch.undo()
         compare()

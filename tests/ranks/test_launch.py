@@ -11,6 +11,7 @@ from tests.support.processes import ROOT, output_of, python
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_the_equivalence_property_and_the_field_cases_under_torchrun(ranks):
     tests = ["tests/launched", "tests/cases", "tests/test_equivalence.py::test_training_equals_unsharded_in_float64"]
+    tests.append("tests/test_whole_batch.py")
     output = output_of(python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *tests, ranks=ranks, cwd=ROOT))
     assert len(re.findall(r"\d+ passed", output)) == ranks
 

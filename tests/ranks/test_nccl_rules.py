@@ -123,7 +123,12 @@ def weighted(params, batch):
     return fz.Loss(layered(params, batch), weight=(batch["y"] > 0).sum(), aux={"largest": batch["x"].max()})
 
 
-@pytest.mark.parametrize("loss_fn", [layered, weighted])
+def cross_entropy(params, batch):
+    logits = models.forward(params, batch["x"])
+    return 0.5 * torch.nn.functional.cross_entropy(logits, batch["y"].argmax(1), ignore_index=0)
+
+
+@pytest.mark.parametrize("loss_fn", [layered, weighted, cross_entropy])
 def test_a_step_makes_no_communicator_and_reads_the_device_once(stage, loss_fn):
     def watch(rank):
         rank.reads, rank.groups, read = [], dist.get_pg_count(), rank.transport.to_host

@@ -142,3 +142,40 @@ def test_a_loss_with_collectives():
 def test_bad_input(change, message):
     with pytest.raises(fz.UsageError, match=message):
         assert_equivalent(**{"loss_fn": lambda w, x: w.sum(), "params": torch.ones(2), "batch": torch.ones(2)} | change)
+
+
+def counting(params, x, mark=lambda count: count):
+    params["seen"] += len(x)
+    return fz.Loss((params["w"] * x).mean(), aux={"positive": mark((x > 0).sum()), "names": ["a"] * len(x)})
+
+
+def test_averaged_counts_are_named_in_buffers_and_in_the_aux():
+    arguments = {"w": torch.ones(()), "seen": nn.Buffer(torch.tensor(0))}, torch.tensor([1.0, 2, 3, -4])
+    with pytest.raises(fz.testing.NotEquivalentError, match=r"(?s)the buffer seen +2 .*aux\.positive +1\.5 .*fz\.Sum"):
+        assert_equivalent(counting, *arguments, **QUICK)
+    options = {"buffers": {"seen": "sum"}, "microbatches": 2, **QUICK}
+    for by_piece in (False, True):
+        assert_equivalent(lambda *args: counting(*args, mark=fz.Sum), *arguments, by_piece=by_piece, **options)
+
+
+def test_a_buffer_that_a_step_loses_is_named():
+    def loss_fn(params, x):
+        if "Placeholder" not in repr(params["w"]):
+            params["centre"] += x.mean()
+        return (params["w"] * x).mean()
+
+    with pytest.raises(fz.testing.NotEquivalentError, match="the buffer centre"):
+        assert_equivalent(
+            loss_fn, {"w": torch.ones(4), "centre": nn.Buffer(torch.zeros(()))}, torch.ones(2, 4), **QUICK
+        )
+
+
+def test_sums_labels_and_ready_made_microbatches_pass():
+    def cross_entropy(w, batch):
+        return F.cross_entropy(batch["x"] * w, batch["y"])
+
+    w, batch = torch.randn(3), {"x": torch.randn(5, 3), "y": torch.tensor([-100, -100, 0, 2, 1])}
+    packs = fz.microbatches([{name: x[rows] for name, x in batch.items()} for rows in ([0, 2], [1], [3, 4])])
+    for given in (batch, packs):
+        assert_equivalent(cross_entropy, w, given, **QUICK)
+        assert_equivalent(lambda w, b: fz.Sum((b["x"] @ w).sin().sum()), w, given, **QUICK)

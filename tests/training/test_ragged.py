@@ -116,7 +116,9 @@ def test_bad_input(mesh, batch, message):
         gradient(lambda w, x: (w * (x if torch.is_tensor(x) else 1)).sum(), torch.ones(()), batch(), mesh)
 
 
-@pytest.mark.parametrize(("sizes", "warns"), [([1, 1, 1, 1], True), ([3, 1, 1, 1], False), ([1, 3, 1, 1], False)])
+@pytest.mark.parametrize(
+    ("sizes", "warns"), [([1] * 4, True), ([2] * 19 + [1, 1], True), ([3] + [1] * 21, False), ([1, 3, 1, 1], False)]
+)
 def test_ranks_that_are_idle_at_every_step_get_one_warning(mesh, sizes, warns):
     trainer = fz.zero(lambda w, x: (w * x).mean(), fz.optim.sgd(), mesh)
     state = trainer.init(torch.ones(()))

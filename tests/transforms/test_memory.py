@@ -74,7 +74,7 @@ def test_jvp_keeps_no_activations():
 
     def peak(depth):
         params, x = fz.shard(models.mlp(depth), fz.P("data"), mesh), torch.ones(4, 4)
-        return peaks_of(lambda: fz.jvp(lambda p, x: models.forward(p, x, layer).sum())(params, params, x), mesh)
+        return peaks_of(lambda: fz.jvp(lambda p, x: models.forward(p, x, layer).mean())(params, params, x), mesh)
 
     assert peak(4)["activations"] == peak(12)["activations"]
 

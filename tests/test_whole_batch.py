@@ -1,0 +1,142 @@
+"""Modules with buffers, sums, token means and ready-made microbatches, against one run of the whole batch."""
+
+import copy
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fzero as fz
+from tests.support import strategies
+from tests.support.breadth import examples
+from tests.support.cases import homes
+from tests.support.checks import assert_close
+from tests.support.meshes import LAUNCHED, shared_mesh
+
+pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws leave ranks idle
+
+WIDTH, LENGTH = 3, 4
+WAYS = {"*.tokens": "sum", "*.total": "sum", "*.high": "max", "*.low": "min"}
+
+
+class Router(nn.Linear):
+    """A layer that keeps statistics of its outputs, in each of the ways that modules write to a buffer."""
+
+    def __init__(self, keeps_mean):
+        super().__init__(WIDTH, WIDTH)
+        self.tokens, self.total = nn.Buffer(torch.zeros(WIDTH, dtype=torch.long)), nn.Buffer(torch.ones(WIDTH))
+        self.high, self.low = nn.Buffer(torch.tensor(-math.inf)), nn.Buffer(torch.zeros(WIDTH))
+        self.centre = nn.Buffer(torch.zeros(WIDTH)) if keeps_mean else None
+
+    def forward(self, x):
+        h = super().forward(x)
+        seen = h.detach().flatten(0, 1)
+        self.tokens += torch.bincount(seen.argmax(1), minlength=WIDTH)
+        self.total.data = self.total + seen.sum(0)
+        self.high = self.high.maximum(seen.max())
+        self.low.copy_(self.low.minimum(seen.amin(0)))
+        if self.centre is not None:
+            self.centre.lerp_(seen.mean(0), 0.1)
+        return h.tanh()
+
+
+def cross_entropy(logits, labels, **options):
+    return F.cross_entropy(logits.transpose(1, 2), labels, **options)
+
+
+def masked_mean(logits, labels):
+    return (logits.square().sum(2) * (labels >= 0)).sum() / (labels >= 0).sum()
+
+
+# Each loss as plain PyTorch has it, and the annotation that fzero needs.
+LOSSES = {
+    "tokens": (cross_entropy, lambda loss, labels: loss),
+    "sum": (lambda *args: cross_entropy(*args, reduction="sum"), lambda loss, labels: fz.Sum(loss)),
+    "masked": (masked_mean, lambda loss, labels: fz.Mean(loss, weight=(labels >= 0).sum())),
+    "smoothed": (lambda *args: 0.5 * cross_entropy(*args, label_smoothing=0.2), lambda loss, labels: loss),
+    "classes": (lambda *args: cross_entropy(*args, weight=torch.arange(1.0, WIDTH + 1)), lambda loss, labels: loss),
+    "rows": (lambda logits, labels: logits.sin().mean(), lambda loss, labels: loss),
+}
+
+
+def run(model, name, batch):
+    """The loss, the labels, and what else there is to report."""
+    logits, labels = model(batch["x"]), torch.stack(list(batch["y"]))
+    hits = logits.argmax(2) == labels
+    return LOSSES[name][0](logits, labels), labels, [hits.sum(), logits.mean((0, 1)), logits.amax((0, 1)), hits]
+
+
+def make_batch(rows):
+    labels = torch.randint(WIDTH, (rows, LENGTH)).where(
+        torch.arange(LENGTH) < torch.randint(LENGTH + 1, (rows, 1)), -100
+    )
+    labels[-1, 0] = 0  # any microbatch may have no labels, but the batch has one
+    return {"x": torch.randn(rows, LENGTH, WIDTH), "y": labels}
+
+
+def as_given(batch, form, edges, mesh):
+    if form == "rows":
+        return batch | {"y": fz.rows(list(batch["y"]))}
+    if form == "tensors":
+        return batch
+    cuts = itertools.pairwise(sorted([0, *edges, len(batch["x"])]))
+    packs = [{name: column[start:stop] for name, column in batch.items()} for start, stop in cuts]
+    if form == "ready-made":
+        return fz.microbatches(packs)
+    own = torch.arange(len(packs)).flip(0).tensor_split(mesh.process_count)[-1 - mesh.process_index].flip(0)
+    return fz.local(fz.microbatches([packs[index] for index in own]))
+
+
+@examples(1 if LAUNCHED else 2)
+@given(
+    axes=strategies.mesh_shapes,
+    name=st.sampled_from(list(LOSSES)),
+    form=st.sampled_from(["ready-made", "tensors", "rows", "local"]),
+    options=st.fixed_dictionaries(
+        {
+            "stage": st.sampled_from([3, 2, 1, 0]),
+            "microbatches": st.integers(1, 3),
+            "donate": st.booleans(),
+            "offload": st.none() | st.builds(fz.Offload, homes, homes),
+        }
+    ),
+    strict=st.booleans(),
+    sizes=st.lists(st.sampled_from([7, 12, 5, 3, 2, 1]), min_size=2, max_size=2),
+    seed=strategies.seeds,
+    data=st.data(),
+)
+def test_training_equals_one_run_of_the_whole_batch(axes, name, form, options, strict, sizes, seed, data):
+    torch.manual_seed(seed)
+    # A running mean advances once for each microbatch, and not at all in one of weight 0.
+    keeps_mean = options["microbatches"] == 1 and form in ("tensors", "rows") and name in ("sum", "rows")
+    model = nn.Sequential(Router(keeps_mean), Router(keeps_mean), nn.Linear(WIDTH, WIDTH))
+    params, apply = fz.functional(copy.deepcopy(model))
+
+    def loss_fn(params, batch):
+        loss, labels, (hits, mean, largest, rows) = run(apply.bind(params), name, batch)
+        return fz.Loss(LOSSES[name][1](loss, labels), aux=[fz.Sum(hits), fz.Mean(mean), fz.Max(largest), rows])
+
+    mesh = shared_mesh(strict and not LAUNCHED, **axes)
+    trainer = fz.zero(loss_fn, fz.optim.sgd(0.1), mesh, buffers=WAYS, **options)
+    state, oracle = trainer.init(params), torch.optim.SGD(model.parameters(), 0.1)
+    for rows in sizes:
+        batch = make_batch(rows)
+        given = as_given(batch, form, data.draw(st.lists(st.integers(0, rows), max_size=5)), mesh)
+        oracle.zero_grad()
+        loss, _, (hits, *aux) = run(model, name, batch)
+        loss.backward()
+
+        assert_close(fz.evaluate(loss_fn)(state.params, given).value, loss.detach())
+        grads = fz.unshard(trainer.gradients(state, given)[2])
+        assert_close(
+            {key: grads[key] for key, _ in model.named_parameters()}, {k: p.grad for k, p in model.named_parameters()}
+        )
+        state, metrics = trainer.step(state, given)
+        oracle.step()
+        assert_close((metrics.loss, metrics.aux), (loss.item(), [hits.item(), *(x.detach() for x in aux)]))
+        assert_close(fz.unshard(state.params), dict(model.state_dict()))
