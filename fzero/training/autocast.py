@@ -159,6 +159,18 @@ def _in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _run_in(torch.float64 if torch.float64 in dtypes else torch.float32, func, args, kwargs)
 
 
+def _widening(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For an operation whose result needs more range or precision than its 16-bit operand.
+
+    One on weights alone is left as it is, since autograd would keep their float32 copies in full.
+    """
+    narrow = [x for x in _operands(args, kwargs) if x.dtype.itemsize == 2 and not _is_weight(x)]
+    has_dtype = [value for value in [*args, *kwargs.values()] if isinstance(value, torch.dtype)]
+    if not narrow or has_dtype or kwargs.get("out") is not None:
+        return func(*args, **kwargs)
+    return _in_float32(func, args, kwargs)
+
+
 def _norm(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """It subtracts a mean, so its input must not be rounded first. Like any layer, it returns its weight's dtype."""
     operands = _operands(args, kwargs)
@@ -199,6 +211,11 @@ _NAMES: dict[Rule, str] = {
         scatter_reduce scatter_reduce_ masked_scatter masked_scatter_ __setitem__ lerp_ addmm_ baddbmm_""",
     _norm: "layer_norm group_norm rms_norm",
     _batch_norm: "batch_norm instance_norm",
+    # As under autocast on CUDA.
+    _widening: """
+        exp expm1 log log2 log10 log1p pow __pow__ __rpow__ square reciprocal rsqrt sinh cosh tan acos asin erfinv
+        softplus softmax softmin log_softmax logsumexp sum prod cumsum cumprod norm linalg_norm linalg_vector_norm
+        linalg_matrix_norm normalize renorm cosine_similarity dist""",
     # As under autocast: the losses, and what has no 16-bit kernel on some device.
     _in_float32: """
         cross_entropy nll_loss mse_loss l1_loss smooth_l1_loss huber_loss kl_div ctc_loss poisson_nll_loss

@@ -156,7 +156,7 @@ BLOCKS: dict[str, list[Key]] = {
         *_honoured("min_loss_scale", positive, 1.0, "Precision's min_loss_scale"),
         *_honoured("hysteresis", whole(1), 2, "Precision's hysteresis"),
         *_refused("consecutive_hysteresis", "overflows are counted until the scale next doubles", flag),
-        *_no_effect("auto_cast", "under apply, each layer casts its own inputs"),
+        *_no_effect("auto_cast", "each operation casts its own operands"),
         *_refused("fp16_master_weights_and_grads", "with precision=, master weights are fp32", flag),
     ],
     "bf16": [
