@@ -40,6 +40,8 @@ no_torch_function: Any = _NoTorchFunction(_without_modes)
 
 DispatchMode = TorchDispatchMode
 
+COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "torch._functorch")
+
 # Forward mode asks this of each tensor and its tangent. It reads no values.
 same_storage_size: Any = torch.ops.aten._has_same_storage_numel.default
 

@@ -1,6 +1,7 @@
 """One test for each private torch API, so that an upgrade which changes one fails here first."""
 
 import contextvars
+import importlib.util
 import re
 from pathlib import Path
 
@@ -22,6 +23,10 @@ def test_no_other_file_reaches_into_torch():
     sources = [path for path in Path(fzero.__file__).parent.rglob("*.py") if path.name != "torch_private.py"]
     uses = {use for path in sources for use in re.findall(r"\btorch(?:\.[a-z]\w*)*\._[A-Za-z]\w*", path.read_text())}
     assert uses == {"torch._dynamo"}  # only imported, to save each worker the time
+
+
+def test_the_compilers_modules_exist():
+    assert all(importlib.util.find_spec(name) for name in torch_private.COMPILER_MODULES)
 
 
 def test_a_tensor_without_storage_sees_each_operator():

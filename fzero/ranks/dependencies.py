@@ -11,20 +11,14 @@ from typing import Any
 
 import torch
 
+from fzero import torch_private
 from fzero.ranks import origins, shipping
 from fzero.ranks.captured import ATOMS, globals_in, imports_in, names_in
 from fzero.ranks.definitions import ABSENT, Place, closure_of, is_definition, parts_of, place_of, table_of
 
 # Libraries call far more than a step runs, so their functions are followed only so far from the user's own code.
 _MOST_LIBRARY_CALLS = 3
-_TORCH_INTERNALS = (
-    "torch._dynamo",
-    "torch._inductor",
-    "torch._functorch",
-    "torch.distributed",
-    "torch.fx",
-    "torch.jit",
-)
+_TORCH_INTERNALS = (*torch_private.COMPILER_MODULES, "torch.distributed", "torch.fx", "torch.jit")
 _ENTRY_POINTS = frozenset({"forward", "backward", "setup_context", "__call__"})
 _LARGEST_REGISTRY = 1000
 _GENERATED = (

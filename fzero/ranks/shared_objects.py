@@ -85,13 +85,16 @@ class SharedObjects:
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
-        objects = self._objects
+        return _Unpickler(io.BytesIO(data), self._objects).load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, reference: Any) -> Any:
-                return objects[reference] if type(reference) is int else reference
 
-        return Unpickler(io.BytesIO(data)).load()
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, objects: dict[int, Any]) -> None:
+        super().__init__(file)
+        self._objects = objects
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._objects[reference] if type(reference) is int else reference
 
 
 def _scope_of(value: Any) -> dict[str, Any]:

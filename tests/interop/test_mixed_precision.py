@@ -174,6 +174,38 @@ def test_a_loss_function_runs_in_float32(mesh):
     torch.testing.assert_close(evaluated(model, total, x, mesh, "fp16"), expected, rtol=1e-3, atol=0)
 
 
+class HandNormed(nn.Linear):
+    def forward(self, x):
+        h = super().forward(x)
+        return h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True))
+
+
+def test_a_square_does_not_overflow(mesh):
+    model, x = HandNormed(4, 4), torch.full((3, 4), 3000.0)
+    assert nn.Linear.forward(model, x).square().max() > torch.finfo(torch.float16).max
+    normed = evaluated(model, lambda model, x: model(x), x, mesh, "fp16")
+    torch.testing.assert_close(normed, model(x), rtol=0, atol=0.01)
+
+
+def test_a_sum_of_log_probabilities_is_not_rounded(mesh):
+    def scores(model, x):
+        logits = model(x)
+        return logits, logits.log_softmax(-1)[..., 0].sum(-1)
+
+    logits, totals = evaluated(nn.Linear(4, 50), scores, torch.randn(3, 200, 4), mesh)
+    assert logits.dtype == torch.bfloat16
+    torch.testing.assert_close(totals, logits.float().log_softmax(-1)[..., 0].sum(-1))
+
+
+def test_a_named_dtype_and_a_weight_are_not_widened(mesh):
+    def dtypes(model, x):
+        h = model(x)
+        values = h.exp(), h.sum(dtype=torch.bfloat16), h.softmax(-1, torch.bfloat16), model.weight.square()
+        return " ".join(str(value.dtype).removeprefix("torch.") for value in values)
+
+    assert evaluated(nn.Linear(4, 4), dtypes, torch.randn(3, 4), mesh) == "float32 bfloat16 bfloat16 bfloat16"
+
+
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()

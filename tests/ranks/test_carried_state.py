@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import random
 import threading
@@ -220,7 +221,9 @@ def test_an_iterator_that_cannot_be_replaced_is_refused(mesh):
         each_rank(mesh, lambda rank: draw())
 
 
-def test_workers_let_go_of_what_the_program_has_dropped(mesh):
+def test_workers_let_go_of_what_the_program_has_dropped(mesh, request):
+    gc.disable()  # a reference cycle would keep a call's arguments, and their memory, until a collection
+    request.addfinalizer(gc.enable)
     box = []
     each_rank(mesh, lambda rank: box.append(threading.Event()) or setattr(rank, "watched", weakref.ref(box[0])))
     assert each_rank(mesh, lambda rank: rank.watched() is None) == [False] * 3
