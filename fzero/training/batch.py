@@ -68,7 +68,7 @@ def _copy_to(device: torch.device, batch: Tree) -> Tree:
         if isinstance(leaf, Rows):
             return [_copy_to(device, entry) for entry in leaf.entries]
         if isinstance(leaf, PackedSequence):  # its batch_sizes must stay on the CPU
-            return copy.deepcopy(leaf).to(device=device)
+            return copy.deepcopy(leaf).to(device)
         if _hides_tensors(leaf) and callable(getattr(leaf, "to", None)):  # such as a graph
             return copy.deepcopy(leaf).to(device)
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

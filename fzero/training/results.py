@@ -48,7 +48,8 @@ def kept_copy(tree: Tree, rows: int | None, tracer: Tracer | None = None) -> Tre
         if isinstance(leaf, Rows):
             return Rows(kept_copy(leaf.entries, rows))
         copy = leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
-        terms = None if tracer is None or getattr(leaf, "shape", ()) else tracer.terms_of(leaf)
+        is_scalar = len(getattr(leaf, "shape", ())) == 0
+        terms = tracer.terms_of(leaf) if tracer is not None and is_scalar else None
         return copy if terms is None else Traced(copy, terms)
 
     return trees.map_leaves(keep, tree, lambda node: isinstance(node, Loss))
