@@ -8,9 +8,9 @@ import statistics
 import time
 
 import fzero as fz
+from fzero.ranks.groups import header_tree
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
-from fzero.ranks.transport import header_tree
 
 ROUNDS = 300
 

@@ -23,6 +23,7 @@ from fzero.demo.gpt import GPT
 from fzero.ranks.cards import own_card
 from fzero.ranks.events import HEADER, Recorder
 from fzero.ranks.grid import Grid
+from fzero.ranks.groups import GroupMaker
 from fzero.ranks.mesh import mesh_of_worker
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Transport
@@ -32,13 +33,17 @@ from fzero.tables import in_units
 META, VOCABULARY, TOKENS, RANKS_A_HOST = torch.device("meta"), 32000, 4096, 8
 
 
+class FakeGroups(GroupMaker):
+    def _gloo_group(self, members: list[int]) -> Any:
+        return dist.new_group(members)
+
+
 @contextlib.contextmanager
 def first_rank_of(grid: Grid) -> Iterator[Rank]:
     """Rank 0, whose peers always agree with it. It uses the collectives that it would on NCCL."""
     dist.init_process_group("fake", rank=0, world_size=grid.size())
-    enumerate_groups = dist.new_subgroups_by_enumeration
-    with mock.patch.object(dist, "new_subgroups_by_enumeration", lambda groups, **_: enumerate_groups(groups)):
-        transport = Transport(grid, 0, META, Watch(0, grid.size(), mock.Mock(), timeout=600))
+    watch = Watch(0, grid.size(), mock.Mock(), timeout=600)
+    transport = Transport(grid, 0, META, watch, FakeGroups(grid, 0, torch.device("cpu"), dist.HashStore(), 600))
     transport.native = True
     cards = [own_card(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
     rank = Rank(transport, cards, contextlib.ExitStack())

@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100)
     parser.add_argument("--save-every", type=int, default=10)
     parser.add_argument("--timeout", type=float, default=600, help="seconds to wait for a lost host (default: 600)")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     given = parser.parse_args()
 
     with fz.Mesh(timeout=given.timeout) as mesh:

@@ -44,6 +44,7 @@ def stripes(count: int) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     params, apply = fz.functional(DiffusionTransformer())

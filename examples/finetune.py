@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--lora", action="store_true")
     parser.add_argument("--precision", choices=["bf16", "fp16"])
     parser.add_argument("--die-after", type=int, metavar="STEP", help="kill the program there, as a scheduler might")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     return parser.parse_args()
 
 

@@ -40,6 +40,7 @@ def loss_with(block: Block, params: dict[str, Any], x: Tensor) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     steps = parser.parse_args().steps
     torch.manual_seed(0)
     blocks = [{"up": torch.randn(WIDTH, HIDDEN) / 4, "down": torch.randn(HIDDEN, WIDTH) / 16} for _ in range(DEPTH)]

@@ -3,7 +3,16 @@
 from fzero import optim, testing
 from fzero.checkpoint.load import export, load
 from fzero.checkpoint.save import save
-from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, TrainingWarning, UsageError
+from fzero.errors import (
+    CheckpointError,
+    Error,
+    MeshError,
+    MismatchError,
+    OutOfMemoryError,
+    RankError,
+    TrainingWarning,
+    UsageError,
+)
 from fzero.interop.deepspeed.arguments import from_deepspeed
 from fzero.interop.deepspeed_checkpoint.load import load_deepspeed
 from fzero.interop.dtensor import from_dtensor, to_dtensor
@@ -61,6 +70,7 @@ __all__ = [
     "Min",
     "MismatchError",
     "Offload",
+    "OutOfMemoryError",
     "P",
     "Precision",
     "Quantize",

@@ -1,4 +1,4 @@
-"""Check a job's set-up and time each collective. Run it alone or under your launcher, and quote it in a bug report."""
+"""Check a job's set-up, and time each collective and kernel. Run it alone or under your launcher."""
 
 import argparse
 import contextlib
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 import fzero as fz
+from fzero.kernels import adamw, copies, dispatch, norms, quantize
+from fzero.ranks import mpi
 from fzero.ranks.grid import by_value, name_ranks
 from fzero.ranks.launch import read_launch
 from fzero.ranks.mesh import run
@@ -23,7 +25,7 @@ Row = tuple[str, str]
 ELEMENTS, ROUNDS = 2**18, 5
 FAILED = "FAILED"
 _VARIABLES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"]
-_VARIABLES += ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"]
+_VARIABLES += ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", *mpi.VARIABLES]
 
 
 def own_rows() -> list[Row]:
@@ -52,6 +54,32 @@ def collectives(index: int, size: int) -> dict[str, tuple[Callable[[Tensor], Ten
     }
 
 
+def kernels(x: Tensor) -> dict[str, Callable[[], bool]]:
+    """For each kernel, a function that launches it on values like `x`, and says whether it matched its reference."""
+    x = x * torch.linspace(-1, 1, len(x), device=x.device)
+
+    def update() -> bool:
+        step = adamw.Step(1, 0.1, 0.9, 0.99, 1e-8, 0.1, True, 0.5)
+        ours, theirs = ([x.clone(), x.clone(), x.clone(), x.abs()] for _ in range(2))
+        adamw.update([ours[0]], [ours[1]], [ours[2]], [ours[3]], step)
+        adamw.reference(theirs[0], theirs[1], theirs[2], theirs[3], step)
+        return torch.allclose(ours[0], theirs[0], atol=1e-4)
+
+    def copy() -> bool:
+        targets = [torch.zeros_like(x), torch.zeros_like(x, dtype=torch.bfloat16)]
+        copies.copy(targets, [x, x])
+        return all(torch.equal(target, x.to(target.dtype)) for target in targets)
+
+    def round_trip() -> bool:
+        decoded = quantize.decode(quantize.encode(x[None], 8), len(x), 8, x.dtype)[0]
+        return bool((decoded - x).abs().max() <= x.abs().max() / 127)
+
+    def norm() -> bool:
+        return torch.allclose(norms.squared_norms([x])[0], norms.reference(x))
+
+    return {"adamw": update, "copies": copy, "norms": norm, "quantize": round_trip}
+
+
 def examine(rank: Rank) -> list[Row]:
     size = rank.grid.size()
 
@@ -75,7 +103,9 @@ def examine(rank: Rank) -> list[Row]:
     rows += [(name_ranks(ranks).capitalize(), place.strip()) for place, ranks in places.items()]
     rows.append(timed("header", lambda: len(rank.agreement.meet("a header")) == size))
     x = torch.full((-(-ELEMENTS // size) * size,), rank.index + 1.0, dtype=torch.float32, device=rank.device)
-    return rows + [timed(f"{name}, 1 MiB", check(*case)) for name, case in collectives(rank.index, size).items()]
+    rows += [timed(f"{name}, 1 MiB", check(*case)) for name, case in collectives(rank.index, size).items()]
+    ways = rank.agreement.meet("its kernels", "Triton" if dispatch.uses_triton(rank.device) else "torch")
+    return rows + [timed(f"{name} kernel ({', '.join(sorted(set(ways)))})", run) for name, run in kernels(x).items()]
 
 
 def table(rows: list[Row]) -> str:
@@ -90,6 +120,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, help="default: all launched processes, else all GPUs, else 2")
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     parser.add_argument("--timeout", type=float, default=60.0, help="in seconds (default: 60)")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     arguments = parser.parse_args()
     rows, launch = own_rows(), None
     with contextlib.suppress(fz.Error):  # the mesh reports it

@@ -1,8 +1,14 @@
 """Every error that fzero raises."""
 
+import errno
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
+
+import torch
+
+# How torch's CPU allocator, C++, the CUDA libraries and the system say it, in an error of no special class.
+_NO_MEMORY = ("can't allocate memory", "not enough memory", "bad_alloc", "out of memory", "_ALLOC_FAILED")
 
 
 class Error(Exception):
@@ -21,6 +27,10 @@ class RankError(Error):
     """Your code raised on a rank; the message has the rank and its traceback. The mesh stays usable."""
 
 
+class OutOfMemoryError(RankError, torch.OutOfMemoryError):
+    """An allocation failed on a rank. The mesh stays usable, and so does the state unless the message says not."""
+
+
 class MeshError(Error):
     """The mesh could not start, has lost a rank, or is closed."""
 
@@ -31,6 +41,14 @@ class CheckpointError(Error):
 
 class TrainingWarning(UserWarning):
     """Training goes on, but some or all of the model is learning nothing."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` is a failed allocation, on any device. Every broad `except` must let one pass."""
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    is_said = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def refuse(headline: str, problems: Sequence[str], fix: str) -> None:

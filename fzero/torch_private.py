@@ -42,15 +42,41 @@ DispatchMode = TorchDispatchMode
 
 COMPILER_MODULES = ("torch._dynamo", "torch._inductor", "torch._functorch")
 
+to_copy: Any = torch.ops.aten._to_copy.default  # what `.to` and autocast come down to
+
 # Forward mode asks this of each tensor and its tangent. It reads no values.
 same_storage_size: Any = torch.ops.aten._has_same_storage_numel.default
 
 
 def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> T:
-    """An instance of a `__torch_dispatch__` subclass with the geometry of `like`."""
-    return Tensor._make_wrapper_subclass(
+    """An instance of a `__torch_dispatch__` subclass with the geometry of `like`. Asking for its address raises."""
+    tensor = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
+
+
+def before_assigning_data(check: Callable[[Tensor, Tensor], None]) -> Any:
+    """Call `check(tensor, value)` before `tensor.data = value`, if either has a `__torch_dispatch__`.
+
+    Torch tells neither subclass of it. This holds for as long as the result is alive.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def checked(tensor: Tensor, value: Tensor) -> bool:
+        check(tensor, value)
+        return operator.decompose(tensor, value)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(operator, checked, "PythonTLSSnapshot")
+    return library
+
+
+def in_autocast_block() -> bool:
+    """Whether a `with torch.autocast` is open. Unlike `is_autocast_enabled`, it holds in `__torch_dispatch__` too."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def detached_as(cls: type[T], tensor: Tensor) -> T:
@@ -103,6 +129,27 @@ def compiling_for_subclasses() -> Any:
     return _turned_off(functorch_config, "check_custom_op_aliasing")
 
 
+# The methods of a process group behind `all_gather_into_tensor` and `reduce_scatter_tensor`, in torch 2.11.
+FLAT_COLLECTIVES = "_allgather_base", "_reduce_scatter_base"
+
+
+def set_gloo_backend(group: Any, backend: Any) -> None:
+    """Make a bare `ProcessGroup` run its collectives on a `ProcessGroupGloo`."""
+    group._set_default_backend(group.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, backend)
+
+
+@contextlib.contextmanager
+def one_nccl_call(group: Any) -> Iterator[None]:
+    """Between ncclGroupStart and ncclGroupEnd, NCCL carries out the calls on all communicators together."""
+    backend = group._get_backend(torch.device("cuda"))
+    backend._group_start()
+    try:
+        yield
+    finally:
+        backend._group_end()
+
+
 def foreach(name: str) -> Callable[..., list[Tensor]]:
     """The operator `name` over lists of tensors, as torch.optim uses it."""
     return getattr(torch, f"_foreach_{name}")
@@ -111,6 +158,11 @@ def foreach(name: str) -> Callable[..., list[Tensor]]:
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A copy that shares memory until either side is written. Torch must own the memory."""
     return torch._lazy_clone(tensor)
+
+
+def with_memory(tensor: Tensor) -> Tensor:
+    """`tensor`, or real zeros if it is a ZeroTensor, as the gradient of `sgn` is. That has no memory."""
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device) if tensor._is_zerotensor() else tensor
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -16,6 +16,7 @@ from .table import (
     aligned,
     chunks,
     find,
+    has_memory,
     misalignment,
     pointer,
     split,
@@ -88,7 +89,7 @@ def launch(
 def _plain(x: Tensor, device: torch.device) -> bool:
     """Whether its values are simply the floats at its address."""
     ordinary = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_neg()
-    return ordinary and x.dtype in TYPES and x.device == device
+    return ordinary and x.dtype in TYPES and x.device == device and has_memory(x)
 
 
 def _as_rows(target: Tensor, source: Tensor) -> tuple[int, int, int, int] | None:

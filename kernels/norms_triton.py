@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .dispatch import positions_by_key
-from .table import BLOCK, CHUNK, TYPES, Table, aligned, chunks, find, misalignment, pointer, split, to_read
+from .table import BLOCK, CHUNK, TYPES, Table, aligned, chunks, find, has_memory, misalignment, pointer, split, to_read
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -49,7 +49,7 @@ def launch(tensors: Sequence[Tensor]) -> Tensor:
         raise ValueError("The tensors must be on one device.")
     results = torch.empty(len(tensors), dtype=torch.float64, device=device)
     for dtype, positions in positions_by_key(tensor.dtype for tensor in tensors).items():
-        group = [tensors[i].contiguous() for i in positions]
+        group = [tensors[i].contiguous() if has_memory(tensors[i]) else tensors[i].new_empty(0) for i in positions]
         lengths = list(map(Tensor.numel, group))
         table = Table(chunks(lengths), [lengths, to_read(group), positions], device)
         partials = torch.empty(table.programs, dtype=torch.float64, device=device)

@@ -57,6 +57,11 @@ def to_write(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """Autograd gives some gradients, such as that of `sgn`, as zeros that have none."""
+    return bool(_read_only_address(tensor)) or not tensor.numel()
+
+
 def to_read(tensors: Sequence[Tensor]) -> list[int]:
     return list(map(_read_only_address, tensors))
 

@@ -9,6 +9,7 @@ LAYERS = [
     "version",
     "torch_private",
     "errors",
+    "paths",
     "tables",
     "tree",
     "rules",

@@ -86,15 +86,16 @@ def widest_first(entries: Mapping[str, Entry]) -> dict[str, Entry]:
     return dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Create a file, and return once it is on the disk. If that fails, it is removed."""
-    with explaining("write", path), open(path, "xb") as file:
+def write_durably(path: Path, parts: Iterable[bytes | memoryview], *, exists: bool = False) -> None:
+    """Fill a new file, or an empty one that `exists`, and sync it. If that fails, a new one is removed."""
+    with explaining("write", path), open(path, "r+b" if exists else "xb") as file:
         try:
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
         except BaseException:
-            path.unlink(missing_ok=True)
+            if not exists:
+                path.unlink(missing_ok=True)
             raise
 
 
@@ -133,19 +134,24 @@ def read_header(file: BinaryIO) -> bytes:
 
 
 class ShardFile:
-    """One rank's file, whose size and header are what the manifest says."""
+    """One rank's file, whose size and header are what the manifest says. While it is open, it outlives its removal."""
 
     def __init__(self, path: Path, size: int, header_checksum: str) -> None:
         self.path = path
-        with explaining("read", path):
-            if (found := path.stat().st_size) != size:
+        with explaining("read", path), contextlib.ExitStack() as on_failure:
+            self._file = on_failure.enter_context(open(path, "rb", buffering=0))
+            if (found := os.fstat(self._file.fileno()).st_size) != size:
                 raise self._damaged(f"it has {found} bytes, and the manifest says {size}")
-            with open(path, "rb", buffering=0) as file:
-                header = read_header(file)
-        if checksum(header) != header_checksum:
-            raise self._damaged("its header does not match the manifest's checksum")
+            header = read_header(self._file)
+            if checksum(header) != header_checksum:
+                raise self._damaged("its header does not match the manifest's checksum")
+            on_failure.pop_all()
         self._start, self._size = len(header), size
         self._header: Any = header
+
+    def close(self) -> None:
+        """Each later read opens the file anew."""
+        self._file.close()
 
     def read(self, name: str, entry: Entry, rows: slice | None = None) -> Tensor:
         """Some rows of a tensor, or all of it. Only the chunks that hold them are read."""
@@ -157,13 +163,16 @@ class ShardFile:
         first, last = start - start % CHUNK_BYTES, min(stop + -stop % CHUNK_BYTES, entry.nbytes)
         data = torch.empty(last - first, dtype=torch.uint8, device="cpu")
         memory = host_memory(data)
-        with explaining("read", self.path), open(self.path, "rb", buffering=0) as file:
+        with explaining("read", self.path), self._opened() as file:
             file.seek(self._start + offset + first)
             for at in range(0, last - first, CHUNK_BYTES):
                 chunk, number = memory[at : at + CHUNK_BYTES], (first + at) // CHUNK_BYTES
                 if file.readinto(chunk) != len(chunk) or checksum(chunk) != checksums[16 * number : 16 * number + 16]:
                     raise self._damaged(f"the bytes of {name} do not match their checksum")
         return data[start - first : stop - first].view(entry.dtype).view(shape)
+
+    def _opened(self) -> contextlib.AbstractContextManager[Any]:
+        return open(self.path, "rb", buffering=0) if self._file.closed else contextlib.nullcontext(self._file)
 
     def _locate(self, name: str, entry: Entry) -> tuple[int, str]:
         try:

@@ -1,9 +1,11 @@
 """`load` and `export`. A block is put together from whichever stored blocks overlap it."""
 
+import contextlib
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,17 +14,24 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf, Manifest
-from fzero.checkpoint.save import as_path, settled
+from fzero.checkpoint.save import settled
 from fzero.checkpoint.structure import Stored
-from fzero.errors import CheckpointError, UsageError
+from fzero.errors import CheckpointError, MismatchError, UsageError
+from fzero.paths import as_path
 from fzero.ranks.agreement import digest
 from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import run
+from fzero.ranks.mesh import Mesh, run
 from fzero.ranks.rank import Rank
 from fzero.spmd.homes import Home
 from fzero.spmd.layout import Layout
 from fzero.spmd.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
 from fzero.tree import Tree
+
+T = TypeVar("T")
+
+_ON_ALL_RANKS = "All ranks must call fz.load with a sharded like, on one checkpoint."
+_ATTEMPTS = 20  # at reading a folder that another job keeps saving to
+_FILES_KEPT_OPEN = 256
 
 
 def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
@@ -30,7 +39,8 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
 
     With `like`, the result has its structure and its layouts, on any number of ranks, and each rank reads only its own
     blocks. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
-    in it gives a plain tensor, and `...` gives all that is stored there.
+    in it gives a plain tensor, and `...` gives all that is stored there. If another job saves to `path` meanwhile, the
+    result is the old checkpoint or the new one.
 
     >>> _ = fz.save(folder, {"w": torch.arange(3), "epoch": 2, "other": torch.ones(9)})
     >>> fz.load(folder, like={"w": fz.shard(torch.zeros(3, dtype=torch.int64), fz.P("data"), mesh), "epoch": 0})
@@ -40,29 +50,62 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
     if len(meshes) > 1:
         raise UsageError("like has leaves on several meshes. Load once for each.")
+    mesh, like = meshes[0] if meshes else None, Ellipsis if like is None else like
+    return _repeated_if_replaced(folder, mesh, lambda: _load(folder, like, mesh))
+
+
+def _repeated_if_replaced(folder: Path, mesh: Mesh | None, read: Callable[[], T]) -> T:
+    """`read()`, again if it failed because a save replaced the checkpoint and removed its files."""
+    for _ in range(_ATTEMPTS):
+        version = manifest.version_of(folder)
+        try:
+            return read()
+        except (CheckpointError, _DifferentCheckpoints) as error:
+            is_replaced = manifest.version_of(folder) != version
+            if mesh is not None and mesh.process_count > 1:
+                is_replaced = run(mesh, "fz.load", _on_any_rank, is_replaced)
+            if not is_replaced and isinstance(error, CheckpointError):
+                raise
+            if not is_replaced:
+                raise MismatchError(f"The processes found different checkpoints. {_ON_ALL_RANKS}") from None
+    raise CheckpointError(f"{folder} was replaced during each of {_ATTEMPTS} tries to read it. Load a copy of it.")
+
+
+class _DifferentCheckpoints(Exception):
+    pass
+
+
+def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
+    return any(rank.agreement.meet("whether the checkpoint was replaced", is_replaced))
+
+
+def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
     try:
-        reader, flat = _open(folder, Ellipsis if like is None else like)
+        reader, flat = _open(folder, like)
         wanted = {p: x for p, x in enumerate(flat.leaves) if isinstance(x, Stored)}
         # Ties are those of `like`, and where it has `...`, the checkpoint's.
         firsts: dict[tuple[int, int], int] = {}
         places = {p: firsts.setdefault((x.index, id(x.like)), p) for p, x in wanted.items()}
         distinct = {p: wanted[p] for p in firsts.values()}
-        loaded: dict[int, Any] = {
-            p: marked(reader.whole(x.index), reader.leaves[x.index].mark)
-            for p, x in distinct.items()
-            if not isinstance(x.like, Sharded)
-        }
+        with contextlib.closing(reader):
+            loaded: dict[int, Any] = {
+                p: marked(reader.whole(x.index), reader.leaves[x.index].mark)
+                for p, x in distinct.items()
+                if not isinstance(x.like, Sharded)
+            }
     except CheckpointError as error:
-        if meshes and meshes[0].process_count > 1:  # the other processes may see no fault, and be waiting
-            run(meshes[0], "fz.load", _fail, error)
+        if mesh is not None and mesh.process_count > 1:  # the other processes may see no fault, and be waiting
+            run(mesh, "fz.load", _fail, error)
         raise
-    if meshes:
+    if mesh is not None:
         targets = {
             p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
             for p, x in distinct.items()
             if p not in loaded
         }
-        loaded |= run(meshes[0], "fz.load", _read_blocks, reader, targets)
+        if (blocks := run(mesh, "fz.load", _read_blocks, reader, targets)) is None:
+            raise _DifferentCheckpoints
+        loaded |= blocks
     return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
 
 
@@ -75,7 +118,12 @@ def export(
     `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
     """
     target, rule = as_path(file), rules.rule_from("only", "*" if only is None else only)
-    reader, _ = _open(settled(checkpoint), None)
+    folder = settled(checkpoint)
+    _repeated_if_replaced(folder, None, lambda: _export(folder, target, subtree, rule))
+
+
+def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
+    reader, _ = _open(folder, None)
     with manifest.reading(reader.folder):
         tree = structure.decode(reader.manifest.tree, (0, 1))
     stored = dict(zip((flat := trees.flatten(tree)).paths, flat.leaves, strict=True))
@@ -95,7 +143,8 @@ def export(
     indices = {name: index for index, name in found.items()}
     files.make_folder(target.parent)
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
-    files.write_tensors(partial, chosen, {"format": "pt"}, (reader.whole(indices[name]) for name in chosen))
+    with contextlib.closing(reader):
+        files.write_tensors(partial, chosen, {"format": "pt"}, (reader.whole(indices[name]) for name in chosen))
     files.rename_durably(partial, target)
 
 
@@ -103,6 +152,10 @@ class _Reader:
     def __init__(self, folder: Path, stored: Manifest) -> None:
         self.folder, self.manifest, self.leaves = folder, stored, stored.leaves
         self._files: dict[int, files.ShardFile] = {}
+
+    def close(self) -> None:
+        while self._files:
+            self._files.popitem()[1].close()
 
     def entry(self, index: int) -> files.Entry:
         return files.Entry(self.leaves[index].dtype, self.leaves[index].layout.shape)
@@ -132,6 +185,8 @@ class _Reader:
         if rank not in self._files:
             name, size, header = self.manifest.files[rank]
             self._files[rank] = files.ShardFile(self.folder / name, size, header)
+            if len(self._files) > _FILES_KEPT_OPEN:
+                self._files[rank].close()
         return self._files[rank]
 
 
@@ -172,15 +227,19 @@ class _Target(NamedTuple):
     home: Home
 
 
-def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded]:
+def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded] | None:
+    """None if the ranks have read different manifests."""
+    names = rank.agreement.meet("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
+    if len(set(names)) > 1:
+        return None
     rank.agreement.meet(
-        f"fz.load of {reader.manifest.files[0][0]} #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}",
-        hint="All ranks must call fz.load with a sharded like, on one checkpoint.",
+        f"fz.load of #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
     )
     loaded = {}
-    for key, (index, layout, mark, home) in targets.items():
-        block = reader.region(reader.leaves[index], layout.slices(rank.index))
-        loaded[key] = from_block(rank, block.to(rank.device), layout, mark, home)
+    with contextlib.closing(reader):
+        for key, (index, layout, mark, home) in targets.items():
+            block = reader.region(reader.leaves[index], layout.slices(rank.index))
+            loaded[key] = from_block(rank, block.to(rank.device), layout, mark, home)
     return loaded
 
 

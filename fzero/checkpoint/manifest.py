@@ -1,12 +1,15 @@
-"""The manifest, and the one rename by which a checkpoint comes to be."""
+"""The manifest, and the one rename by which a checkpoint comes to be.
+
+Note [Claims]. Locks do not reach between hosts, so nothing here takes one. Before any rank writes, rank 0 makes an
+empty partial manifest: the save's claim. It commits by filling that file and renaming it. Whoever cleans up removes
+another save's claim before its files, so a save can never commit files that are being removed.
+"""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +30,6 @@ LARGEST_BYTES = 64 * 2**20
 _OPENING = b'{"format": "fzero"'
 # No other file is ever opened for a load, or removed after a save.
 _OUR_FILE = re.compile(r"fzero-([0-9a-f]{16})-(\d{5,}\.safetensors|\d{5,}\.partial|manifest\.partial)")
-_holding = threading.local()  # a second flock would wait for this thread's own first
 # Each combination of marks, as in "frozen no_fp16"
 _MARKS = {Mark(bits): " ".join(str(one.name).lower() for one in Mark(bits)) or None for bits in range(2 ** len(Mark))}
 
@@ -61,53 +63,65 @@ def file_name(save_id: str, rank: int | str, suffix: str = "safetensors") -> str
     return f"fzero-{save_id}-{rank:0>5}.{suffix}"
 
 
-def commit(folder: Path, save_id: str, grid: Grid, tree: Node, leaves: list[Leaf]) -> bool:
-    """If every rank's file is there, make them the checkpoint and remove the one before. Any rank may call this."""
-    names = [file_name(save_id, rank) for rank in range(grid.size())]
-    with files.explaining("write", folder), locked(folder):
-        if not set(names) <= set(os.listdir(folder)):
+def claim(folder: Path, save_id: str) -> None:
+    _require_ours(folder)
+    with files.explaining("write", folder):
+        _claim_of(folder, save_id).touch(exist_ok=False)
+
+
+def missing_ranks(folder: Path, save_id: str, grid: Grid) -> list[int]:
+    """Those whose files are not there yet. Unlike a look for one name, a listing makes NFS ask its server."""
+    with files.explaining("read", folder):
+        present = set(os.listdir(folder))
+    return [rank for rank in range(grid.size()) if file_name(save_id, rank) not in present]
+
+
+def commit(folder: Path, save_id: str, grid: Grid, tree: Node, leaves: list[Leaf]) -> None:
+    """Make the ranks' files the checkpoint, and remove those of the saves that began before this moment."""
+    _require_ours(folder)
+    with files.explaining("write", folder):
+        others = {match[1] for name in os.listdir(folder) if (match := _OUR_FILE.fullmatch(name))} - {save_id}
+        described = []
+        for name in (file_name(save_id, rank) for rank in range(grid.size())):
+            with open(folder / name, "rb") as file:
+                described.append((name, os.fstat(file.fileno()).st_size, files.checksum(files.read_header(file))))
+    content = _to_bytes(save_id, Manifest(grid, tree, leaves, described))
+    files.write_durably(_claim_of(folder, save_id), [content], exists=True)
+    files.rename_durably(_claim_of(folder, save_id), folder / NAME)
+    for other in others:
+        abandon(folder, other)
+
+
+def abandon(folder: Path, save_id: str) -> bool:
+    """Remove a save's files and return True, unless it is the checkpoint. The next save removes any that are left."""
+    try:
+        _claim_of(folder, save_id).unlink(missing_ok=True)
+        if save_id.encode() in _opening_of(folder):
             return False
-        if save_id.encode() not in _opening_of(folder):
-            require_ours(folder)
-            described = []
-            for name in names:
-                with open(folder / name, "rb") as file:
-                    described.append((name, os.fstat(file.fileno()).st_size, files.checksum(files.read_header(file))))
-            partial = folder / file_name(save_id, "manifest", "partial")
-            partial.unlink(missing_ok=True)
-            files.write_durably(partial, [_to_bytes(save_id, Manifest(grid, tree, leaves, described))])
-            files.rename_durably(partial, folder / NAME)
-        _remove(folder, lambda other: other != save_id)
+        names = os.listdir(folder)
+    except OSError:
+        return False
+    for name in names:
+        if (match := _OUR_FILE.fullmatch(name)) and match[1] == save_id:
+            with contextlib.suppress(OSError):
+                os.unlink(folder / name)
     return True
 
 
-def abandon(folder: Path, save_id: str) -> None:
-    """Remove the files of a save that failed, unless it was committed after all."""
-    with contextlib.suppress(OSError), locked(folder):
-        if save_id.encode() not in _opening_of(folder):
-            _remove(folder, lambda other: other == save_id)
+def was_overtaken(folder: Path, save_id: str) -> bool:
+    """Whether another save has removed this one's claim."""
+    return folder.is_dir() and not _claim_of(folder, save_id).exists() and save_id.encode() not in version_of(folder)
 
 
-def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
-    for name in os.listdir(folder):
-        if (match := _OUR_FILE.fullmatch(name)) and chosen(match[1]):
-            with contextlib.suppress(OSError):  # the next save tries again
-                os.unlink(folder / name)
+def version_of(folder: Path) -> bytes:
+    """Bytes that change with each save."""
+    with contextlib.suppress(OSError):
+        return _opening_of(folder)
+    return b""
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    if vars(_holding).get("folder") == folder:
-        yield
-        return
-    descriptor, _holding.folder = os.open(folder, os.O_RDONLY), folder
-    try:
-        with contextlib.suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        _holding.folder = None
-        os.close(descriptor)
+def _claim_of(folder: Path, save_id: str) -> Path:
+    return folder / file_name(save_id, "manifest", "partial")
 
 
 def _opening_of(folder: Path) -> bytes:
@@ -118,7 +132,7 @@ def _opening_of(folder: Path) -> bytes:
         return b""
 
 
-def require_ours(folder: Path) -> None:
+def _require_ours(folder: Path) -> None:
     """Refuse to save over a manifest that this version of fzero did not write."""
     with files.explaining("read", folder / NAME):
         opening = _opening_of(folder)

@@ -1,13 +1,12 @@
-"""`save`. Each rank writes a file under a new name, and whichever is last swaps in the manifest that names them."""
+"""`save`: what is stored, and waiting for it. writing.py has each rank's part."""
 
 import contextlib
 import copy
 import os
 import secrets
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,14 +14,18 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
+from fzero.checkpoint.writing import Plan, Writer
 from fzero.errors import CheckpointError, MeshError, MismatchError, UsageError, refuse
+from fzero.paths import as_path
+from fzero.ranks import background as pending
+from fzero.ranks import signals
 from fzero.ranks.agreement import digest
 from fzero.ranks.grid import Grid
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, finish_pending, note_pending, run
-from fzero.ranks.rank import Rank
+from fzero.ranks.launch import is_one_of_several
+from fzero.ranks.mesh import Mesh, is_open, launched_mesh, own_rank, run
+from fzero.ranks.rank import Rank, on_a_rank
 from fzero.spmd.checks import checksum
-from fzero.spmd.homes import Block
+from fzero.spmd.homes import Block, Stowed
 from fzero.spmd.layout import layout_of
 from fzero.spmd.local import Local
 from fzero.spmd.sharded import Sharded, identity, layout_of_leaf, mark_of, require_usable, stored
@@ -30,6 +33,7 @@ from fzero.spmd.specs import P
 from fzero.tree import Tree
 
 _ALONE = Grid((), ())
+_ON_ALL_RANKS = "All ranks must call fz.save, not only rank 0, and with one path and one tree."
 
 
 def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) -> "Saving":
@@ -40,40 +44,63 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
 
     With `background=True` it returns once the blocks are copied, and training may go on, donation included. Call
     `.wait()` on the result to hear how it ended; the next save, a load from `path`, or closing the mesh waits too.
+    If it fails and nothing has waited, the program's exit code is 1.
 
     >>> fz.save(folder, {"w": fz.shard(torch.arange(3), fz.P("data"), mesh), "epoch": 2}).wait()
     >>> fz.load(folder)
     {'w': tensor([0, 1, 2]), 'epoch': 2}
     """
-    folder = settled(path)
-    leaves = trees.flatten(tree).leaves
-    mesh = next((leaf.mesh for leaf in leaves if isinstance(leaf, Sharded)), None)
-    if mesh is None:
-        if any(isinstance(leaf, Local) for leaf in leaves) and (read_launch(os.environ) or (0, 1))[1] > 1:
-            raise UsageError("fz.save needs a mesh to gather fz.local values. Save them beside a sharded leaf.")
-        _save_alone(folder, tree)
-        return Saving(None, "", folder)
-    finish_pending(mesh)
-    saving = Saving(mesh, run(mesh, "fz.save", _start, folder, tree, background), folder)
-    if not background:
-        saving.wait()
+    folder = as_path(path)
+    mesh = next((leaf.mesh for leaf in trees.flatten(tree).leaves if isinstance(leaf, Sharded)), None)
+    if mesh is not None:
+        return _save(folder, tree, mesh, background)
+    if on_a_rank() or not is_one_of_several():
+        return _save(folder, tree, None, background)
+    # Launched processes compare even a plain tree, and only one of them commits it.
+    with contextlib.nullcontext(mesh) if (mesh := launched_mesh()) else Mesh(device="cpu") as mesh:
+        has_own_folder = run(mesh, "fz.save", _has_own_folder, folder)
+        return _save(folder, tree, None if has_own_folder else mesh, background=False)
+
+
+def _save(folder: Path, tree: Tree, mesh: Mesh | None, background: bool) -> "Saving":
+    with signals.held(saves=True):
+        earlier = _finish_earlier(folder, mesh)
+        if mesh is None:
+            _save_alone(folder, tree)
+            saving = Saving(None, "", folder)
+        else:
+            save_id = run(mesh, "fz.save", _start, folder, tree, background)
+            saving = Saving(mesh if background else None, save_id, folder)
+        if earlier is not None:
+            outcome = "has begun" if saving._mesh else "is complete"
+            raise CheckpointError(
+                f"An earlier save failed in the background. {earlier}\nThis one, to {folder}, {outcome}."
+            )
     return saving
 
 
-def as_path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or path == "":
-        raise UsageError(f"The first argument must be a path, not {type(path).__name__ if path != '' else 'empty'}.")
-    return Path(path).expanduser().absolute()
+def _finish_earlier(folder: Path, mesh: Mesh | None) -> CheckpointError | None:
+    """Wait for the saves in the background that use the folder or the mesh. A failure must not prevent the next."""
+    failure = None
+    for wait in (lambda: settled(folder), *(saving.wait for saving in pending.pending_on(mesh))):
+        try:
+            wait()
+        except CheckpointError as error:
+            failure = error
+    return failure
 
 
 _unfinished: dict[Path, "Saving"] = {}
+os.register_at_fork(after_in_child=_unfinished.clear)
 
 
 def settled(path: Any) -> Path:
     """The folder of a checkpoint, once any save to it that this program has begun is over."""
     folder = as_path(path)
-    if (saving := _unfinished.pop(folder.resolve(), None)) is not None:
-        with contextlib.suppress(MeshError):  # then nothing is writing any more
+    if (saving := _unfinished.get(folder.resolve())) is not None:
+        # Whoever has lost a mesh has had an error already, and loads the last checkpoint that is whole.
+        has_mesh = saving._mesh is not None and is_open(saving._mesh)
+        with contextlib.suppress(MeshError if has_mesh else CheckpointError):
             saving.wait()
     return folder
 
@@ -85,43 +112,41 @@ class Saving:
         self._mesh, self._id, self._folder = mesh, save_id, folder.resolve()
         self._error: CheckpointError | None = None
         if mesh is not None:
-            note_pending(mesh, self.wait, True)
+            pending.begin(self, mesh)
             _unfinished[self._folder] = self
 
     def wait(self) -> None:
         """Return once the checkpoint is on the disk, or raise why it is not. All launched ranks must call it."""
-        if (mesh := self._mesh) is not None:
-            try:
-                run(mesh, "the end of fz.save", _finish, self._id)
-            except CheckpointError as error:
-                self._error = error
-            self._mesh = None
-            note_pending(mesh, self.wait, False)
-            _unfinished.pop(self._folder, None)
+        with signals.held(saves=True):
+            if self._mesh is not None and not is_open(self._mesh):
+                self._wait_alone()
+            elif self._mesh is not None:
+                try:
+                    run(self._mesh, "the end of fz.save", _finish, self._id)
+                except CheckpointError as error:
+                    self._error = error
+                self._forget()
         if self._error is not None:
             raise self._error
 
+    def _wait_alone(self) -> None:
+        assert self._mesh is not None
+        with signals.held(saves=True):
+            try:
+                if (rank := own_rank(self._mesh)) is not None and self._id in _writers:
+                    _writers.pop(self._id).finish_alone(rank)
+                elif self._id.encode() not in manifest.version_of(self._folder):
+                    raise CheckpointError(f"The mesh closed before the save to {self._folder} had ended.")
+            except CheckpointError as error:
+                self._error = error
+                raise
+            finally:
+                self._forget()
 
-class _Plan(NamedTuple):
-    """One rank's part of a save."""
-
-    folder: Path
-    id: str
-    rank: int
-    grid: Grid
-    tree: structure.Node
-    leaves: list[Leaf]
-
-    def write(self, blocks: dict[str, Block]) -> None:
-        entries = files.widest_first({key: files.Entry(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
-        checksums = {key: files.chunk_checksums(blocks[key].cpu()) for key in entries}
-        partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
-        files.write_tensors(partial, entries, checksums, (blocks.pop(key).cpu() for key in entries))
-        files.rename_durably(partial, self.folder / manifest.file_name(self.id, self.rank))
-        self.commit()
-
-    def commit(self) -> bool:
-        return manifest.commit(self.folder, self.id, self.grid, self.tree, self.leaves)
+    def _forget(self) -> None:
+        self._mesh = None
+        pending.end(self)
+        _unfinished.pop(self._folder, None)
 
 
 def _describe(
@@ -163,29 +188,30 @@ def _describe(
     return node, leaves, arrays
 
 
-def _blocks(plan: _Plan, arrays: list[Any]) -> dict[str, Block]:
+def _blocks(plan: Plan, arrays: list[Any]) -> dict[str, Block]:
     mine = [(leaf, x) for leaf, x in zip(plan.leaves, arrays, strict=True) if leaf.is_written_by(plan.rank)]
     return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
 
-def _prepare(folder: Path) -> None:
-    files.make_folder(folder)
-    manifest.require_ours(folder)
-
-
 def _save_alone(folder: Path, tree: Tree) -> None:
     node, leaves, arrays = _describe(tree, _ALONE, lambda path, value: [value.value])
-    plan = _Plan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
-    _prepare(folder)
-    with files.explaining("write", folder), manifest.locked(folder):  # every launched process may be doing this
-        try:
-            plan.write(_blocks(plan, arrays))
-        except BaseException:
-            manifest.abandon(folder, plan.id)
-            raise
+    plan = Plan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
+    plan.prepare()
+    try:
+        plan.write(_blocks(plan, arrays))
+        plan.commit()
+    except Exception as error:
+        failure = plan.explained(error)
+        manifest.abandon(folder, plan.id)
+        raise failure from (error.__cause__ if failure is error else error)
 
 
-_in_progress: dict[str, tuple[_Plan, Future[None]]] = {}
+def _has_own_folder(rank: Rank, folder: Path) -> bool:
+    folders = rank.agreement.meet("fz.save of plain values", folder, hint=_ON_ALL_RANKS)
+    return len(set(folders)) == len(folders)
+
+
+_writers: dict[str, Writer] = {}  # of the saves in the background
 
 
 def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
@@ -201,7 +227,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     everyone = rank.agreement.meet(
         f"fz.save of {identity(flat)} #{digest((flat.paths, list(own))):x} to {folder}",
         (secrets.token_hex(8), shared, trees.map_leaves(_on_host, own) if launched else None),
-        hint="All ranks must call fz.save, not only rank 0, and with one path and one tree.",
+        hint=_ON_ALL_RANKS,
     )
     if differing := [name for name in shared if any(theirs[name] != shared[name] for _, theirs, _ in everyone)]:
         raise MismatchError(f"{', '.join(differing)} differ between the processes. Wrap each in fz.local to keep all.")
@@ -210,15 +236,25 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
         return [copy.deepcopy(theirs[path]) for _, _, theirs in everyone] if launched else [value.value]
 
     node, leaves, arrays = _describe(tree, rank.grid, everyones)
-    plan = _Plan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
-    _prepare(folder)
+    plan = Plan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
     blocks = _blocks(plan, arrays)
-    if background:  # an offloaded block is never overwritten
-        blocks |= {key: x.to("cpu", copy=True) for key, x in blocks.items() if isinstance(x, Tensor)}
-    rank.agreement.meet("the start of writing")
-    pool = ThreadPoolExecutor(1, "fzero save")
-    _in_progress[plan.id] = plan, pool.submit(plan.write, blocks)
-    pool.shutdown(wait=not background)  # blocks that were not copied may be donated as soon as this call ends
+    for key, block in blocks.items() if background else ():
+        if isinstance(block, Stowed):  # it is never overwritten
+            block.is_shared = True
+        else:
+            blocks[key] = block.to("cpu", copy=True)
+    try:
+        plan.prepare()
+        rank.agreement.meet("the start of writing")
+    except Exception:
+        if rank.index == 0:
+            manifest.abandon(folder, plan.id)
+        raise
+    writer = Writer(plan, blocks)
+    if background:
+        _writers[plan.id] = writer
+    else:
+        writer.finish(rank)
     return plan.id
 
 
@@ -228,20 +264,4 @@ def _on_host(leaf: Any) -> Any:
 
 def _finish(rank: Rank, save_id: str) -> None:
     rank.agreement.meet(f"waiting for save {save_id}", hint="All ranks must call .wait(), not only rank 0.")
-    plan, writing = _in_progress[save_id]
-    failure = writing.exception()
-    everyone = rank.agreement.meet("the end of writing", failure is not None)
-    del _in_progress[save_id]
-    try:
-        if failure is not None:
-            raise failure
-        # A network file system may have hidden the last file from the rank that wrote it second to last.
-        if not any(everyone) and rank.index == 0 and not plan.commit():
-            raise CheckpointError(
-                f"Rank 0 cannot see every rank's file in {plan.folder}. "
-                "Save to a folder that all hosts share, and that no other job is saving to."
-            )
-        rank.agreement.meet("the checkpoint")
-    except Exception:
-        manifest.abandon(plan.folder, plan.id)
-        raise
+    _writers.pop(save_id).finish(rank)

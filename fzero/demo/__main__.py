@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, help="default: all launched processes, else all GPUs, else 2")
     parser.add_argument("--stage", type=int, default=3, help="the ZeRO stage, 0 to 3 (default: 3)")
     parser.add_argument("--steps", type=int, default=400, help="default: 400")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     return parser.parse_args()
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
+from fzero.interop.huggingface import transformers_private
 from fzero.spmd.sharded import KEPT, Mark, is_packed
 from fzero.training.autocast import cast
 
@@ -27,11 +28,7 @@ def precision_marks(root: nn.Module) -> dict[int, Mark]:
 
 def _listed_weights(model: nn.Module) -> list[tuple[Tensor, Mark]]:
     """The weights that a transformers or a diffusers model lists as float32, by each library's own rule."""
-    # Not `getattr`: a wrapper, such as peft's, would answer for the model inside it, whose names are shorter.
-    loose, strict = (
-        vars(model).get(name, getattr(type(model), name, None)) or ()
-        for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    )
+    loose, strict = transformers_private.modules_kept_in_fp32(model)
     if not loose and not strict:
         return []
     weights = list(model.named_parameters(remove_duplicate=False))

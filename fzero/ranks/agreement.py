@@ -12,17 +12,29 @@ three situations, and all ranks draw the same conclusion from the same posts:
 import contextlib
 import hashlib
 import pickle
+import time
 import traceback
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from fzero.errors import CheckpointError, Error, MeshError, MismatchError, RankError, UsageError
-from fzero.ranks import interrupts, shipping
+from fzero.errors import (
+    CheckpointError,
+    Error,
+    MeshError,
+    MismatchError,
+    OutOfMemoryError,
+    RankError,
+    UsageError,
+    is_out_of_memory,
+)
+from fzero.ranks import shipping, signals
 from fzero.ranks.grid import by_value, name_ranks
+from fzero.ranks.launches import Stranded
 from fzero.ranks.sites import call_site, users_traceback
 from fzero.ranks.transport import Transport
 
 _OTHER_FAILURES_SHOWN = 8
+_SIGNAL_SECONDS = 2.0  # how much later a scheduler's signal may reach one process than another
 TURN = "turn"  # the request to go from forward to backward, which needs no serving
 
 
@@ -40,6 +52,13 @@ class Failure(NamedTuple):
     kind: type[Any]
     message: str
     summary: str
+
+
+_STRANDED = Failure(Stranded, "", "")
+
+
+class Withdrawn(RankError):
+    """A call was taken back before it began, so that a signal's handler can run first."""
 
 
 class Post(NamedTuple):
@@ -81,7 +100,8 @@ class Agreement:
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
         self.level = 0  # the highest at the first turn that had any
-        self.withdrew = False  # from a call that the other ranks never began
+        self.loss_on_failure = ""  # what a failure from here on costs, for its message
+        self._failure: Failure | None = None  # this rank's own
         self._has_met = False
 
     def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
@@ -101,7 +121,7 @@ class Agreement:
         while True:
             posts = self._exchange(mine)
             if any(isinstance(post.want, Failure) for post in posts):
-                raise self.conclude(_failure_of(posts))
+                raise self._conclude_failure(posts)
             request = earliest(posts)
             if request is None:
                 if all(post.want == mine.want for post in posts):
@@ -119,25 +139,56 @@ class Agreement:
             self.server.serve(request)
 
     def _some_withdraw(self) -> bool:
-        """Ctrl-C may find some ranks at the start of a call, and others before it. The first then take it back."""
-        interrupted = [post.detail for post in self._exchange(Post("whether Ctrl-C was pressed", interrupts.pending()))]
-        if interrupted[self.transport.rank]:
-            self.withdrew = True
-            raise self.conclude(RankError("Ctrl-C was pressed."))
-        return any(interrupted)
+        """A signal may find some ranks at the start of a call, and others before it. The first then take it back."""
+        deadline = time.monotonic() + _SIGNAL_SECONDS
+        while True:
+            mine = signals.urgency(), signals.expects_warning() and time.monotonic() < deadline
+            posts = self._exchange(Post("whether a signal has arrived", mine))
+            urgencies, still_expected = zip(*(post.detail for post in posts), strict=True)
+            if 0 < mine[0] == max(urgencies):
+                raise self.conclude(Withdrawn("A signal has arrived."))
+            if any(urgencies) or not any(still_expected):
+                return any(urgencies)
+            time.sleep(0.05)
 
     def fail(self, error: BaseException) -> Error:
         """Tell the other ranks of `error`, and return the error that all of them raise."""
-        if self.verdict is None:
-            if self.server:
+        if self.verdict is None and self.server and not isinstance(error, Stranded):
+            self._failure = self._described(error)
+            if is_out_of_memory(error):  # the rest of the window needs room, and the traceback holds all activations
+                traceback.clear_frames(error.__traceback__)
+            with contextlib.suppress(Error):  # which is then the verdict
                 self.server.pause()
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            if type(error) in (UsageError, MismatchError, CheckpointError):  # a subclass may have another constructor
-                failure = Failure(type(error), str(error), summary)
-            else:
-                failure = Failure(RankError, users_traceback(error), summary)
-            self.verdict = _failure_of(self._exchange(Post(failure)))
-        return self.verdict
+        return self._stop(error)
+
+    def _stop(self, error: BaseException) -> Error:
+        """Launch nothing more, and post the failure. See Note [Stranded ranks]."""
+        if self.verdict is not None:
+            return self.verdict
+        self.transport.launches.has_stopped = True
+        return self._conclude_failure(self._exchange(Post(self._failure or self._described(error))))
+
+    def _described(self, error: BaseException) -> Failure:
+        if isinstance(error, Stranded):
+            return _STRANDED
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        if type(error) in (UsageError, MismatchError, CheckpointError):  # a subclass may have another constructor
+            kind, lines = type(error), [str(error)]
+        elif is_out_of_memory(error):
+            kind, lines = OutOfMemoryError, ["Ran out of memory.", users_traceback(error)]
+        else:
+            kind, lines = RankError, [users_traceback(error)]
+        return Failure(kind, "\n".join(filter(None, [*lines, self.loss_on_failure])), summary)
+
+    def _conclude_failure(self, posts: list[Post]) -> Error:
+        launches = self.transport.launches
+        tallies = [post.detail for post in self._exchange(Post("the end of a failure", launches.tally()))]
+        self.transport.needs_new_groups = launches.end_failure(tallies)
+        return self.conclude(_failure_of(posts))
+
+    def must_raise(self, error: Exception) -> bool:
+        """Whether an error in a trial run of the user's code is one that no trial may pass over."""
+        return self.verdict is not None or isinstance(error, MeshError | Stranded) or is_out_of_memory(error)
 
     def conclude(self, error: Error) -> Error:
         """Record an error that every rank is raising at this same point."""
@@ -146,14 +197,15 @@ class Agreement:
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:
-        """Run agreed collectives. A rank that stops halfway leaves the others inside them, for good."""
+        """Run agreed collectives. An error here ends the call on all ranks, even if the user's code catches it."""
         try:
             yield
         except MeshError as error:
             raise self.conclude(error) from error.__cause__
-        except Exception as error:
-            message = f"Rank {self.transport.rank} failed while data was moving, so the mesh is closed"
-            raise self.conclude(MeshError(f"{message}: {error!r}")) from error
+        except (Exception, signals.Interrupted) as error:
+            if (verdict := self._stop(error)) is error:
+                raise
+            raise verdict from error
 
     def _exchange(self, mine: Post) -> list[Post]:
         if self.verdict is not None:
@@ -163,13 +215,18 @@ class Agreement:
         # Equal requests need no order.
         summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
         summary = summary or digest(shipping.dumps((mine.want, mine.window, mine.detail, mine.checksums)))
-        with self.committed():
+        try:
             header = [summary, -summary, len(message), mine.level]
             high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)
             if high == -negated_low:
                 return [mine] * self.transport.grid.size()
             messages = self.transport.gather_messages(message, longest)
             return [pickle.loads(message) for message in messages]
+        except MeshError as error:
+            raise self.conclude(error) from error.__cause__
+        except Exception as error:  # the others are left inside this header
+            cause = f"Rank {self.transport.rank} failed while the ranks were agreeing, so the mesh is closed"
+            raise self.conclude(MeshError(f"{cause}: {error!r}")) from error
 
 
 def earliest(posts: list[Post]) -> Request | None:
@@ -185,8 +242,9 @@ def digest(value: Any) -> int:
 
 def _failure_of(posts: list[Post]) -> Error:
     failures = by_value({rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)})
+    failures.pop(_STRANDED, None)
     (first, ranks), *others = failures.items()
-    if first.kind is not RankError and len(ranks) == len(posts):
+    if not issubclass(first.kind, RankError) and len(ranks) == len(posts):
         return first.kind(first.message)
     lines = [f"On {name_ranks(ranks)}: {first.message}"]
     lines += [f"Also, on {name_ranks(r)}: {other.summary}" for other, r in others[:_OTHER_FAILURES_SHOWN]]

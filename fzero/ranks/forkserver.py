@@ -18,6 +18,7 @@ import traceback
 from typing import NoReturn
 
 from fzero.errors import MeshError
+from fzero.ranks import signals
 
 _PRELOADED = ["fzero", "fzero.ranks.worker", "torch._dynamo"]  # torch.func imports the last on first use
 _POLL_SECONDS = 0.2
@@ -90,6 +91,15 @@ _server: ForkServer | None = None
 _lock = threading.RLock()
 
 
+def _renew_lock() -> None:
+    """At a fork, the timer's thread may have held it."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def acquire_server() -> ForkServer:
     """The server for a new mesh, which must `release` it."""
     global _server
@@ -102,6 +112,7 @@ def acquire_server() -> ForkServer:
 
 def serve(descriptor: int, parent: int) -> NoReturn:
     """Obey the parent until it is gone, and then end every worker."""
+    signals.ignore_warnings()
     for module in _PRELOADED:
         importlib.import_module(module)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

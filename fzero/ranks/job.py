@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,15 +14,15 @@ import torch.distributed as dist
 from fzero.errors import Error, MeshError
 from fzero.ranks.cards import Card, is_loopback, own_card
 from fzero.ranks.grid import Grid, name_ranks
+from fzero.ranks.groups import GroupMaker
 from fzero.ranks.launch import Launch, choose_device, require_rank, use_device
 from fzero.ranks.lifelines import Lifelines, neighbours
+from fzero.ranks.monitor import Monitor
 from fzero.ranks.muster import Roll, muster
 from fzero.ranks.rank import Rank
 from fzero.ranks.store import PortTaken, launched_address, launchers_store
 from fzero.ranks.transport import Transport
 from fzero.ranks.watch import Watch
-
-T = TypeVar("T")
 
 _SHORTEST_START_SECONDS = 10.0  # processes import at different speeds, however short the timeout
 _COURTESY_SECONDS = 5.0  # how long a process that cannot start tries to tell the others why
@@ -53,38 +51,24 @@ def join(card: Card, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
         def connect() -> tuple[Transport, contextlib.ExitStack]:
             with contextlib.ExitStack() as groups:
                 use_device(device)
-                groups.enter_context(_default_group(dist.PrefixStore(roll.name, store), card, patience))
-                transport = groups.enter_context(contextlib.closing(Transport(grid, card.rank, device, watch)))
+                own_store = dist.PrefixStore(roll.name, store)
+                groups.enter_context(_default_group(own_store, card, patience))
+                maker = GroupMaker(grid, card.rank, device, own_store, patience)
+                transport = groups.enter_context(contextlib.closing(Transport(grid, card.rank, device, watch, maker)))
                 return transport, groups.pop_all()
 
         try:
-            transport, groups = _watched(connect, watch)
+            transport, groups = watch.run_watched(connect)
             resources.enter_context(groups)
             use_device(device)
-            transport.connect()
         except BaseException as error:
             watch.leave(f"it could not start: {error}")
             raise
         watch.timeout = timeout
         watch.begin("")
+        if transport.groups.is_nccl and transport.groups:
+            resources.callback(Monitor(transport).close)
         return Rank(transport, roll.cards, resources.pop_all())
-
-
-def _watched(work: Callable[[], T], watch: Watch) -> T:
-    """Making a group blocks until all ranks have, deaf to deaths and to Ctrl-C. So another thread does it."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="fzero start-up", daemon=True).start()
-    with watch.waiting():
-        while not wait([outcome], 0.1).done:
-            watch.check()
-        return outcome.result()
 
 
 def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: float) -> Rank:

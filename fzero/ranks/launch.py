@@ -1,5 +1,6 @@
 """What a launcher such as torchrun has set up, and which device a rank takes."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from fzero.errors import MeshError, UsageError
 from fzero.ranks.grid import Grid
+from fzero.ranks.mpi import with_mpi
 from fzero.ranks.slurm import with_slurm
 
 
@@ -17,9 +19,14 @@ class Launch(NamedTuple):
     local_rank: int
 
 
+def as_under_torchrun(environ: Mapping[str, str]) -> Mapping[str, str]:
+    """MPI comes first: inside a Slurm job, its processes inherit the variables of its daemons' step."""
+    return with_slurm(with_mpi(environ))
+
+
 def read_launch(environ: Mapping[str, str]) -> Launch | None:
     """This process's place in a launched job, or None if it runs alone."""
-    environ = with_slurm(environ)
+    environ = as_under_torchrun(environ)
     if dist.is_initialized():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif "RANK" in environ and "WORLD_SIZE" in environ:
@@ -34,6 +41,22 @@ def read_launch(environ: Mapping[str, str]) -> Launch | None:
         return Launch(rank, world_size, _integer(environ, "LOCAL_RANK"))
     # A program that starts its own processes chooses their GPUs with set_device.
     return Launch(rank, world_size, torch.cuda.current_device() if torch.cuda.is_initialized() else rank)
+
+
+def is_one_of_several() -> bool:
+    """Whether this is one of several launched processes, and not a child of one, such as a data loader's."""
+    if _is_fork_of_a_rank or torch.utils.data.get_worker_info() is not None:
+        return False
+    return (launch := read_launch(os.environ)) is not None and launch.world_size > 1
+
+
+def _note_fork() -> None:
+    global _is_fork_of_a_rank
+    _is_fork_of_a_rank = dist.is_initialized()
+
+
+_is_fork_of_a_rank = False
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def require_rank(launch: Launch) -> None:
@@ -51,11 +74,12 @@ def use_device(device: torch.device) -> None:
 
 def read_master(environ: Mapping[str, str]) -> tuple[str, int]:
     """Where the processes of a launched job find one another."""
-    environ = with_slurm(environ)
+    environ = as_under_torchrun(environ)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]:
         raise MeshError(
             f"RANK and WORLD_SIZE are set, but not {' or '.join(missing)}. "
-            "Start the job with torchrun, or unset RANK and WORLD_SIZE to use local workers."
+            "Start the job with torchrun, or unset RANK and WORLD_SIZE to use local workers. On several hosts, mpirun "
+            "needs rank 0's host and a free port, as in: mpirun env MASTER_ADDR=node0 MASTER_PORT=29500 python train.py"
         )
     if not 0 < (port := _integer(environ, "MASTER_PORT")) < 2**16:
         raise MeshError(f"MASTER_PORT is {port}. Set it to a free port, from 1 to 65535.")

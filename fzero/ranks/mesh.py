@@ -1,17 +1,17 @@
 """The mesh: ranks on named axes, either launched from outside or started here as local workers."""
 
-import atexit
 import contextlib
 import math
 import os
-import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from fzero.errors import MeshError, UsageError, require_int, require_number
-from fzero.ranks import interrupts
+from fzero.errors import MeshError, OutOfMemoryError, UsageError, require_int, require_number
+from fzero.ranks import background, signals
+from fzero.ranks.agreement import Withdrawn
 from fzero.ranks.grid import Grid
 from fzero.ranks.job import join_launch
 from fzero.ranks.launch import plan_workers, read_launch
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 _FOREVER = 1e9  # 31 years; much more overflows torch's clocks
 _RANKS_SHOWN = 16
+_LESS_MEMORY = "To use less, pass fewer rows or raise microbatches=, and drop the states that you no longer need."
+
+_launched: list[weakref.ref["Mesh"]] = []
 
 
 class Mesh:
@@ -52,7 +55,6 @@ class Mesh:
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
         timeout = min(_FOREVER, _FOREVER if timeout == math.inf else require_number("timeout", timeout, positive=True))
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
-        self._pending: list[Callable[[], None]] = []
         self._ranks: Rank | Workers
         if (launch := read_launch(os.environ)) is None:
             self._grid, devices = plan_workers(sizes, device, torch.cuda.device_count(), usable_cores())
@@ -63,6 +65,7 @@ class Mesh:
         self.process_index, self.process_count = launch.rank, launch.world_size
         self._ranks = join_launch(launch, self._grid, device, timeout)
         self._ranks.mesh = self
+        _launched.append(weakref.ref(self))
 
     @property
     def size(self) -> int:
@@ -77,7 +80,7 @@ class Mesh:
     def close(self) -> None:
         """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""
         try:
-            finish_pending(self)
+            background.finish(self, together=True)
         finally:
             self._ranks.close("close() was called, or its `with` block ended.")
 
@@ -89,8 +92,7 @@ class Mesh:
             self.close()
             return
         try:
-            if self.process_count == 1:  # launched ranks finish on their own, and may not all be here
-                finish_pending(self)
+            background.finish(self, together=False)
         finally:
             self._ranks.close(f"its `with` block raised:\n{users_traceback(error)}")
 
@@ -112,34 +114,18 @@ class Mesh:
 def mesh_of_worker(rank: Rank) -> Mesh:
     """The mesh as a local worker sees it, should the user's function mention it."""
     mesh = object.__new__(Mesh)
-    mesh._grid, mesh._ranks, mesh._pending = rank.grid, rank, []
+    mesh._grid, mesh._ranks = rank.grid, rank
     return mesh
 
 
-def note_pending(mesh: Mesh, wait: Callable[[], None], is_pending: bool) -> None:
-    """`wait` ends some work in the background. While that is pending, it runs before the mesh closes."""
-    if is_pending:
-        mesh._pending.append(wait)
-        _busy.add(mesh)  # which keeps it alive
-        atexit.unregister(_finish_at_exit)
-        atexit.register(_finish_at_exit)  # last, so that it runs before the ranks are closed
-    else:
-        mesh._pending.remove(wait)
-        _busy.discard(mesh)
+def launched_mesh() -> Mesh | None:
+    """The oldest mesh of launched processes that is still open."""
+    _launched[:] = [ref for ref in _launched if (mesh := ref()) is not None and is_open(mesh)]
+    return _launched[0]() if _launched else None
 
 
-def finish_pending(mesh: Mesh) -> None:
-    for wait in list(mesh._pending) if mesh._ranks.closed_by is None else ():
-        wait()
-
-
-_busy: set[Mesh] = set()
-
-
-def _finish_at_exit() -> None:
-    for mesh in list(_busy):
-        if mesh.process_count == 1 or not hasattr(sys, "last_value"):
-            finish_pending(mesh)
+def is_open(mesh: Mesh) -> bool:
+    return mesh._ranks.closed_by is None
 
 
 def grid_of(mesh: Mesh) -> Grid:
@@ -153,11 +139,18 @@ def own_rank(mesh: Mesh) -> Rank | None:
     return mesh._ranks if isinstance(mesh._ranks, Rank) else None
 
 
-def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[int], Any] | None = None) -> T:
+def run(
+    mesh: Mesh,
+    name: str,
+    fn: Callable[..., T],
+    *args: Any,
+    own: Callable[[int], Any] | None = None,
+    less_memory: Callable[[], str] = lambda: _LESS_MEMORY,
+) -> T:
     """Call `fn(rank, *args)` on every rank, and return this process's result, or the first worker's.
 
     With `own`, it is `fn(rank, own(rank.index), *args)`, and a local worker is sent only its own value.
-    `fn` must meet the other ranks before it moves data.
+    `fn` must meet the other ranks before it moves data. `less_memory` gives the advice for an `OutOfMemoryError`.
     """
     ranks = mesh._ranks
     if on_a_rank():
@@ -171,8 +164,24 @@ def run(mesh: Mesh, name: str, fn: Callable[..., T], *args: Any, own: Callable[[
     def own_arguments(index: int) -> tuple[Any, ...]:
         return () if own is None else (own(index),)
 
-    with interrupts.held():
-        if isinstance(ranks, Workers):
+    try:
+        with signals.held():
+            if isinstance(ranks, Rank):
+                return _call_launched(ranks, name, lambda: fn(ranks, *own_arguments(ranks.index), *args))
             with torch.profiler.record_function(f"fzero: {name}") if mesh._is_traced else contextlib.nullcontext():
                 return ranks.call(name, fn, args, own_arguments)
-        return ranks.call(name, lambda: fn(ranks, *own_arguments(ranks.index), *args))
+    except OutOfMemoryError as error:
+        error.args = (f"{error}\n{less_memory()}",)
+        raise
+
+
+def _call_launched(rank: Rank, name: str, job: Callable[[], T]) -> T:
+    """If other processes are in a signal's handler and not in this call, run the handler here too, and try again."""
+    comparison = rank.agreement.comparison
+    while True:
+        with contextlib.suppress(Withdrawn):
+            return rank.call(name, job)
+        signals.handle_waiting()
+        if rank.closed_by is not None:
+            raise MeshError(f"A signal's handler closed the mesh before {name}.")
+        rank.agreement.comparison = comparison

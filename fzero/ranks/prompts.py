@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fzero.ranks.interrupts import Interrupted
+from fzero.ranks.signals import Interrupted
 
 _TURN_SECONDS = 1.0  # how long the rank that was just answered has to ask again, before another is served
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from fzero.errors import Error, MeshError, MismatchError, UsageError
-from fzero.ranks.agreement import Agreement
+from fzero.ranks import raw_collectives, signals
+from fzero.ranks.agreement import Agreement, Withdrawn
 from fzero.ranks.cards import Card
 from fzero.ranks.grid import Axes
-from fzero.ranks.interrupts import Interrupted
 from fzero.ranks.launch import use_device
 from fzero.ranks.requests import History
 from fzero.ranks.shipping import Key
@@ -26,6 +26,7 @@ from fzero.ranks.transport import Transport
 
 T = TypeVar("T")
 
+FORKED = "This mesh belongs to the parent process. Make a new one after a fork."
 _HISTORIES_KEPT = 16
 _thread = threading.local()  # its `rank`, during a call
 
@@ -50,6 +51,7 @@ class Rank:
         self._lock = threading.Lock()
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
+        raw_collectives.intercept(current_rank)
 
     def _reset(self) -> None:
         self.agreement.reset()
@@ -69,6 +71,8 @@ class Rank:
 
     def call(self, name: str, job: Callable[[], T]) -> T:
         """Run this rank's part of a call. Either all ranks return, or all raise the same error."""
+        if os.getpid() != self._pid:
+            raise UsageError(FORKED)
         self._lock.acquire()
         self.calls += 1
         _thread.rank = self
@@ -88,22 +92,32 @@ class Rank:
             raise
         finally:
             _thread.rank = None
-            self.calls -= self.agreement.withdrew
-            self.transport.watch.begin("")
-            self.after_use.close()
-            self.cleanup.close()
-            torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
-            self._reset()
-            self._lock.release()
+            self.calls -= isinstance(self.agreement.verdict, Withdrawn)
+            with contextlib.ExitStack() as last:
+                last.callback(self._lock.release)
+                last.callback(self.transport.watch.begin, "")
+                self.after_use.close()
+                self.cleanup.close()
+                torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
+                self._reset()
+                if self.transport.needs_new_groups and self.closed_by is None:  # now that the call's memory is free
+                    self._replace_groups()
+
+    def _replace_groups(self) -> None:
+        try:
+            self.transport.replace_groups()
+        except BaseException as error:
+            self.close(str(error), broken=True)
+            raise
 
     def _run(self, name: str, job: Callable[[], T]) -> T:
         try:
             result = job()
             self.read()
-            self.agreement.meet(f"the end of {name}")
-        except MeshError:
+            signals.note_reached_all(all(self.agreement.meet(f"the end of {name}", signals.urgency())))
+        except (MeshError, signals.Abandoned):
             raise
-        except (Exception, Interrupted) as error:
+        except BaseException as error:  # such as the SystemExit of a loss_fn
             verdict = self.agreement.fail(error)
             if not isinstance(verdict, MeshError):
                 self.transport.settle()
@@ -186,6 +200,11 @@ def running_rank(caller: str) -> Rank:
     if _thread.rank.in_tree_map:
         raise UsageError(f"fz.{caller} cannot run in fz.tree_map, whose function knows no ranks. Use fz.shard_map.")
     return _thread.rank
+
+
+def current_rank() -> Rank | None:
+    """The rank whose call this thread is running."""
+    return getattr(_thread, "rank", None)
 
 
 def on_a_rank() -> bool:

@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from fzero.errors import Error, UsageError
+from fzero.errors import Error, OutOfMemoryError, UsageError, is_out_of_memory
 from fzero.ranks import definitions, shipping
 from fzero.ranks.changes import WHOLE, Kept
 from fzero.ranks.definitions import Place
@@ -73,6 +73,10 @@ def explaining(name: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemoryError(
+                f"The program ran out of memory as {name} sent its arguments to the workers."
+            ) from error
         raise UsageError(
             f"{name} could not send its function or arguments to the local workers: {error}. "
             "Check the globals that the function uses: files, locks and generators cannot be pickled."

@@ -25,9 +25,14 @@ def with_slurm(environ: Mapping[str, str]) -> Mapping[str, str]:
         "RANK": environ.get("SLURM_PROCID"),
         "LOCAL_RANK": environ.get("SLURM_LOCALID"),
         "MASTER_ADDR": "127.0.0.1" if is_on_one_host else first_host(environ.get("SLURM_STEP_NODELIST", "")),
-        "MASTER_PORT": str(_PORTS[zlib.crc32(step.encode()) % len(_PORTS)]),  # so that steps can share a host
+        "MASTER_PORT": port_for(step),
     }
     return {name: value for name, value in found.items() if value} | dict(environ)
+
+
+def port_for(job: str) -> str:
+    """From a name that the job's processes share, so that jobs can share a host."""
+    return str(_PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
 
 
 def first_host(nodelist: str) -> str:

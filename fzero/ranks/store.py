@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from fzero.errors import MeshError
 from fzero.ranks.cards import address_of_host
-from fzero.ranks.launch import read_master
-from fzero.ranks.slurm import with_slurm
+from fzero.ranks.launch import as_under_torchrun, read_master
 
 
 class PortTaken(Exception):
@@ -92,7 +91,7 @@ def _await_listener(host: str, port: int, patience: float) -> None:
 def launched_address() -> str:
     """This host's address on the way to rank 0."""
     with contextlib.suppress(KeyError, OSError):
-        places = socket.getaddrinfo(with_slurm(os.environ)["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)
+        places = socket.getaddrinfo(as_under_torchrun(os.environ)["MASTER_ADDR"], 1, type=socket.SOCK_DGRAM)
         family, kind, _, _, place = min(places, key=lambda found: found[0] != socket.AF_INET)
         with socket.socket(family, kind) as probe:
             probe.connect(place)  # this only looks up the route

@@ -5,18 +5,22 @@ with where its program is, and so all ranks write the same report.
 """
 
 import contextlib
+import json
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 from fzero.errors import MeshError
-from fzero.ranks import interrupts
 from fzero.ranks.grid import by_value, name_ranks
 from fzero.ranks.lifelines import DIED, Lifelines, News
 from fzero.ranks.sites import call_site
 
-LEFT, ALARM, WAITING, RUNNING = "left", "alarm", "waiting", "running"
+T = TypeVar("T")
+
+LEFT, ALARM, WAITING, RUNNING, STOPPED = "left", "alarm", "waiting", "running", "stopped"
 
 ROLL_CALL_SECONDS = 1.0
 # A rank may leave as soon as a job's last header ends for it, which is a moment before it does for the others.
@@ -32,7 +36,12 @@ class Watch:
         self._waiting_since: float | None = None
         self._first_loss: float | None = None
         self._answered = False
-        self.on_loss: Callable[[], None] = lambda: None  # runs on the lifeline thread
+        self.device_waits = False  # the monitor has seen the GPU stand still behind a collective
+        self.stopped: dict[int, dict[int, Any]] = {}  # by failure and by rank: see Note [Stranded ranks]
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self._call)
 
     def begin(self, call: str) -> None:
         """Note the call that this rank is in, or "" between calls."""
@@ -49,20 +58,55 @@ class Watch:
         finally:
             self._waiting_since = None
 
+    def run_watched(self, work: Callable[[], T]) -> T:
+        """Run on another thread what blocks until all ranks have done it, deaf to deaths and to Ctrl-C."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with self.waiting():
+            threading.Thread(target=run, name="fzero start-up", daemon=True).start()
+            while not wait([outcome], 0.1).done:
+                self.check()
+            return outcome.result()
+
     def check(self) -> None:
         assert self._waiting_since is not None
-        interrupts.require_prompt()
+        if self.is_hopeless(self._waiting_since):
+            raise self._report("")
+
+    def is_hopeless(self, since: float) -> bool:
+        """Whether to give up a wait that began then."""
         now = time.monotonic()
         lost = self._first_loss is not None and now - self._first_loss > _LAST_HEADER_SECONDS
-        if lost or self._answered or now - self._waiting_since > self.timeout:
+        return lost or self._answered or now - since > self.timeout
+
+    def require_no_alarm(self) -> None:
+        if self._answered:
             raise self._report("")
+
+    def gone(self) -> set[int]:
+        """The ranks that have died or left."""
+        return {*self._lifelines.heard(DIED), *self._lifelines.heard(LEFT)}
+
+    def announce_stop(self, failure: int, tally: Any) -> None:
+        self._lifelines.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
+
+    def call_the_roll(self, backend_error: str) -> None:
+        if not self._answered:
+            self._lifelines.spread(News(self._rank, ALARM, backend_error))
+            self._answer()
 
     def react(self, news: News) -> None:
         """On the lifeline thread."""
         if news.kind in (DIED, LEFT) and self._first_loss is None:
             self._first_loss = time.monotonic()
-        if news.kind == ALARM or (news.kind in (DIED, LEFT) and self._call):
-            self.on_loss()
+        if news.kind.startswith(STOPPED):
+            self.stopped.setdefault(int(news.kind.removeprefix(STOPPED)), {})[news.rank] = json.loads(news.text)
         if news.kind == ALARM:
             self._answer()
 
@@ -75,13 +119,12 @@ class Watch:
             self._answered = True
             site = call_site(frame) if (frame := sys._current_frames().get(self._thread)) else ""
             place = ", ".join(filter(None, [self._call and f"in {self._call}", site and f"at {site}"]))
-            self._lifelines.spread(News(self._rank, RUNNING if self._waiting_since is None else WAITING, place))
+            is_waiting = self._waiting_since is not None or self.device_waits
+            self._lifelines.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
 
     def _report(self, backend_error: str) -> MeshError:
         heard = self._lifelines.heard
-        if not self._answered:
-            self._lifelines.spread(News(self._rank, ALARM, backend_error))
-            self._answer()
+        self.call_the_roll(backend_error)
         deadline = time.monotonic() + ROLL_CALL_SECONDS
         while time.monotonic() < deadline and self._silent():
             time.sleep(0.01)

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import interrupts, namespaces, origins, prompts, sending, settings, shipping
+from fzero.ranks import namespaces, origins, prompts, sending, settings, shipping, signals
 from fzero.ranks.cards import own_card
 from fzero.ranks.changes import Kept, Snapshot
 from fzero.ranks.job import join
@@ -27,17 +27,19 @@ from fzero.ranks.orders import MESH, Call, Sent, Settle, Start
 from fzero.ranks.rank import Rank
 from fzero.ranks.shared_objects import SharedObjects
 from fzero.ranks.voices import Voice
+from fzero.ranks.workers import close_at_fork
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main(server: int, channel: int, stdout: int, stderr: int, listener: int | None = None) -> None:
     _die_with(server)
-    signal.signal(signal.SIGINT, interrupts.note)  # the parent passes Ctrl-C on
+    signal.signal(signal.SIGINT, signals.note)  # the parent passes Ctrl-C on
+    signals.ignore_warnings()
     for given, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(given, standard)
         os.close(given)
-    parent = Connection(channel)
+    parent = close_at_fork(Connection(channel))
 
     def ask(wanted: prompts.LineWanted) -> str | None:
         sys.stdout.flush()
@@ -106,7 +108,7 @@ class Worker:
 
     def answer(self, call: Call, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
-        interrupts.forget()
+        signals.forget()
         self.voice.begin(call.filters)
         for key in call.dropped:
             if key in self._residents:
@@ -148,7 +150,7 @@ class Worker:
         finally:
             # A debugger leaves its own behind.
             sys.settrace(None)
-            signal.signal(signal.SIGINT, interrupts.note)
+            signal.signal(signal.SIGINT, signals.note)
             if call.is_check:
                 self.rank.transport.recorder = recorder
             if snapshot is not None and self.rank.closed_by is None and (report := snapshot.report(self.rank.reports)):

@@ -19,13 +19,14 @@ from typing import Any
 import torch
 
 from fzero.errors import Error, MeshError, UsageError
-from fzero.ranks import definitions, interrupts, prompts, sending, settings, shipping
+from fzero.ranks import definitions, prompts, sending, settings, shipping, signals
 from fzero.ranks.carried import Carried
 from fzero.ranks.changes import Report
 from fzero.ranks.definitions import Difference, Place, Question
 from fzero.ranks.forkserver import ForkServer, acquire_server
 from fzero.ranks.grid import Grid, name_ranks
 from fzero.ranks.orders import MESH, Call, Sent, Settle, Start
+from fzero.ranks.rank import FORKED
 from fzero.ranks.shared_objects import SharedObjects
 from fzero.ranks.voices import Chorus, Printed, Warned, strict_filters
 
@@ -44,8 +45,8 @@ class Workers:
         self._channels: list[Connection] = []
         self._server = acquire_server()
         self._end = weakref.finalize(self, _end_all, self._server, self.pids, self._channels)
-        self._handles: weakref.WeakValueDictionary[shipping.Key, Any] = weakref.WeakValueDictionary()
-        self._dropped: deque[shipping.Key] = deque()
+        self._handles: dict[shipping.Key, weakref.KeyedRef[Any, Any]] = {}
+        self._dropped: deque[weakref.KeyedRef[Any, Any]] = deque()
         self._timeout = max(timeout, _SHORTEST_SILENCE_SECONDS)
         self._lock = threading.Lock()
         self._refer = functools.partial(_refer, self._mesh)
@@ -64,7 +65,7 @@ class Workers:
                 ours, theirs = socket.socketpair()
                 for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):  # a worker may be stopped mid-message
                     ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", int(min(self._timeout, 2**31)), 0))
-                self._channels.append(Connection(ours.detach()))
+                self._channels.append(close_at_fork(Connection(ours.detach())))
                 with theirs:
                     store = [listener.fileno()] if rank == 0 else []
                     self.pids.append(self._server.fork([theirs.fileno(), 1, 2, *store]))
@@ -74,7 +75,7 @@ class Workers:
 
     def call(self, name: str, fn: Any, args: tuple[Any, ...], own: Callable[[int], tuple[Any, ...]]) -> Any:
         if os.getpid() != self._server.owner:
-            raise UsageError("This mesh belongs to the parent process. Make a new one after a fork.")
+            raise UsageError(FORKED)
         with contextlib.ExitStack() as last, self._lock:
             if self.closed_by is not None:
                 raise MeshError(self.closed_by)
@@ -109,7 +110,9 @@ class Workers:
         chorus, reports = Chorus(len(ranks)), dict[int, Report]()
         last.callback(chorus.finish)
         with self._closing_on_failure():
-            dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
+            dropped = [self._dropped.popleft().key for _ in range(len(self._dropped))]
+            for key in dropped:
+                self._handles.pop(key, None)
             call = Call(name, settings.current(), self._environment.changes(), dropped, strict_filters(), is_check)
             order = pickle.dumps(call)
             for rank in ranks:
@@ -147,8 +150,7 @@ class Workers:
         asking = prompts.Waiting(len(self._channels))
         awaited, deadline = set(range(len(self._channels))), math.inf
         while awaited and time.monotonic() < deadline:
-            interrupts.require_prompt()
-            if interrupts.pending():  # again and again: one may arrive where it cannot be raised
+            if signals.pending():  # again and again: one may arrive where it cannot be raised
                 for rank in awaited:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(self.pids[rank], signal.SIGINT)
@@ -217,10 +219,11 @@ class Workers:
         if reference == MESH:
             return self._mesh()
         key, make, args = reference
-        handle = self._handles.get(key)
+        handle = self._handles[key]() if key in self._handles else None
         if handle is None:
-            handle = self._handles[key] = make(self._mesh(), key, *args)
-            weakref.finalize(handle, self._dropped.append, key).atexit = False
+            handle = make(self._mesh(), key, *args)
+            # The callback runs no Python code, in which Ctrl-C would be printed and then ignored.
+            self._handles[key] = weakref.KeyedRef(handle, self._dropped.append, key)
         return handle
 
 
@@ -245,6 +248,18 @@ def _refer(mesh: "weakref.ref[Any]", value: Any) -> Any:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_channels: weakref.WeakSet[Connection] = weakref.WeakSet()
+
+
+def close_at_fork(channel: Connection) -> Connection:
+    """A forked child, such as a data loader's, would hide this process's death from the other end."""
+    _channels.add(channel)
+    return channel
+
+
+os.register_at_fork(after_in_child=lambda: [channel.close() for channel in list(_channels)])
 
 
 def _end_all(server: ForkServer, pids: list[int], channels: list[Connection]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fzero.errors import UsageError
+from fzero.paths import as_path
 from fzero.ranks.events import HEADER, Event, Recorder, abridged
 from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
 from fzero.ranks.rank import Rank
@@ -36,7 +37,7 @@ def trace(mesh: Mesh, *, profile: str | os.PathLike[str] | None = None) -> Itera
     grid_of(mesh)
     if not (profile is None or isinstance(profile, str | os.PathLike)):
         raise UsageError(f"profile must be a folder for the ranks' profiles, not {profile!r}.")
-    result, folder = Trace(), None if profile is None else Path(profile).absolute()
+    result, folder = Trace(), None if profile is None else as_path(profile, "profile")
     run(mesh, "fz.trace", _start, folder)
     mesh._is_traced = True
     try:

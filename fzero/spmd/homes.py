@@ -21,19 +21,22 @@ import torch
 from torch import Tensor
 
 from fzero.errors import CheckpointError
+from fzero.ranks.launch import use_device
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import host_memory
-from fzero.spmd.scratch import Extent
+from fzero.spmd.scratch import Extent, scratch_in
 
 Home = Literal["cpu"] | Path | None  # None is the rank's device
 
 UNWRITTEN_BYTES = 8 * 1024**2  # how far a rank may get ahead of its disk
 DEPARTING_BYTES = 512 * 1024**2  # and of its GPU, whose memory is in use until a block has left
+ARRIVING_BYTES = 512 * 1024**2  # the same for blocks that have come back, until it has worked on them
 _M_MMAP_THRESHOLD = -3  # in malloc.h
 
 
 class Stowed:
     is_meta = False
+    is_shared = False  # by two leaves, or with a save: donating it may free nothing
 
     def __init__(self, block: Tensor, home: Home) -> None:
         self.home, self.device, self.shape, self.dtype = home, block.device, block.shape, block.dtype
@@ -57,10 +60,9 @@ class _InHost(Stowed):
 
     def __init__(self, rank: Rank, block: Tensor) -> None:
         super().__init__(block, "cpu")
-        self._memory, self._left = block, None
+        self._rank, self._memory, self._left = rank, block, None
         if block.is_cuda:
-            while _departures and (_departures[0][0].query() or _bytes_in(_departures) > DEPARTING_BYTES):
-                rank.transport.poll(_departures.popleft()[0].query)
+            _keep_up(rank, _departures, DEPARTING_BYTES)
             block = block.clone()  # record_stream does nothing for memory that is copy-on-write
             self._memory, side = _host_like(self), _side_stream(self.device, "out")
             side.wait_stream(torch.cuda.current_stream(self.device))
@@ -73,6 +75,7 @@ class _InHost(Stowed):
     def start_loading(self) -> Callable[[], Tensor]:
         if self._left is None:
             return self._memory.clone
+        _keep_up(self._rank, _arrivals, ARRIVING_BYTES)
         return _start_upload(self._memory, self.device, after=self._left)
 
     def cpu(self) -> Tensor:
@@ -95,7 +98,13 @@ class _InFolder(Stowed):
 
     def start_loading(self) -> Callable[[], Tensor]:
         rank, device = self._rank, self.device
-        reading = self._extent.scratch.thread.submit(lambda x: _start_upload(self._read(x), device), _host_like(self))
+        _keep_up(rank, _arrivals, ARRIVING_BYTES)
+
+        def upload(memory: Tensor) -> Callable[[], Tensor]:
+            use_device(device)  # or leaving a stream's context would return this thread to GPU 0, and open it
+            return _start_upload(self._read(memory), device)
+
+        reading = self._extent.scratch.thread.submit(upload, _host_like(self))
         return lambda: rank.result_of(reading)()
 
     def cpu(self) -> Tensor:
@@ -113,10 +122,20 @@ class _InFolder(Stowed):
 
 _writes: deque[tuple[Future[Any], int]] = deque()
 _departures: deque[tuple[Any, int]] = deque()  # CUDA events
+_arrivals: deque[tuple[Any, int]] = deque()
+
+
+os.register_at_fork(after_in_child=_writes.clear)  # the child has no thread to finish them
 
 
 def _bytes_in(queue: Iterable[tuple[Any, int]]) -> int:
     return sum(size for _, size in queue)
+
+
+def _keep_up(rank: Rank, events: deque[tuple[Any, int]], most_bytes: int) -> None:
+    """Wait until the GPU is at most so many bytes behind. Until it passes an event, that memory cannot be reused."""
+    while events and (events[0][0].query() or _bytes_in(events) > most_bytes):
+        rank.transport.poll(events.popleft()[0].query)
 
 
 def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Callable[[], Tensor]:
@@ -132,6 +151,7 @@ def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Ca
     def finish() -> Tensor:
         (main := torch.cuda.current_stream(device)).wait_event(arrived)
         block.record_stream(main)
+        _arrivals.append((main.record_event(), block.nbytes))
         return block
 
     return finish
@@ -142,12 +162,24 @@ def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
     try:
         extent.write(host_memory(block.cpu()))
     except OSError as error:
-        fix = "Choose a folder that every rank can make and write to"
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            fix = "Make room there, or choose another folder; fz.plan gives the bytes that each rank needs"
-        cause = "Not a directory" if error.errno == errno.EEXIST else error.strerror or error
-        return CheckpointError(f"Cannot offload to {extent.scratch.folder}: {cause}. {fix}.")
+        return _cannot_offload(extent.scratch.folder, error)
     return None
+
+
+def _cannot_offload(folder: Path, error: OSError) -> CheckpointError:
+    fix = "Choose a folder that every rank can make and write to"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        fix = "Make room there, or choose another folder; fz.plan gives the bytes that each rank needs"
+    cause = "Not a directory" if error.errno == errno.EEXIST else error.strerror or error
+    return CheckpointError(f"Cannot offload to {folder}: {cause}. {fix}.")
+
+
+def reserve(rank: Rank, folder: Path, size: int) -> None:
+    """Make sure that, until this call ends, `size` more bytes fit in `folder`, beyond any that are freed there."""
+    try:
+        rank.cleanup.enter_context(scratch_in(folder).reserved(size))
+    except OSError as error:
+        raise _cannot_offload(folder, error) from error
 
 
 def _host_like(block: Stowed) -> Tensor:

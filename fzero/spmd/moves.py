@@ -141,15 +141,19 @@ def streamed(rank: Rank, rows: dict[K, Sequence[Block]], *, bounded: bool = Fals
 
     If none is offloaded they come all at once, unless what is made from them must be `bounded` too.
     """
-    if bounded or any(isinstance(block, Stowed) for row in rows.values() for block in row):
-        sizes = {key: sum(block.nbytes for block in row) for key, row in rows.items()}
-        groups = list(buckets(sizes, at_least=sum(sizes.values()) // MOST_TURNS))
-    else:
-        groups = [list(rows)] if rows else []
+    groups = turns(rows, bounded)
     for group, following in zip(groups, [*groups[1:], []], strict=False):
         prefetch(rank, (block for key in (*group, *following) for block in rows[key]))
         yield (tensors := {key: list(map(loaded, rows.pop(key))) for key in group})
         tensors.clear()
+
+
+def turns(rows: Mapping[K, Sequence[Block]], bounded: bool) -> list[list[K]]:
+    """The keys that `streamed` yields together."""
+    if bounded or any(isinstance(block, Stowed) for row in rows.values() for block in row):
+        sizes = {key: sum(block.nbytes for block in row) for key, row in rows.items()}
+        return list(buckets(sizes, at_least=sum(sizes.values()) // MOST_TURNS))
+    return [list(rows)] if rows else []
 
 
 def buckets(sizes: Mapping[K, int], at_least: int = 0) -> Iterator[list[K]]:

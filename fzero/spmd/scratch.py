@@ -6,6 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,8 @@ class Scratch:
         self.thread = ThreadPoolExecutor(1, "fzero offload")
         self._file: IO[bytes] | None = None
         self._end = 0
+        self._allocated = 0  # up to here, the disk has promised the room
+        self._floor = 0  # the file is not cut shorter than this
         # A step makes blocks of the sizes that the last one made, so a hole is only ever filled exactly.
         self._holes: defaultdict[int, set[int]] = defaultdict(set)  # offsets, by size
         self._hole_ending_at: dict[int, int] = {}  # its size
@@ -42,6 +45,23 @@ class Scratch:
             self._end += size
             return self._end - size
 
+    @contextlib.contextmanager
+    def reserved(self, size: int) -> Iterator[None]:
+        """A context in which the file keeps its room on the disk, and has `size` bytes more."""
+        try:
+            with self._lock:
+                self._sort_returns()
+                self._floor = self._end + size
+                if self._floor > self._allocated and hasattr(os, "posix_fallocate"):  # macOS has none
+                    os.posix_fallocate(self.descriptor(), self._allocated, self._floor - self._allocated)
+                    self._allocated = self._floor
+            yield
+        finally:
+            with self._lock:
+                self._floor = 0
+                self._sort_returns()
+                self._truncate()
+
     def give_back(self, offset: int, size: int) -> None:
         """The collector may call this on any thread, in a forked child, or in the middle of `take`."""
         if size and os.getpid() == self._pid:
@@ -61,20 +81,30 @@ class Scratch:
         while size := self._hole_ending_at.pop(self._end, 0):
             self._end -= size
             self._holes[size].remove(self._end)
-        if self._end < end and self._file is not None:
+        if self._end < end:
+            self._truncate()
+
+    def _truncate(self) -> None:
+        if self._file is not None:
+            length = max(self._end, self._floor)
+            self._allocated = min(self._allocated, length)
             with contextlib.suppress(OSError, ValueError):  # the space is then only kept for longer
-                os.ftruncate(self._file.fileno(), self._end)
+                os.ftruncate(self._file.fileno(), length)
 
 
 _open: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_open.clear)
 
 
+def scratch_in(folder: Path) -> Scratch:
+    return _open.get(folder) or _open.setdefault(folder, Scratch(folder))
+
+
 class Extent:
     """Bytes in this process's scratch file in `folder`. They are written once."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        self.scratch = _open.get(folder) or _open.setdefault(folder, Scratch(folder))
+        self.scratch = scratch_in(folder)
         self._offset = self.scratch.take(size)
         weakref.finalize(self, self.scratch.give_back, self._offset, size).atexit = False
 

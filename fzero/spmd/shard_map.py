@@ -10,9 +10,9 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import refuse, require_callable
 from fzero.ranks.grid import Axes
-from fzero.ranks.interrupts import interruptible
 from fzero.ranks.mesh import Mesh, grid_of, run
 from fzero.ranks.rank import Rank
+from fzero.ranks.signals import interruptible
 from fzero.spmd.checks import require_equal
 from fzero.spmd.collectives import all_gather
 from fzero.spmd.layout import Layout, Shape, layout_of

@@ -135,7 +135,10 @@ def rehomed(rank: Rank, leaf: Sharded, block: Block, home: Home) -> Sharded:
 def copy_of(rank: Rank, leaf: Sharded, home: Home) -> Sharded:
     """It outlives the donation of `leaf`."""
     block = stored(leaf)
-    return rehomed(rank, leaf, private_copy(block) if isinstance(block, Tensor) else block, home)
+    if isinstance(block, Tensor):
+        return rehomed(rank, leaf, private_copy(block), home)
+    block.is_shared = True
+    return rehomed(rank, leaf, block, home)
 
 
 def block_of(leaf: Sharded) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from fzero import torch_private
 from fzero.errors import UsageError
 from fzero.ranks.agreement import digest
-from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
+from fzero.ranks.signals import interruptible
 from fzero.spmd.sharded import describe
 from fzero.training.autocast import autocast
 from fzero.training.axis_types import require_typed

@@ -30,6 +30,11 @@ def prepare_compiler(rank: Rank, compiles: bool) -> None:
         torch_private.prefer_oldest_compilation()
 
 
+def is_compiling() -> bool:
+    """Whether the running step has `compile=True`."""
+    return on_a_rank() and running_rank("compile").compiler is not None
+
+
 def compiled(f: Callable[..., T]) -> Callable[..., T]:
     """`f` compiled, if the running step asks for that. Compiled code has no rules for torch.func's transforms."""
     if not on_a_rank() or (cached := running_rank("compile").compiler) is None:

@@ -19,7 +19,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from fzero import torch_private
 from fzero.errors import UsageError
-from fzero.ranks.interrupts import interruptible
+from fzero.ranks.signals import interruptible
 from fzero.training.backward import Backward
 from fzero.training.gathered import nodes_since
 from fzero.training.placeholder import Placeholder

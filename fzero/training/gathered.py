@@ -11,8 +11,9 @@ from torch.autograd.graph import Node
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import require_callable
-from fzero.training.compiling import compiled
+from fzero.training.compiling import compiled, is_compiling
 from fzero.training.guarded import Guarded, changed_in_place, guarded
+from fzero.training.lazy_casts import Derived, Lent
 from fzero.training.placeholder import Placeholder
 from fzero.training.weights import Weights, Wholes
 
@@ -64,7 +65,8 @@ def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
 
 def _placeholders(tree: Any) -> Iterator[Placeholder]:
     for leaf in trees.flatten(tree).leaves:
-        if isinstance(leaf, Tensor) and isinstance(inner := torch.func.debug_unwrap(leaf), Placeholder):
+        inner = torch.func.debug_unwrap(leaf) if isinstance(leaf, Tensor) else None
+        if isinstance(inner, Placeholder) and not isinstance(inner, Derived):
             yield inner
 
 
@@ -72,7 +74,10 @@ def _call_with_real(
     f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], wholes: Wholes
 ) -> T:
     first_node = torch_private.next_node_number()
-    real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, *lazy), strict=True))
+    defers_casts = torch.is_autocast_enabled(lazy[0].device.type) and not is_compiling()
+    if defers_casts:
+        weights.shelf.keep_together(list(wholes))
+    real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, defers_casts, *lazy), strict=True))
     versions = [torch_private.version(weight) for weight in real.values()]
 
     def with_real(argument: Any) -> Any:
@@ -93,14 +98,19 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     @torch_private.without_function_modes
-    def forward(ctx: Any, weights: Weights, wholes: Wholes, *lazy: Placeholder) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, weights: Weights, wholes: Wholes, defers_casts: bool, *lazy: Placeholder
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.weights = weights
         ctx.positions = [
             x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None for x in lazy
         ]
         with torch_private.plain_operations():
-            real = tuple(guarded(x.within(wholes[x.position])) for x in lazy)
+            if defers_casts:
+                real: tuple[Tensor, ...] = tuple(Lent.of(x, wholes[x.position]) for x in lazy)
+            else:
+                real = tuple(guarded(x.within(wholes[x.position])) for x in lazy)
         ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
         return real
 
@@ -109,10 +119,10 @@ class _Gather(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # Left to autograd, a leaf that two forward passes use would hold a whole gradient between them.
         if ctx.weights.collect is None or not torch_private.backward_accumulates():
-            return None, None, *grads
+            return None, None, None, *grads
         pairs = list(zip(ctx.positions, grads, strict=True))
         ctx.weights.collect({p: grad for p, grad in pairs if p is not None and grad is not None})
-        return None, None, *(grad if position is None else None for position, grad in pairs)
+        return None, None, None, *(grad if position is None else None for position, grad in pairs)
 
 
 def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]:
@@ -158,7 +168,7 @@ def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
     for node in nodes:
         for slot in torch_private.saved_tensors(node):
             saved = slot.data
-            if type(saved) in (Tensor, Guarded) and saved.layout == torch.strided:
+            if type(saved) in (Tensor, Guarded, Lent) and saved.layout == torch.strided:
                 position = owners.get(id(saved.untyped_storage()))
                 if position is not None and saved.dtype == wholes[position].dtype:
                     unit.add(position)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import fzero.kernels.copies as copies
+from fzero import torch_private
 from fzero.ranks.grid import Axes
 from fzero.ranks.rank import Rank
 from fzero.ranks.transport import Pending
@@ -46,7 +47,7 @@ class Gradients:
 
     def add(self, grads: Tensors, *, last: bool, factor: Tensor | None) -> None:
         """Take gradients of this rank's loss, times any `factor`. Several at once are a unit, and travel together."""
-        self._accumulate({position: grad.detach().to_dense() for position, grad in grads.items()}, factor)
+        self._accumulate({p: torch_private.with_memory(grad.detach().to_dense()) for p, grad in grads.items()}, factor)
         moving = [p for p in grads if not self._stays and (last or (self._sharded and self._is_split(p)))]
         size = sum(self._wholes[position].nbytes for position in moving)
         if size >= POOL_BYTES:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.errors import UsageError, refuse
+from fzero.errors import UsageError, is_out_of_memory, refuse
 from fzero.optim import trial
 from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, with_parts
 from fzero.ranks.agreement import digest
-from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
+from fzero.ranks.signals import interruptible
 from fzero.spmd import moves
 from fzero.spmd.elementwise import call_on_blocks
 from fzero.spmd.homes import Block, Home, stow
@@ -140,7 +140,7 @@ def _explaining_turns(some_wait: bool) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, UsageError) as error:
-        if not some_wait or isinstance(error, torch.OutOfMemoryError):
+        if not some_wait or is_out_of_memory(error):
             raise
         raise UsageError(
             f"{error}\nWith offload, an elementwise optimizer gets a few leaves at a time, and the others are empty. "

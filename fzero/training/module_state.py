@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from fzero import tree as trees
-from fzero.errors import MeshError, refuse
+from fzero.errors import refuse
 from fzero.ranks.captured import Captured, without_side_effects
 from fzero.ranks.rank import Rank
 from fzero.training.attributes import (
@@ -203,7 +203,7 @@ class _Check:
             classes = {place: type(recorder.calls[place.call][1][place.module]) for place in values}
             return _Run(result, before, values, assigned, {place: recorder.name(place) for place in values}, classes)
         except Exception as error:  # the loss need not work on what it is given here
-            if isinstance(error, MeshError) or rank.agreement.verdict is not None:
+            if rank.agreement.must_raise(error):
                 raise
             return _Run()
         finally:

@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 from fzero.errors import UsageError
+from fzero.paths import as_path
 from fzero.spmd.homes import Home
 
 _DEVICES = {"cuda", "disk", "gpu", "host", "meta", "none", "nvme", "ssd", "cpu"}
@@ -45,10 +45,7 @@ def _home(name: str, value: Any) -> Home:
         raise UsageError(
             f'Offload\'s {name} must be None, "cpu" or a folder. If {value!r} is a folder, write "./{value}".'
         )
-    try:
-        return Path(value).expanduser().absolute()
-    except RuntimeError:
-        raise UsageError(f"Offload's {name} is {value!r}, and no such home is known. Give the full path.") from None
+    return as_path(value, f"Offload's {name}")
 
 
 def offload_from(value: Any) -> Offload:

@@ -25,7 +25,13 @@ class Source(Protocol):
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]: ...
     def outline(self, position: int) -> Tensor: ...
     def name(self, position: int) -> str: ...
-    def require_open(self, position: int) -> None: ...
+
+    def require_open(self, position: int) -> None:
+        """Raise if the values are gone."""
+
+    def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
+        """A placeholder for `weight.to(dtype)`, or None to make the cast now."""
+        return None
 
 
 class Placeholder(Guarded):
@@ -53,20 +59,36 @@ class Placeholder(Guarded):
         # In inference mode, operations such as `reshape` arrive before they are reduced to views and copies.
         if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
-        if func in _VIEWS and isinstance(args[0], cls):
+        if func in _VIEWS and isinstance(args[0], Placeholder):
             return args[0]._viewed(func, args[1:], kwargs)
+        if func is torch_private.to_copy and (cast := args[0]._deferred_cast(kwargs)) is not None:
+            return cast
         if func in _SIZE_QUERIES:
-            return func(*(x.within(x.source.outline(x.position)) if isinstance(x, cls) else x for x in args))
+            return func(*(x.within(x.source.outline(x.position)) if isinstance(x, Placeholder) else x for x in args))
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
-            if isinstance(written, Placeholder) and not written.source.writable:
-                raise changed_in_place(written.source.name(written.position))
+            if isinstance(written, Placeholder):
+                written._prepare_write()
         flat = trees.flatten((args, kwargs))
-        lazy = [leaf for leaf in flat.leaves if isinstance(leaf, cls)]
-        for placeholder in lazy:
-            placeholder.source.require_open(placeholder.position)
-        wholes = lazy[0].source.fetch({placeholder.position for placeholder in lazy})
-        args, kwargs = flat.rebuild(x.within(wholes[x.position]) if isinstance(x, cls) else x for x in flat.leaves)
+        wanted: dict[Source, set[int]] = {}
+        for leaf in flat.leaves:
+            if isinstance(leaf, Placeholder):
+                leaf.source.require_open(leaf.position)
+                wanted.setdefault(leaf.source, set()).add(leaf.position)
+        wholes = {source: source.fetch(positions) for source, positions in wanted.items()}
+        args, kwargs = flat.rebuild(
+            x.within(wholes[x.source][x.position]) if isinstance(x, Placeholder) else x for x in flat.leaves
+        )
         return func(*args, **kwargs)
+
+    def _prepare_write(self) -> None:
+        if not self.source.writable:
+            raise changed_in_place(self.source.name(self.position))
+
+    def _deferred_cast(self, options: dict[str, Any]) -> Tensor | None:
+        """Only a view of the whole leaf has the strides that its cast would have."""
+        is_whole = self.numel() == self.source.outline(self.position).numel() and 0 not in self.stride()
+        changes_dtype = options.keys() == {"dtype"} and options["dtype"] != self.dtype
+        return self.source.deferred_cast(self, options["dtype"]) if is_whole and changes_dtype else None
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def placeholder(like: Tensor) -> Placeholder:
@@ -93,9 +115,26 @@ class Placeholder(Guarded):
     def __format__(self, spec: str) -> str:
         return format(self.detach().clone(), spec)
 
-    def data_ptr(self) -> NoReturn:
-        raise UsageError(
-            f"{self.source.name(self.position)} is sharded here, so it has no memory for a custom kernel to read. "
+    # These would reach memory that is not there.
+
+    def data_ptr(self) -> int:
+        raise self._no_memory("for a custom kernel to read")
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
+
+    def untyped_storage(self) -> NoReturn:
+        raise self._no_memory("for its storage to show")
+
+    def share_memory_(self) -> NoReturn:
+        raise self._no_memory("to share")
+
+    def apply_(self, function: Any) -> Tensor:
+        return self.copy_(self.clone().apply_(function))
+
+    def _no_memory(self, purpose: str) -> UsageError:
+        return UsageError(
+            f"{self.source.name(self.position)} is sharded here, so it has no memory {purpose}. "
             "Wrap the function that takes it in fz.gathered or, under a transform, give it a .clone()."
         )
 
@@ -103,6 +142,12 @@ class Placeholder(Guarded):
         return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
 
+def _require_memory(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, Placeholder) and not isinstance(tensor, Placeholder):
+        raise value._no_memory("to become another tensor's .data")
+
+
+_data_check = torch_private.before_assigning_data(_require_memory)
 _aten = torch.ops.aten
 _SIZE_QUERIES = {_aten.is_same_size.default, torch_private.same_storage_size}
 # The views that keep the dtype, and need nothing but strides to describe them.

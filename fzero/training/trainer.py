@@ -7,6 +7,7 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
 from fzero.optim.transform import Transform, require_transform
+from fzero.ranks import signals
 from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
 from fzero.spmd.checks import compare_consts
 from fzero.spmd.local import without_local
@@ -148,18 +149,21 @@ class Trainer:
         placed = self._place_params(given, "trainer.init")
         donated = list(distinct(given).values()) if donate else []
         arguments = self._updater, placed, trainable, self._objective.precision
-        return run(self._mesh, "trainer.init", steps.init, *arguments, donated)
+        with signals.held(donates=donate):
+            return run(self._mesh, "trainer.init", steps.init, *arguments, donated, less_memory=self._less_memory)
 
     def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
         state, objective = self._prepare(state, "trainer.step")
         arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
-        state, metrics, signs, self._findings = run(self._mesh, "trainer.step", steps.step, *arguments, own=share)
-        if not callable(self._frozen):  # which may answer otherwise next time
-            self._latest = self._fingerprint(state), objective
-        self._silence.note(signs, state, skipped=metrics.skipped)
-        return state, metrics
+        with signals.held(donates=self._updater.donate):
+            result = run(self._mesh, "trainer.step", steps.step, *arguments, own=share, less_memory=self._less_memory)
+            state, metrics, signs, self._findings = result
+            if not callable(self._frozen):  # which may answer otherwise next time
+                self._latest = self._fingerprint(state), objective
+            self._silence.note(signs, state, skipped=metrics.skipped)
+            return state, metrics
 
     def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
         """The first half of a step: the state with its buffers updated, and the sharded, unclipped gradients.
@@ -169,7 +173,9 @@ class Trainer:
         state, objective = self._prepare(state, "trainer.gradients")
         arguments = objective, state, prepare_consts(consts, self._mesh)
         share = cutter(batch, self._mesh, self._microbatches)
-        result = run(self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share)
+        result = run(
+            self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share, less_memory=self._less_memory
+        )
         state, metrics, grads, signs, self._findings = result
         self._silence.note(signs, state)
         return state, metrics, grads
@@ -183,9 +189,28 @@ class Trainer:
             params, objective.trainable, grads, self._mesh, name, complaint, self._offload.optimizer
         )
         arguments = self._updater, state, placed, objective.trainable
-        state, metrics, signs = run(self._mesh, name, steps.apply_gradients, *arguments)
-        self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
-        return state, metrics
+        with signals.held(donates=self._updater.donate):
+            state, metrics, signs = run(
+                self._mesh, name, steps.apply_gradients, *arguments, less_memory=self._less_memory
+            )
+            self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
+            return state, metrics
+
+    def _less_memory(self) -> str:
+        """The options that would help, among those that this trainer does not use yet."""
+        objective = self._objective
+        options = {
+            f"microbatches={2 * self._microbatches}": True,
+            "donate=True": not self._updater.donate,
+            "stage=3": objective.stage < 3,
+            "keep_gathered=0": objective.tuning.keep_gathered > 0,
+            'precision="bf16"': objective.precision is None,
+            'offload="cpu" or a fz.Offload folder': self._offload.optimizer is None,
+        }
+        unused = ", ".join(option for option, helps in options.items() if helps)
+        return (
+            f"To use less memory, try fz.zero's {unused}, or activation checkpointing. fz.plan shows what each saves."
+        )
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""

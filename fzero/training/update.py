@@ -20,6 +20,7 @@ from fzero.spmd import moves
 from fzero.spmd.checks import checksum
 from fzero.spmd.homes import Block, Home
 from fzero.spmd.sharded import Sharded, copy_of, distinct, give_up, home_of, rehomed, stored
+from fzero.training import donation
 from fzero.training.lifting import lift
 from fzero.training.offload import Offload
 from fzero.training.stages import Stage
@@ -52,16 +53,18 @@ class Updater(NamedTuple):
         if self.clip_norm is not None:
             scale *= min(1.0, self.clip_norm / (norm + 1e-6))
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
+        # First, since nothing should be left to fail once a donated state has been touched.
+        home = self.offload.params
+        others = {p: rehomed(rank, params.leaves[p], block, home) for p, block in buffers.items()}
+        for position, leaf in distinct(params).items():
+            if position not in grads and position not in others and home_of(leaf) != home:
+                others[position] = copy_of(rank, leaf, home)  # a frozen leaf, from another trainer's state
         with torch.no_grad(), noting() as used:
             counts = [checksum(leaf) for leaf in opt_state.leaves if not isinstance(leaf, Sharded)]
             note(checksum_of_counts=digest(counts) % 10**9)
             update = self._fused if isinstance(self.optimizer, Fused) else self._generic
             successors, new_opt_state = update(rank, params, opt_state, state.step, grads, scale, used)
-        home = self.offload.params
-        successors |= {p: rehomed(rank, params.leaves[p], block, home) for p, block in buffers.items()}
-        for position, leaf in distinct(params).items():
-            if position not in successors and home_of(leaf) != home:  # a frozen leaf, from another trainer's state
-                successors[position] = copy_of(rank, leaf, home)
+        successors |= others
         if self.donate:
             for leaf in [*(params.leaves[p] for p in (*trained, *buffers)), *distinct(opt_state).values()]:
                 give_up(leaf)
@@ -90,6 +93,8 @@ class Updater(NamedTuple):
         uses = Counter(id(leaf) for row in old for leaf in row)
         is_writable = [[home_of(x) is not None or (self.donate and uses[id(x)] == 1) for x in row] for row in old]
         rows: dict[int, Sequence[Block]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
+        if self.donate:
+            donation.make_room(rank, rows, is_writable, self.offload)
         self._agree(rank, used)
         for leaf in itertools.chain(*old) if self.donate else ():
             give_up(leaf)  # now, so that on a disk each new block can take an old one's place
@@ -146,6 +151,8 @@ class Updater(NamedTuple):
             f"an update with {', '.join([*hyperparameters, f'clip_norm={self.clip_norm}', f'donate={self.donate}'])}",
             hint="Give every process the same optimizer. A schedule must not depend on a process's own data.",
         )
+        if self.donate:
+            rank.agreement.loss_on_failure = "The update had begun, so the donated state is lost. Load a checkpoint."
 
 
 def _copy_those(places: Sequence[tuple[list[Tensor], int]]) -> None:

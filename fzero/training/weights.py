@@ -12,15 +12,16 @@ from torch import Tensor
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
-from fzero.ranks.interrupts import interruptible
 from fzero.ranks.rank import Rank
+from fzero.ranks.signals import interruptible
 from fzero.ranks.transport import Pending
 from fzero.spmd import moves
 from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, home_of, layout_of_leaf, mark_of, private_copy, stored
 from fzero.spmd.specs import axes_of
 from fzero.training.autocast import autocast
 from fzero.training.guarded import changed_in_place, guarded
-from fzero.training.placeholder import Placeholder
+from fzero.training.lazy_casts import Cast
+from fzero.training.placeholder import Placeholder, Source
 from fzero.training.precision import Precision, cast_positions, holds_numbers
 from fzero.training.shelf import Shelf
 from fzero.training.stages import STATE_AXIS, batch_axes
@@ -31,7 +32,7 @@ from fzero.tree import Flat, Tree
 Wholes = dict[int, Tensor]
 
 
-class Weights:
+class Weights(Source):
     """Leaves are known by position: those of `params`, and then those of `consts`. Leaf p's tangent is at ~p."""
 
     writable = False
@@ -69,6 +70,7 @@ class Weights:
             p: precision.compute if precision and p in self.cast else x.dtype for p, x in self.leaves.items()
         }
         self.dtypes |= {~p: self.dtypes[p] for p in tangents}
+        self._starts_in_autocast = torch.is_autocast_enabled(rank.device.type)  # a local worker has no `with` block
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}
@@ -152,6 +154,13 @@ class Weights:
 
     def expect(self, positions: Collection[int]) -> None:
         self.wire.expect({p: stored(self.leaves[p]) for p in positions})
+
+    def deferred_cast(self, weight: Placeholder, dtype: torch.dtype) -> Tensor | None:
+        is_autocasts = self._starts_in_autocast or torch_private.in_autocast_block()
+        if not is_autocasts or self.has_tangents or dtype != torch.get_autocast_dtype(self._rank.device.type):
+            return None
+        with torch_private.plain_operations():
+            return Cast.of(weight, self, dtype)
 
     def outline(self, position: int) -> Tensor:
         """A meta tensor like the whole leaf."""

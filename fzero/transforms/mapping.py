@@ -12,9 +12,9 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable
 from fzero.ranks.agreement import digest
-from fzero.ranks.interrupts import interruptible
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
+from fzero.ranks.signals import interruptible
 from fzero.spmd.blocks import Block, Cut, OnBlocks
 from fzero.spmd.checks import SameOnAllProcesses, require_equal
 from fzero.spmd.layout import layout_of

@@ -1,6 +1,5 @@
 """The gradient of each row of a batch, sharded like the parameters."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fzero import rules, torch_private
 from fzero import tree as trees
-from fzero.errors import RankError, UsageError
+from fzero.errors import OutOfMemoryError, RankError, UsageError
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import grid_of, run
 from fzero.ranks.rank import Rank
@@ -63,8 +62,12 @@ def per_example_grads(
     def grads_of_rows(params: Tree, batch: Tree, *consts: Any) -> Tree:
         call = prepare(params, batch, consts)
         if not user_axes(grid_of(call.mesh)):  # along those, collectives are checked on plain autograd's graph
-            with contextlib.suppress(RankError, UsageError):  # one that is not due to vmap comes again, and plainer
+            try:
                 return run(call.mesh, _NAME, _per_example, *call.arguments, True, own=call.share)
+            except OutOfMemoryError:
+                raise
+            except (RankError, UsageError):  # one that is not due to vmap comes again, and plainer
+                pass
         return run(call.mesh, _NAME, _per_example, *call.arguments, False, own=call.share)
 
     return grads_of_rows

@@ -3,6 +3,8 @@ import dataclasses
 import json
 import math
 import os
+import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fzero as fz
-from fzero.checkpoint import files, save
+from fzero.checkpoint import files
 from fzero.ranks.mesh import run
 from tests.support import models, strategies
 from tests.support.checks import assert_close, assert_equal
@@ -177,14 +179,17 @@ def slow_disk(rank):
     files.write_tensors = lambda *args: (time.sleep(1), write(*args))
 
 
-def test_a_save_that_ctrl_c_cut_short_does_not_read_donated_memory(tmp_path):
+def test_ctrl_c_waits_for_the_end_of_a_save(tmp_path):
     with fz.Mesh(data=2, device="cpu") as mesh:
         run(mesh, "a test", slow_disk)
         trainer = fz.zero(lambda w, x: w.sum(), fz.optim.adamw(), mesh, donate=True)
         state = trainer.init(torch.ones(4))
-        save_id = run(mesh, "fz.save", save._start, tmp_path, state, False)  # Ctrl-C comes before the wait
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            fz.save(tmp_path, state)
+        signal.signal(signal.SIGINT, previous)
         trainer.step(state, torch.ones(2))
-        save.Saving(mesh, save_id, tmp_path).wait()
     assert fz.load(tmp_path).params.tolist() == [1, 1, 1, 1]
 
 

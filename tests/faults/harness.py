@@ -91,7 +91,7 @@ def commit(scenario, clock):
         "kill": [
             lambda: os.kill(os.getpid(), signal.SIGKILL),
             lambda: os._exit(3),
-            lambda: os.kill(os.getpid(), signal.SIGTERM),
+            lambda: (signal.signal(signal.SIGTERM, signal.SIG_DFL), os.kill(os.getpid(), signal.SIGTERM)),
         ],
         "stall": [lambda: time.sleep(600), lambda: hold_the_gil(600), lambda: os.kill(os.getpid(), signal.SIGSTOP)],
     }[scenario.fault]

@@ -211,7 +211,7 @@ def test_caches_are_not_refused(mesh, stage, name):
 
 
 @pytest.mark.long
-def test_dynamic_rotary_tables_are_not_refused(mesh):
+def test_dynamic_rotary_tables_are_not_refused():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     def build():
@@ -224,7 +224,8 @@ def test_dynamic_rotary_tables_are_not_refused(mesh):
     def loss(model, ids):
         return model(ids, output_hidden_states=True).logits.sin().mean()
 
-    assert_trains_as_plain(build, mesh, loss, batches=[torch.randint(11, (3, length)) for length in (6, 9)])
+    # Llama's norms work in float32, which rounds alike only if the ranks' shares are a power of two.
+    assert_trains_as_plain(build, shared_mesh(data=2), loss, batches=[torch.randint(11, (4, n)) for n in (6, 9)])
 
 
 def test_the_check_runs_once(mesh, tmp_path):

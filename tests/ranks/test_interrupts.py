@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.ranks import interrupts
+from fzero.ranks import signals
 from tests.faults.harness import hold_the_gil
 from tests.support import models
 from tests.support.checks import assert_equal
@@ -33,7 +33,7 @@ def spin():
         pass
 
 
-def interrupted_step(mesh, stuck):
+def interrupted_step(mesh, stuck, presses=(0.5,)):
     def loss_fn(params, batch, hangs):
         loss = models.mse(params, batch)
         if hangs and fz.axis_index("data") != 1:
@@ -42,7 +42,8 @@ def interrupted_step(mesh, stuck):
 
     trainer, batch = fz.zero(loss_fn, fz.optim.adamw(), mesh, donate=True), models.regression()
     state, _ = trainer.step(trainer.init(models.mlp()), batch, False)
-    press_ctrl_c(0.5)
+    for after in presses:
+        press_ctrl_c(after)
     with pytest.raises(KeyboardInterrupt):
         trainer.step(state, batch, True)
     return trainer.step(state, batch, False)[0].step
@@ -56,14 +57,15 @@ def test_a_step_that_would_never_end_is_stopped(mesh, stuck):
 
 
 @pytest.mark.long
-def test_a_rank_that_cannot_be_stopped_closes_the_mesh(monkeypatch):
+def test_a_second_ctrl_c_closes_a_mesh_whose_rank_cannot_be_stopped(monkeypatch):
     def deaf():
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         hold_the_gil(600)
 
-    monkeypatch.setattr(interrupts, "PATIENCE_SECONDS", 0.5)
-    with pytest.raises(fz.MeshError, match=r"which is closed.*after Ctrl-C"):
-        interrupted_step(fz.Mesh(data=2, device="cpu"), deaf)
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.5)
+    mesh = fz.Mesh(data=2, device="cpu")
+    with pytest.raises(fz.MeshError, match=r"which is closed.*Ctrl-C was pressed again"):
+        interrupted_step(mesh, deaf, presses=(0.5, 1.5))
 
 
 @pytest.mark.long

@@ -160,7 +160,7 @@ def test_backward_runs_on_the_thread_of_forward(mesh):
 def test_the_mesh_times_out_before_nccls_watchdog():
     def backend_timeout(rank):
         rank.transport.poll(iter([False, False, True]).__next__)
-        return rank.transport._groups["data",]._get_backend(rank.device).options._timeout.total_seconds()
+        return rank.transport.groups["data",]._get_backend(rank.device).options._timeout.total_seconds()
 
     mesh = fz.Mesh(data=2, device="cpu", timeout=1.5)
     assert min(each_rank(mesh, backend_timeout)) > 30

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.ranks import transport
+from fzero.ranks import groups, transport
 from fzero.ranks.lifelines import neighbours
 from tests.support import models
 from tests.support.checks import assert_gradients_match
@@ -39,7 +39,7 @@ def test_eight_ranks_on_their_own_paths():
 @pytest.mark.long
 def test_headers_travel_up_and_down_a_tree():
     def program(number):
-        transport.FAN_IN = 2  # three tiers, and a group of one
+        groups.FAN_IN = 2  # three tiers, and a group of one
         with fz.Mesh(device="cpu") as mesh:
             assert_gradients_match(routed, models.mlp(4), routed_batch(7), mesh)
             return each_rank(mesh, lambda rank: rank.transport.maximum_of_headers([int(i == number) for i in range(5)]))
@@ -48,7 +48,7 @@ def test_headers_travel_up_and_down_a_tree():
 
 
 def test_tiers_and_lifelines_grow_with_the_logarithm():
-    assert [len(transport.header_tree(size)) for size in (1, 2, 8, 9, 1024)] == [0, 1, 1, 2, 4]
+    assert [len(groups.header_tree(size)) for size in (1, 2, 8, 9, 1024)] == [0, 1, 1, 2, 4]
     assert max(len(neighbours(rank, 1024)) for rank in range(1024)) < 20
     assert all(rank in neighbours(peer, 11) for rank in range(11) for peer in neighbours(rank, 11))
 

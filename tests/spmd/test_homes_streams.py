@@ -64,22 +64,26 @@ class Pinned(torch.Tensor):
 def rank(monkeypatch):
     @contextlib.contextmanager
     def on(stream):
+        is_main = threading.current_thread() is threading.main_thread()
+        assert is_main or getattr(current, "device", None) == OnGpu.device, "leaving it would open GPU 0"
         current.stream = stream
         yield
         del current.stream
 
     def poll(done):
-        stream = homes._side_stream(OnGpu.device, "out")
-        while not done():
-            stream.run(stream.done + 1)
+        for stream in (homes._side_stream(OnGpu.device, "out"), MAIN):
+            while not done() and stream.done < len(stream.work):
+                stream.run(stream.done + 1)
 
     monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(current, "device", device))
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: MAIN)
     monkeypatch.setattr(homes, "_host_like", lambda block: torch.full(block.shape, torch.nan).as_subclass(Pinned))
     yield SimpleNamespace(transport=SimpleNamespace(poll=poll), result_of=lambda x: x.result(), await_later=id)
     homes._side_stream.cache_clear()
     homes._departures.clear()
+    homes._arrivals.clear()
 
 
 @pytest.mark.parametrize("home", ["cpu", "folder"])
@@ -97,3 +101,16 @@ def test_only_so_many_bytes_are_on_their_way_out(rank, monkeypatch):
     monkeypatch.setattr(homes, "DEPARTING_BYTES", 2 * 80)
     stowed = [homes.stow(rank, torch.ones(10).as_subclass(OnGpu), "cpu") for _ in range(8)]
     assert [each._left.query() for each in stowed] == [True] * 5 + [False] * 3
+
+
+@pytest.mark.parametrize("home", ["cpu", "folder"])
+def test_the_host_loads_only_so_many_bytes_ahead_of_the_gpu(rank, monkeypatch, tmp_path, home):
+    monkeypatch.setattr(homes, "ARRIVING_BYTES", 2 * 80)
+    stowed = [
+        homes.stow(rank, torch.ones(10).as_subclass(OnGpu), tmp_path if home == "folder" else home) for _ in range(8)
+    ]
+    MAIN.run(len(MAIN.work))
+    for block in stowed:
+        homes.loaded(block)
+        MAIN.work.append(lambda: None)  # the kernel that reads it
+        assert len(MAIN.work) - MAIN.done <= 4

@@ -35,7 +35,7 @@ def install(rank):
     rank.transport.native = True
     # On the rank, since a worker gets a module's globals from the program.
     rank.launches, rank.unwaited = launches, unwaited = [], set()
-    members = {id(group): tuple(rank.peers(axes)) for axes, group in rank.transport._groups.items()}
+    members = {id(group): tuple(rank.peers(axes)) for axes, group in rank.transport.groups.items()}
 
     def patch(name, has_source):
         real = getattr(dist, name)

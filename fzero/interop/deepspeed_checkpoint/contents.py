@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fzero import torch_private
 from fzero.checkpoint.files import Entry
-from fzero.errors import CheckpointError
+from fzero.errors import CheckpointError, is_out_of_memory
 from fzero.interop.deepspeed_checkpoint.folder import MERGE_FIRST, Files, find_files, unsupported
 from fzero.interop.deepspeed_checkpoint.pickles import Keys, Spread, damaged, unpickled, value_at
 from fzero.spmd.layout import Shape
@@ -90,6 +90,8 @@ def _expecting(path: Path) -> Iterator[Any]:
     try:
         yield unpickled(path)
     except (LookupError, AttributeError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise CheckpointError(
             f"{path} does not hold what DeepSpeed's ZeRO writes: {error!r}. If it is whole, its release may be too old "
             "or too new: convert it with the zero_to_fp32.py beside it."

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.checkpoint.save import as_path
 from fzero.errors import CheckpointError, UsageError
 from fzero.interop.deepspeed_checkpoint.contents import read_contents
 from fzero.interop.deepspeed_checkpoint.matching import Wanted, matched
 from fzero.interop.deepspeed_checkpoint.pickles import Reader, Spread
+from fzero.paths import as_path
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank

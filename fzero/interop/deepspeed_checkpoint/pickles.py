@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fzero.checkpoint.files import explaining
-from fzero.errors import CheckpointError
+from fzero.errors import CheckpointError, is_out_of_memory
 from fzero.spmd.layout import Shape
 
 Keys = tuple[Any, ...]  # the way to a value within a file
@@ -62,6 +62,8 @@ def unpickled(path: Path) -> Any:
             "If it is yours, save it again with only tensors and plain values in client_state."
         ) from None
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         is_cut_short = "central directory" in str(error)
         raise damaged(path, "it is cut short" if is_cut_short else f"torch raised {error!r}") from error
 
@@ -120,6 +122,8 @@ class Reader:
         try:
             elements = value_at(self._open[path], keys).detach().reshape(-1).narrow(0, start, count)
         except (LookupError, AttributeError, TypeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise damaged(path, "it changed while it was being read, or differs between hosts") from error
         self._bytes_read += elements.nbytes
         return elements

@@ -14,7 +14,7 @@ from fzero import rules, torch_private
 from fzero.checkpoint.files import Entry
 from fzero.errors import UsageError, refuse
 from fzero.interop.huggingface import transformers_private
-from fzero.interop.huggingface.unwrap import is_peft_model, is_transformers_model, unwrapped
+from fzero.interop.huggingface.unwrap import is_peft_model, unwrapped
 from fzero.interop.module import Apply
 from fzero.spmd.placement import unshard
 from fzero.training.placeholder import Placeholder
@@ -51,7 +51,7 @@ def contents_of(
             return [_adapter(module, name, subfolder, leaves, dtype) for name, subfolder in subfolders.items()]
         if selected_adapters is not None:
             raise UsageError("selected_adapters is for a model with peft's adapters, and this one has none.")
-        if is_transformers_model(module):
+        if transformers_private.is_model(module):
             # Parameters, since a conversion may ask the model for one.
             on_meta = {name: nn.Parameter(outline, requires_grad=False) for name, outline in leaves.outlines.items()}
             return [_model(module, unwrapped(apply.bind(on_meta)), leaves, dtype)]

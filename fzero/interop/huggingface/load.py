@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
-from fzero.errors import CheckpointError, Error, UsageError, require_callable
+from fzero.errors import CheckpointError, Error, UsageError, is_out_of_memory, require_callable
 from fzero.interop.huggingface import transformers_private
 from fzero.interop.huggingface.weight_files import Reader, StoredTensor, is_mappable
 from fzero.interop.meta_init.initialise import initialise_in_place
@@ -26,7 +26,7 @@ from fzero.spmd.placement import shard_at
 from fzero.spmd.sharded import Mark, Sharded, from_block, mark_of, marked
 from fzero.spmd.specs import partition
 from fzero.training.offload import Offload, offload_from
-from fzero.training.placeholder import Placeholder
+from fzero.training.placeholder import Placeholder, Source
 
 
 def from_pretrained(
@@ -110,6 +110,8 @@ def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[s
     except json.JSONDecodeError as error:  # transformers explains a damaged config itself
         raise CheckpointError(f"The .index.json of {name} is not valid JSON: {error}. Download it again.") from error
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise CheckpointError(f"transformers could not open {name}: {str(error) or repr(error)}") from error
     if getattr(model, "hf_quantizer", None) is not None or transformers_private.has_own_adapters(model):
         raise UsageError(
@@ -145,7 +147,7 @@ class _Converted(NamedTuple):
     shape: torch.Size
 
 
-class _Store:
+class _Store(Source):
     """The source of placeholders whose values are in the files. `adapt` may read them, as DoRA does."""
 
     writable = False
@@ -221,9 +223,6 @@ class _Store:
 
     def name(self, position: int) -> str:
         return self._names[position]
-
-    def require_open(self, position: int) -> None:
-        pass
 
 
 class _Unread(Placeholder):

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.checkpoint import files
-from fzero.checkpoint.save import as_path
 from fzero.errors import UsageError
 from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, Source, contents_of
 from fzero.interop.huggingface.folder import Export, write_exports
 from fzero.interop.module import Apply
+from fzero.paths import as_path
+from fzero.ranks import signals
 from fzero.ranks.agreement import digest
 from fzero.ranks.mesh import run
 from fzero.ranks.rank import Rank
@@ -50,10 +51,11 @@ def save_pretrained(
     all_contents = contents_of(params, apply, _floating_dtype(dtype), selected_adapters)
     exports = [_export_of(contents, folder, max_shard_size) for contents in all_contents]
     sources = {export.folder: contents.sources for export, contents in zip(exports, all_contents, strict=True)}
-    if mesh := next((leaf.mesh for leaf in params.values() if isinstance(leaf, Sharded)), None):
-        run(mesh, "fz.save_pretrained", _gather_and_write, exports, sources)
-    else:
-        write_exports(exports, _tensors(_steps(exports, sources), lambda name, leaf: leaf))
+    with signals.held(saves=True):
+        if mesh := next((leaf.mesh for leaf in params.values() if isinstance(leaf, Sharded)), None):
+            run(mesh, "fz.save_pretrained", _gather_and_write, exports, sources)
+        else:
+            write_exports(exports, _tensors(_steps(exports, sources), lambda name, leaf: leaf))
 
 
 def _floating_dtype(dtype: Any) -> torch.dtype | None:

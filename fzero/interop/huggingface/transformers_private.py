@@ -1,17 +1,85 @@
-"""Every private transformers API that loading and saving use.
+"""Every private transformers API that fzero uses. One that has moved raises, since a default would change results.
 
 Each has a test in tests/interop/test_transformers_private.py.
 """
 
 import contextlib
 import copy
+import functools
+import importlib
+import inspect
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from fzero.errors import UsageError
+
+_MODELS = "transformers.modeling_utils"
+
+
+def _required(owner: Any, name: str) -> Any:
+    """An attribute of an object, or of the module that has this name."""
+    try:
+        return getattr(importlib.import_module(owner) if isinstance(owner, str) else owner, name)
+    except (AttributeError, ModuleNotFoundError) as error:
+        raise _moved(name) from error
+
+
+def _conversions_of(model: Any) -> Any:
+    """Those that loaded the model, or None if it was built."""
+    _require_set_in("transformers.core_model_loading", "_weight_conversions")
+    return getattr(model, "_weight_conversions", None)
+
+
+@functools.cache
+def _require_set_in(module: str, name: str) -> None:
+    """For an attribute that only some objects have."""
+    if f".{name} = " not in inspect.getsource(importlib.import_module(module)):
+        raise _moved(name)
+
+
+def _moved(name: str) -> UsageError:
+    version = sys.modules["transformers"].__version__
+    return UsageError(f"fzero needs {name}, which transformers {version} lacks. Upgrade fzero, or install 5.27.")
+
+
+def is_model(module: nn.Module) -> bool:
+    """Whether `module` is a `PreTrainedModel`. It does not import transformers."""
+    library = sys.modules.get(_MODELS)
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def register_outputs(model: Any) -> None:
+    """Do for a copy what `__init__` does. Unregistered, a model leaves a router's loss out, and says nothing."""
+    registry = _required(_MODELS, "_CAN_RECORD_REGISTRY")
+    registry[str(type(model)) if type(registry) is dict else model] = _required(model, "_can_record_outputs")
+
+
+def initialise(model: Any) -> None:
+    """Run the model's initialisers, also on the modules that it takes for initialised."""
+    _require_set_in(_MODELS, "_is_hf_initialized")
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+
+
+def initialiser_of(model: Any) -> Any:
+    return _required(type(model), "_init_weights")
+
+
+def modules_kept_in_fp32(model: Any) -> tuple[Iterable[str], Iterable[str]]:
+    """Patterns of those that stay in float32 under fp16, and under both 16-bit dtypes. diffusers has the first too."""
+    names = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
+    if is_model(model):
+        loose, strict = (_required(model, name) for name in names)
+    else:  # not `getattr`: a wrapper, such as peft's, would answer for the model inside it, whose names are shorter
+        loose, strict = (vars(model).get(name, getattr(type(model), name, None)) for name in names)
+    return loose or (), strict or ()
 
 
 @contextlib.contextmanager
@@ -22,7 +90,7 @@ def recording_weight_files() -> Iterator[list[list[str]]]:
     """
     from transformers import modeling_utils
 
-    resolve, chosen = modeling_utils._get_resolved_checkpoint_files, []
+    resolve, chosen = _required(_MODELS, "_get_resolved_checkpoint_files"), []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
         files, metadata = resolve(*args, **kwargs)
@@ -38,16 +106,16 @@ def recording_weight_files() -> Iterator[list[list[str]]]:
 
 def has_own_adapters(model: Any) -> bool:
     """Whether adapters came through the model's own `add_adapter` or `load_adapter`, and not through a `PeftModel`."""
-    return bool(vars(model).get("_hf_peft_config_loaded"))
+    return is_model(model) and bool(_required(model, "_hf_peft_config_loaded"))
 
 
 def keys_ignored_on_save(model: Any) -> set[str]:
-    return set(model._keys_to_ignore_on_save or ())
+    return set(_required(model, "_keys_to_ignore_on_save") or ())
 
 
 def keys_that_may_be_missing(model: Any) -> set[str]:
     """Those that transformers initialises without reporting them, such as a table of sinusoidal positions."""
-    patterns = model._keys_to_ignore_on_load_missing or ()
+    patterns = _required(model, "_keys_to_ignore_on_load_missing") or ()
     return {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
 
 
@@ -55,7 +123,7 @@ def keys_kept_in_fp32(model: Any, keys: Iterable[str], dtype: torch.dtype) -> se
     """Those of `keys` that transformers leaves in float32 when it loads the model in `dtype`."""
     from transformers.core_model_loading import build_glob_alternation
 
-    globs = list(model._get_dtype_plan(dtype))
+    globs = list(_required(model, "_get_dtype_plan")(dtype))
     return set(filter(build_glob_alternation(globs)[0].search, keys)) if globs else set()
 
 
@@ -87,7 +155,7 @@ def match_stored_keys(model: Any, stored_keys: Iterable[str]) -> tuple[dict[str,
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
     state, prefix = model.state_dict(), model.base_model_prefix
-    transforms = getattr(model, "_weight_conversions", None) or []
+    transforms = _conversions_of(model) or []
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
     renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
     direct: dict[str, str] = {}
@@ -118,7 +186,7 @@ def converted_together(model: Any, keys: Iterable[str]) -> list[list[str]]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, apply_converters
 
-    transforms = getattr(model, "_weight_conversions", None)
+    transforms = _conversions_of(model)
     if transforms is None:
         transforms = get_model_conversion_mapping(model, add_legacy=False)
     converters = [each.reverse_transform() for each in reversed(transforms) if isinstance(each, WeightConverter)]

@@ -8,13 +8,8 @@ import torch
 from torch import nn
 
 from fzero import torch_private
+from fzero.interop.huggingface import transformers_private
 from fzero.interop.names import named_tensors
-
-
-def is_transformers_model(module: nn.Module) -> bool:
-    # Not imported here: that takes seconds, and no model can exist until it has been.
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def is_peft_model(module: nn.Module) -> bool:
@@ -30,7 +25,7 @@ def unwrapped(module: nn.Module) -> Any:
     module = _without_torch_wrappers(module)
     weights = _weight_ids(module)
     for model in module.modules():
-        if (is_peft_model(model) or is_transformers_model(model)) and _weight_ids(model) == weights:
+        if (is_peft_model(model) or transformers_private.is_model(model)) and _weight_ids(model) == weights:
             _remove_own_wrappers(model.get_base_model() if is_peft_model(model) else model)  # type: ignore[operator]
             return model
     return module
@@ -52,7 +47,7 @@ def _without_torch_wrappers(module: nn.Module) -> nn.Module:
 
 def _remove_own_wrappers(model: Any) -> None:
     """Where a user's module holds nothing but the layer that the architecture has in that place, put the layer back."""
-    if not is_transformers_model(model):
+    if not transformers_private.is_model(model):
         return
     libraries = ("torch.", "transformers.", "peft.")
     suspects = [

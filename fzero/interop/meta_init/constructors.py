@@ -16,6 +16,7 @@ from torch.nn.utils import parametrize
 
 from fzero import torch_private
 from fzero.errors import refuse
+from fzero.interop.huggingface import transformers_private
 from fzero.interop.meta_init.statements import Statement, is_users, statements_of
 from fzero.interop.meta_init.ties import HiddenTies, Slot, Ties
 from fzero.interop.names import named_tensors
@@ -65,10 +66,6 @@ def _reset_method(module: nn.Module) -> Any:
 
 def _has_torchs_reset(module: nn.Module) -> bool:
     return str(getattr(_reset_method(module), "__module__", "")).startswith("torch.")
-
-
-def _is_transformers_model(module: nn.Module) -> bool:
-    return hasattr(type(module), "initialize_weights") and hasattr(type(module), "_init_weights")
 
 
 def _operations(statement: Statement) -> set[str]:
@@ -149,7 +146,7 @@ class _Check:
         if module in self._visited:
             return
         self._visited.add(module)
-        is_known = _is_transformers_model(module) or hasattr(type(module), "reset_lora_parameters")
+        is_known = transformers_private.is_model(module) or hasattr(type(module), "reset_lora_parameters")
         classes = [cls for cls in reversed(type(module).__mro__) if is_users(cls)]
         if classes or is_known:
             tensors = _Tensors(module)
@@ -160,8 +157,8 @@ class _Check:
                 self._counts_unknown |= tensors.mentioned(statement, _ALL_TENSORS | _ALL_MODULES)
             if is_known:
                 self._counts_unknown |= tensors.all
-            if _is_transformers_model(module):
-                initialiser = self._read(module, inspect.getattr_static(type(module), "_init_weights"))
+            if transformers_private.is_model(module):
+                initialiser = self._read(module, transformers_private.initialiser_of(module))
                 sets = tensors.all
             constructor = [each for cls in classes for each in self._read(module, vars(cls).get("__init__"))]
             self._follow(module, constructor, initialiser, tensors, sets, overwritten)

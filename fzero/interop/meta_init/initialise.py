@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.errors import UsageError, refuse
+from fzero.interop.huggingface import transformers_private
 from fzero.interop.meta_init.ties import HiddenTies, Ties
 from fzero.interop.names import named_tensors
 from fzero.interop.skeleton import Skeleton
@@ -17,7 +18,7 @@ from fzero.spmd import moves
 from fzero.spmd.homes import Block, Home, loaded, stow
 from fzero.spmd.layout import Layout
 from fzero.spmd.sharded import Mark, Sharded, from_block
-from fzero.training.placeholder import Placeholder
+from fzero.training.placeholder import Placeholder, Source
 from fzero.training.randomness import keeping_rng
 
 _CPU = torch.device("cpu")
@@ -35,10 +36,8 @@ def run_initialisers(
         if module in seen:
             return
         seen.add(module)
-        if not done and hasattr(module, "initialize_weights") and hasattr(module, "_init_weights"):  # transformers
-            for each in module.modules():
-                vars(each).pop("_is_hf_initialized", None)
-            module.initialize_weights()  # type: ignore[operator]
+        if not done and transformers_private.is_model(module):
+            transformers_private.initialise(module)
             done = True
         for child in module.children():
             visit(child, done)
@@ -135,7 +134,7 @@ def initialise_sharded(
     return leaves, {name: after[name] for name in constants}
 
 
-class _Nursery:
+class _Nursery(Source):
     """The source of placeholders that may be written to. Only the latest few are whole; the rest are blocks."""
 
     writable = True
@@ -145,19 +144,21 @@ class _Nursery:
         self._wholes: OrderedDict[int, Tensor] = OrderedDict()
         # Made first: blocks made between the wholes would keep the allocator from reusing their memory.
         self._blocks: dict[int, Block] = {p: self._room(p) for p in range(len(names)) if home is None}
-        self._home = home
+        self._home, self._held = home, 0
         self._stored: set[int] = set()
         self._unset: set[int] = set()
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
         with torch_private.plain_operations():
-            for position in [p for p in self._wholes if p not in positions]:
-                if sum(whole.nbytes for whole in self._wholes.values()) > moves.BUCKET_BYTES:
-                    self._put_away(position)
-            for position in sorted(set(positions) - self._wholes.keys()):
+            while self._held > moves.BUCKET_BYTES:
+                if (oldest := next((p for p in self._wholes if p not in positions), None)) is None:
+                    break
+                self._put_away(oldest)
+            for position in sorted(p for p in positions if p not in self._wholes):
                 self._wholes[position] = (
                     self._gather(position) if position in self._stored else unset(self._outlines[position])
                 )
+                self._held += self._wholes[position].nbytes
         return {position: self._wholes[position] for position in positions}
 
     def is_untouched(self, position: int) -> bool:
@@ -172,6 +173,7 @@ class _Nursery:
 
     def _put_away(self, position: int) -> None:
         whole = self._wholes.pop(position)
+        self._held -= whole.nbytes
         (self._unset.add if is_unset(whole) else self._unset.discard)(position)
         room = self._room(position) if self._home else loaded(self._blocks[position])
         room.copy_(whole[self._layouts[position].slices(self._rank.index)])
@@ -192,6 +194,3 @@ class _Nursery:
 
     def name(self, position: int) -> str:
         return self._names[position]
-
-    def require_open(self, position: int) -> None:
-        pass

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from fzero import tree as trees
-from fzero.errors import MeshError
 from fzero.ranks.agreement import digest
 from fzero.ranks.captured import without_side_effects
 from fzero.ranks.rank import Rank
@@ -62,13 +61,13 @@ class Rerun:
         return _merged([everyone[group[0]] for group in rank.grid.groups(user_axes(rank.grid))])
 
     def _run(self, piece: Piece) -> Tree:
-        """None if the function fails. It need not work on other rows than it was given, nor have the memory to."""
+        """None if the function fails. It need not work on other rows than it was given."""
         for context in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
             try:
                 with context():
                     return self._run_once(piece)
             except Exception as error:
-                if isinstance(error, MeshError) or self._rank.agreement.verdict is not None:
+                if self._rank.agreement.must_raise(error):
                     raise
         return None
 

@@ -1,0 +1,152 @@
+"""One rank's part of a save. Each writes a file under a new name, and rank 0 then commits them: see manifest.py."""
+
+import contextlib
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from fzero.checkpoint import files, manifest, structure
+from fzero.checkpoint.manifest import Leaf
+from fzero.errors import CheckpointError, is_out_of_memory
+from fzero.ranks.grid import Grid, name_ranks
+from fzero.ranks.rank import Rank
+from fzero.spmd.homes import Block
+
+_POLL_SECONDS = 0.25
+
+
+class Plan(NamedTuple):
+    folder: Path
+    id: str
+    rank: int
+    grid: Grid
+    tree: structure.Node
+    leaves: list[Leaf]
+
+    def prepare(self) -> None:
+        files.make_folder(self.folder)
+        if self.rank == 0:
+            manifest.claim(self.folder, self.id)
+
+    def write(self, blocks: dict[str, Block]) -> None:
+        """This uses up `blocks`."""
+        entries = files.widest_first({key: files.Entry(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
+        checksums = {key: files.chunk_checksums(blocks[key].cpu()) for key in entries}
+        partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
+        files.write_tensors(partial, entries, checksums, (blocks.pop(key).cpu() for key in entries))
+        files.rename_durably(partial, self.folder / manifest.file_name(self.id, self.rank))
+
+    def missing(self) -> list[int]:
+        return manifest.missing_ranks(self.folder, self.id, self.grid)
+
+    def commit(self) -> None:
+        manifest.commit(self.folder, self.id, self.grid, self.tree, self.leaves)
+
+    def explained(self, error: Exception) -> CheckpointError:
+        """What to raise for an error in `write` or `commit`."""
+        if is_out_of_memory(error):
+            cause = "out of memory. A save needs host memory for its largest block, and in the background for all"
+        elif self.rank == 0 and manifest.was_overtaken(self.folder, self.id):
+            cause = (
+                "another job saved there at the same time, and its checkpoint was kept. Give each job its own folder"
+            )
+        elif isinstance(error, CheckpointError):
+            return error
+        else:
+            cause = repr(error)
+        return CheckpointError(f"Cannot write {self.folder}: {cause}.")
+
+
+class Writer:
+    """Writes on a thread. Rank 0's goes on to commit, so that a save in the background needs no further call."""
+
+    def __init__(self, plan: Plan, blocks: dict[str, Block]) -> None:
+        self._plan = plan
+        self._failure = ""
+        self._written, self._ended = threading.Event(), threading.Event()
+        self._none_to_come = threading.Event()  # no more files will appear
+        self._is_cancelled = False
+        try:
+            threading.Thread(target=self._run, args=[blocks], name="fzero save", daemon=True).start()
+        except RuntimeError:  # there is no memory for its stack
+            self._end(MemoryError())
+
+    def finish(self, rank: Rank) -> None:
+        """With all ranks, wait until the save is committed, or else remove its files and raise."""
+        failures = self._await_all(rank, self._written)
+        if not failures:
+            self._none_to_come.set()
+            failures = self._await_all(rank, self._ended, patient=True)
+        if not failures:
+            return
+        self._is_cancelled = True
+        self._none_to_come.set()
+        folder, save_id = self._plan.folder, self._plan.id
+        is_abandoned = rank.agreement.meet("a failed save", rank.index == 0 and manifest.abandon(folder, save_id))[0]
+        if is_abandoned:
+            with contextlib.suppress(OSError):  # rank 0 may not see this file
+                (folder / manifest.file_name(save_id, rank.index)).unlink()
+        if rank.index in failures:
+            raise CheckpointError(failures[rank.index])
+
+    def finish_alone(self, rank: Rank) -> None:
+        """Wait for this rank's part, when the others may never come to `finish`."""
+        self._written.wait()
+        deadline = time.monotonic() + rank.transport.watch.timeout
+        while not self._ended.wait(_POLL_SECONDS):
+            gone = rank.transport.watch.gone()
+            if time.monotonic() > deadline or gone.intersection(self._plan.missing()):
+                self._none_to_come.set()
+        if self._failure:
+            raise CheckpointError(self._failure)
+
+    def _await_all(self, rank: Rank, done: threading.Event, patient: bool = False) -> dict[int, str]:
+        """Each rank's failure, once all are `done`. They meet again and again, so a slow disk cannot close the mesh.
+
+        Unless `patient`, a rank fails when it is slower than the fastest by the mesh's timeout.
+        """
+        timeout, deadline = rank.transport.watch.timeout, float("inf")
+        while True:
+            done.wait(min(_POLL_SECONDS, timeout / 4))
+            outcome = self._failure if done.is_set() else None
+            if outcome is None and time.monotonic() > deadline:
+                outcome = (
+                    f"Cannot write {self._plan.folder}: it took {timeout:g} s longer than on other ranks. "
+                    "If the disk was only slow, raise Mesh(timeout=)."
+                )
+            outcomes = rank.agreement.meet("the progress of a save", outcome)
+            if None not in outcomes:
+                return {index: failure for index, failure in enumerate(outcomes) if failure}
+            if not patient and any(each is not None for each in outcomes):
+                deadline = min(deadline, time.monotonic() + timeout)
+
+    def _run(self, blocks: dict[str, Block]) -> None:
+        try:
+            self._plan.write(blocks)
+            self._written.set()
+            if self._plan.rank == 0:
+                self._commit_when_complete()
+        except Exception as error:
+            blocks.clear()
+            self._end(error)
+        else:
+            self._end(None)
+
+    def _commit_when_complete(self) -> None:
+        plan, pause = self._plan, 0.002
+        while plan.missing() and not self._none_to_come.wait(pause):
+            pause = min(2 * pause, 1.0)
+        if self._is_cancelled:
+            return
+        if missing := plan.missing():
+            raise CheckpointError(
+                f"Rank 0 cannot see the file of {name_ranks(missing)} in {plan.folder}. "
+                "Save to a folder that all hosts share, and that no other job is saving to."
+            )
+        plan.commit()
+
+    def _end(self, error: Exception | None) -> None:
+        self._failure = "" if error is None else str(self._plan.explained(error))
+        self._written.set()
+        self._ended.set()
