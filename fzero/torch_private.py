@@ -133,6 +133,23 @@ def compiling_for_subclasses() -> Any:
 FLAT_COLLECTIVES = "_allgather_base", "_reduce_scatter_base"
 
 
+def before_functional_collectives(hook: Callable[[str, Any], None]) -> Any:
+    """Call `hook(name, operands)` before each collective of DTensor's kind, for as long as the result is alive."""
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    kinds = "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"
+    names = [name.removeprefix("_c10d_functional::") for name in torch._C._dispatch_get_all_op_names()]
+
+    def hooked(name: str, *args: Any, **kwargs: Any) -> Any:
+        hook(name, args[0])
+        operator = getattr(torch.ops._c10d_functional, name).default
+        return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+    for name in names:
+        for device in ("CPU", "CUDA") if name.startswith(kinds) and name.isidentifier() else ():
+            library.impl(name, functools.partial(hooked, name), device)
+    return library
+
+
 def set_gloo_backend(group: Any, backend: Any) -> None:
     """Make a bare `ProcessGroup` run its collectives on a `ProcessGroupGloo`."""
     group._set_default_backend(group.BackendType.GLOO)

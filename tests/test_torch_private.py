@@ -2,15 +2,20 @@
 
 import contextvars
 import importlib.util
+import inspect
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fzero
 from fzero import torch_private
+from fzero.training.placeholder import Placeholder
+from tests.support.launcher import launch
 
 
 def test_each_function_has_a_test():
@@ -353,3 +358,63 @@ def test_what_a_node_has_saved_and_the_shape_of_its_input():
         loss = cross_entropy(logits)
     assert torch_private.saved_by(loss.grad_fn, "total_weight", unpack=True) is None
     loss.backward()
+
+
+def test_a_tensor_without_storage_has_no_address():
+    class Bare(torch.Tensor):
+        __torch_function__ = torch_private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            return torch.tensor(func is torch_private.to_copy)
+
+    bare = torch_private.tensor_without_storage(Bare, torch.empty((), device="meta"), torch.device("cpu"))
+    assert bare.to(torch.bool)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        bare.data_ptr()
+
+
+def test_assigning_a_subclass_as_data_is_seen():
+    """placeholder.py has called torch_private.before_assigning_data, which a process can do once."""
+    source = SimpleNamespace(name=lambda position: "w")
+    with pytest.raises(fzero.UsageError, match="w is sharded here"):
+        torch.ones(()).data = Placeholder(source, 0, torch.ones(()), torch.device("cpu"))
+
+
+def test_an_autocast_block_is_seen_where_autocast_is_off():
+    assert not torch_private.in_autocast_block()
+    with torch.autocast("cpu"), torch_private.plain_operations():
+        assert torch_private.in_autocast_block() and not torch.is_autocast_enabled("cpu")
+
+
+def test_the_gradient_of_sgn_gets_memory():
+    (grad,) = torch.autograd.grad((x := torch.ones(3, requires_grad=True)).sgn().sum(), x)
+    real = torch_private.with_memory(grad)
+    assert (grad.data_ptr(), real.data_ptr() > 0, real.tolist()) == (0, True, [0, 0, 0])
+    assert torch_private.with_memory(real) is real
+
+
+def test_a_process_group_made_by_hand():
+    group = dist.ProcessGroup(store := dist.HashStore(), 0, 1)
+    torch_private.set_gloo_backend(group, dist.ProcessGroupGloo(store, 0, 1))
+    dist.all_to_all_single(arrived := torch.zeros(2), torch.ones(2), group=group)
+    assert arrived.tolist() == [1, 1]
+    assert all(hasattr(group, name) for name in torch_private.FLAT_COLLECTIVES)
+
+
+def test_torch_groups_its_own_aborts_in_the_same_way():
+    """A build without CUDA has no NCCL backend to call."""
+    ours, torchs = map(inspect.getsource, (torch_private.one_nccl_call, dist.distributed_c10d._abort_process_group))
+    assert all(call in ours and call in torchs for call in ("backend._group_start()", "backend._group_end()"))
+
+
+def test_a_hook_runs_before_a_functional_collective():
+    def program(number):
+        import torch.distributed._functional_collectives as funcol
+
+        dist.init_process_group("gloo")
+        seen = []
+        library = torch_private.before_functional_collectives(lambda name, x: seen.append((name, x.tolist())))  # noqa: F841
+        return funcol.all_reduce(torch.ones(1), "sum", dist.group.WORLD).wait().tolist(), seen
+
+    assert launch(program, 2) == [([2], [("all_reduce", [1])])] * 2

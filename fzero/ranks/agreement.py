@@ -221,12 +221,17 @@ class Agreement:
             if high == -negated_low:
                 return [mine] * self.transport.grid.size()
             messages = self.transport.gather_messages(message, longest)
-            return [pickle.loads(message) for message in messages]
         except MeshError as error:
             raise self.conclude(error) from error.__cause__
         except Exception as error:  # the others are left inside this header
             cause = f"Rank {self.transport.rank} failed while the ranks were agreeing, so the mesh is closed"
             raise self.conclude(MeshError(f"{cause}: {error!r}")) from error
+        if messages is None:
+            size = f"{longest * self.transport.grid.size():,} bytes"
+            raise self.conclude(
+                OutOfMemoryError(f"A rank ran out of memory on the host for all ranks' results, {size}.")
+            )
+        return [pickle.loads(message) for message in messages]
 
 
 def earliest(posts: list[Post]) -> Request | None:

@@ -41,18 +41,24 @@ _HINT = (
 
 
 @functools.cache
-def intercept(current_rank: Callable[[], Any]) -> None:
+def intercept(current_rank: Callable[[], Any]) -> Any:
     """From now on. Outside a call on a mesh, and on fzero's own groups, nothing changes."""
+
+    def before_functional(name: str, operands: Any) -> None:
+        if (rank := current_rank()) is not None and rank.grid.size() > 1:
+            _meet(rank, name, None if name.startswith("all_to_all") else operands)
+
     for name in (*_EQUAL_SHAPES, *_OWN_SHAPES, *_POINT_TO_POINT):
         if (method := getattr(dist.ProcessGroup, name, None)) is not None:
             setattr(dist.ProcessGroup, name, _after_a_meeting(name, method, current_rank))
+    return torch_private.before_functional_collectives(before_functional)  # which the cache keeps alive
 
 
 def _after_a_meeting(name: str, method: Callable[..., Any], current_rank: Callable[[], Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         if group not in groups.ours and (rank := current_rank()) is not None and group.size() > 1:
-            _meet(rank, name, args[0] if args else None)
+            _meet(rank, name, args[0] if args and name in _EQUAL_SHAPES else None)
         return method(group, *args, **kwargs)
 
     return call
@@ -68,7 +74,7 @@ def _meet(rank: Any, name: str, operands: Any) -> None:
         return
     rank.collectives += 1
     rank.coupled.update(rank.grid.names)
-    shapes = f" of {', '.join(_described(operands))}" if name in _EQUAL_SHAPES and name != "barrier" else ""
+    shapes = f" of {', '.join(described)}" if (described := _described(operands)) else ""
     rank.agreement.meet(f"torch.distributed's {name.strip('_')}{shapes}{rank.phase}", hint=_HINT)
 
 

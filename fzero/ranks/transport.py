@@ -30,6 +30,7 @@ from fzero.ranks.watch import Watch
 T = TypeVar("T")
 
 _WAIT_SLICE = timedelta(milliseconds=100)  # Ctrl-C and lost ranks are noticed between slices
+_LARGE_MESSAGES_BYTES = 2**20  # as the results of `evaluate` can be
 _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
@@ -156,14 +157,20 @@ class Transport:
                 self._wait_for_header(dist.broadcast(tensor, group=group, group_src=0, async_op=True))
         return tensor.tolist()
 
-    def gather_messages(self, message: bytes, longest: int) -> list[bytes]:
-        """Every rank's message, padded with zeros to the longest."""
-        mine = torch.frombuffer(bytearray(message.ljust(longest, b"\0")), dtype=torch.uint8)
-        everyone = [torch.empty_like(mine) for _ in range(self.grid.size())]
+    def gather_messages(self, message: bytes, longest: int) -> list[memoryview] | None:
+        """Every rank's message, padded with zeros to the longest. None on all ranks if one has no room for them."""
+        is_large, rows = longest * self.grid.size() > _LARGE_MESSAGES_BYTES, None
+        with contextlib.suppress(MemoryError, RuntimeError) if is_large else contextlib.nullcontext():
+            rows = torch.zeros(self.grid.size() + 1, longest, dtype=torch.uint8, device="cpu")
+        if is_large and self.maximum_of_headers([rows is None]) != [False]:
+            return None
+        assert rows is not None
+        mine, everyone = rows[-1], rows[:-1]
+        host_memory(mine)[: len(message)] = message
         group = self._header_groups.get("all", self._header_groups[0])
         with self._note(HEADER, self.grid.names, longest * (len(everyone) - 1))():
-            self._wait_for_header(dist.all_gather(everyone, mine, group=group, async_op=True))
-        return [row.numpy().tobytes() for row in everyone]
+            self._wait_for_header(dist.all_gather(list(everyone), mine, group=group, async_op=True))
+        return list(map(host_memory, everyone))
 
     def read(self, tensor: Tensor) -> Any:
         return self.to_host(tensor).tolist()

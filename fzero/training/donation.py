@@ -12,6 +12,8 @@ from fzero.spmd import homes, moves
 from fzero.spmd.homes import Block, Stowed
 from fzero.training.offload import Offload
 
+_SCALARS_BYTES = 2 * 1024**2  # for the kernel's table and its like: the least that CUDA's allocator takes
+
 # A row is a leaf's gradient, its weight, and then its moments.
 Rows = Mapping[int, Sequence[Block]]
 
@@ -26,7 +28,7 @@ def make_room(rank: Rank, rows: Rows, is_writable: Sequence[Sequence[bool]], off
             elif isinstance(block, Tensor):
                 copied += block.nbytes
     # The allocator keeps this memory, or at least has shown that it can get it.
-    torch.empty(copied + _working_bytes(rows, offload), dtype=torch.uint8, device=rank.device)
+    torch.empty(_SCALARS_BYTES + copied + _working_bytes(rows, offload), dtype=torch.uint8, device=rank.device)
     if offload != Offload():
         for folder, size in _bytes_on_disk(rows, offload).items():
             homes.reserve(rank, folder, size)

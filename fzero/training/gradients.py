@@ -115,17 +115,24 @@ class Gradients:
             self._own(again)
             copies.copy([self._wholes[p] for p in again], [grads[p] for p in again], accumulate=True, factor=factor)
         fresh = {position: grad for position, grad in grads.items() if position not in self._wholes}
-        self._wholes.update(fresh)
-        self._borrowed.update(fresh)
-        self._own([p for p, grad in fresh.items() if factor is not None or grad.dtype != self.dtypes[p]], factor)
+        # Cast before any is stored: a rank whose cast fails still serves reductions, and must send the agreed dtype.
+        own = self._copies({p: x for p, x in fresh.items() if factor is not None or x.dtype != self.dtypes[p]}, factor)
+        self._wholes.update(fresh | own)
+        self._borrowed.update(fresh.keys() - own.keys())
+        self._borrowed.difference_update(own)
 
-    def _own(self, positions: list[int], factor: Tensor | None = None) -> None:
-        """Move those that are borrowed to contiguous memory that may be written to, in the dtype of the sums."""
-        if lent := {p: self._wholes[p] for p in positions if p in self._borrowed and p in self._wholes}:
-            own = {p: grad.new_empty(grad.shape, dtype=self.dtypes[p]) for p, grad in lent.items()}
-            copies.copy(list(own.values()), list(lent.values()), factor=factor)
-            self._wholes.update(own)
-            self._borrowed.difference_update(own)
+    def _own(self, positions: list[int]) -> None:
+        """Move those that are borrowed to memory that may be written to."""
+        own = self._copies({p: self._wholes[p] for p in positions if p in self._borrowed and p in self._wholes}, None)
+        self._wholes.update(own)
+        self._borrowed.difference_update(own)
+
+    def _copies(self, grads: Tensors, factor: Tensor | None) -> dict[int, Tensor]:
+        """Contiguous, and in the dtype of the sums."""
+        own = {p: grad.new_empty(grad.shape, dtype=self.dtypes[p]) for p, grad in grads.items()}
+        if own:
+            copies.copy(list(own.values()), list(grads.values()), factor=factor)
+        return own
 
     def _land(self) -> None:
         blocks = self._in_flight.popleft()[0].wait()

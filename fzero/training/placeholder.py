@@ -5,7 +5,8 @@ operation on it gathers it, in forward or in backward. A view of it is a placeho
 saves for backward is never the gathered weight.
 """
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -140,6 +141,17 @@ class Placeholder(Guarded):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Native code that asks a placeholder for its address gets an error of torch's, which speaks of the compiler."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(words in str(error) for words in ("Cannot access data pointer", "data is not allocated yet")):
+            error.add_note("A sharded weight has no memory. Wrap the function that reads it in fz.gathered.")
+        raise
 
 
 def _require_memory(tensor: Tensor, value: Tensor) -> None:

@@ -65,7 +65,7 @@ def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
 
 def on_their_way(outputs: list[Output]) -> list[Output]:
     """`for_sending`, without waiting for a GPU: they may be looked at only after the rank's next read."""
-    return _map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True), outputs)
+    return _map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor, outputs)
 
 
 def _map_tensors(fn: Any, tree: Tree) -> Tree:

@@ -21,7 +21,7 @@ from fzero.spmd.specs import axes_of
 from fzero.training.autocast import autocast
 from fzero.training.guarded import changed_in_place, guarded
 from fzero.training.lazy_casts import Cast
-from fzero.training.placeholder import Placeholder, Source
+from fzero.training.placeholder import Placeholder, Source, explaining_memory
 from fzero.training.precision import Precision, cast_positions, holds_numbers
 from fzero.training.shelf import Shelf
 from fzero.training.stages import STATE_AXIS, batch_axes
@@ -111,7 +111,7 @@ class Weights(Source):
                 moved = leaf.detach().to(self._rank.device, non_blocking=self._rank.device.type == "cuda")
                 consts[position] = private_copy(moved) if moved.layout == torch.strided else moved.clone()
         params = self._params.replacing(self.copies)
-        with autocast():
+        with autocast(), explaining_memory():
             result = interruptible(fn, params, batch, *self._consts.replacing(consts))
         if self.buffers:  # one may have been replaced in the tree, and not changed in place
             after = trees.flatten(params)

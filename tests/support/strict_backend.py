@@ -1,19 +1,26 @@
 """Gloo, made as unforgiving as NCCL.
 
 A collective's output is garbage until `wait()`, its input must stay untouched until then, and asking whether it
-is done is an error. Every launch is logged, and every handle must be waited on.
+is done is an error. No operand may be copy-on-write, or without memory. Every launch is logged, and every handle must
+be waited on.
 """
 
+import contextlib
+import threading
 from collections import deque
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from fzero.ranks import transport
+from fzero.ranks.monitor import Monitor
+
 
 class Work:
-    def __init__(self, launch, output, source, unwaited):
+    def __init__(self, launch, output, source, unwaited, await_data):
         self.output, self.source, self.unwaited = output, source, unwaited
-        self.result = output.clone()
+        self.await_data, self.result = await_data, output.clone()
         self.work = launch(self.result, None if source is None else source.clone())
         self.output.view(torch.uint8).fill_(0xFF)  # NaN in every float dtype
         self.snapshots = [(x, x.clone()) for x in (output, source) if x is not None]
@@ -22,7 +29,7 @@ class Work:
     def wait(self):
         if self in self.unwaited:
             self.unwaited.remove(self)
-            self.work.wait()
+            self.await_data(self.work)
             for tensor, snapshot in self.snapshots:
                 assert torch.equal(tensor.view(torch.uint8), snapshot.view(torch.uint8)), "written while in flight"
             self.output.copy_(self.result)
@@ -35,22 +42,41 @@ def install(rank):
     rank.transport.native = True
     # On the rank, since a worker gets a module's globals from the program.
     rank.launches, rank.unwaited = launches, unwaited = [], set()
-    members = {id(group): tuple(rank.peers(axes)) for axes, group in rank.transport.groups.items()}
+    settle = rank.transport.settle
+
+    def settle_and_forget():
+        settle()
+        if rank.transport.needs_new_groups:  # what was launched on the old ones has been aborted
+            launches.clear()
+            unwaited.clear()
+
+    rank.transport.settle = settle_and_forget
+
+    def await_data(work):
+        """As under NCCL's monitor, a rank that is stranded gets an error."""
+        while not transport._ends_soon(work):
+            if rank.transport.launches.is_stranded():
+                raise dist.DistBackendError("NCCL communicator was aborted.")
+        work.wait()
 
     def patch(name, has_source):
         real = getattr(dist, name)
 
         def strict(output, *args, group=None, **options):
-            if id(group) not in members:
+            axes = next((axes for axes, own in rank.transport.groups.items() if own is group), None)
+            if axes is None:
                 return real(output, *args, group=group, **options)
             source, rest = (args[0], args[1:]) if has_source else (None, args)
             assert options["async_op"] and output.is_contiguous() and (source is None or source.is_contiguous())
-            launches.append((name, members[id(group)]))
+            for operand in [output] if source is None else [output, source]:
+                assert not torch._C._is_cow_tensor(operand), "NCCL would copy it on another stream"
+                assert not operand._is_zerotensor(), "NCCL would read address 0"
+            launches.append((name, tuple(rank.peers(axes))))
 
             def launch(result, copy):
                 return real(result, *([copy] if has_source else []), *rest, group=group, **options)
 
-            return Work(launch, output.view(-1), source, unwaited)
+            return Work(launch, output.view(-1), source, unwaited, await_data)
 
         setattr(dist, name, strict)
 
@@ -60,6 +86,40 @@ def install(rank):
     patch("all_to_all_single", True)
     patch("all_reduce", False)
     patch("broadcast", False)
+
+
+def count_splits():
+    """Give the default group a `device_id`, as DeepSpeed does. The list gains an entry for each ncclCommSplit."""
+    splits = []
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
+    dist.distributed_c10d._get_split_source = lambda group: SimpleNamespace(perform_nocolor_split=splits.append)
+    return splits
+
+
+@contextlib.contextmanager
+def waiting_on_a_gpu(rank):
+    """An all-reduce that the peers never join: `wait()` returns at once, and `synchronize()` blocks until an abort."""
+    aborted, groups, all_reduce = threading.Event(), rank.transport.groups, dist.all_reduce
+    gpu = SimpleNamespace(synchronize=aborted.wait, answered_before_abort=None)
+
+    def abort():
+        if not aborted.is_set():
+            gpu.answered_before_abort = rank.transport.watch._answered
+        aborted.set()
+
+    def launch(*args, group=None, **options):
+        is_data = any(group is own for own in groups.values())
+        return Launched() if is_data else all_reduce(*args, group=group, **options)
+
+    rank.transport.native, groups.abort, dist.all_reduce = True, abort, launch
+    with contextlib.closing(Monitor(rank.transport)) as monitor:
+        monitor.mark = lambda: aborted.is_set
+        yield gpu
+
+
+class Launched:
+    def wait(self):
+        pass
 
 
 def report(rank):
