@@ -3,7 +3,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: demo test test-long lint reference bench gpu
+OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\(.*\)".*/\1/p' pyproject.toml)
+
+.PHONY: demo test test-long test-torch lint reference bench gpu
 
 demo: .venv/.core
 	$(BIN)/python -m fzero.demo
@@ -14,6 +16,12 @@ test: .venv/.dev
 test-long: .venv/.dev .venv/.bench .venv/.ray
 	$(BIN)/python -m pytest -q -m "long and not hypothesis"
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
+	$(MAKE) test-torch
+
+# The quick suite on the oldest and the newest torch that pyproject.toml admits. Each downloads several GB.
+test-torch: .venv/oldest/.dev .venv/newest/.dev
+	.venv/oldest/bin/python -m pytest -q
+	.venv/newest/bin/python -m pytest -q
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -24,8 +32,9 @@ reference: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 	$(BIN)/python docs/build_keys.py
 
-bench: .venv/.bench
+bench: .venv/.dev .venv/.bench
 	$(BIN)/python benchmarks/targets.py
+	$(BIN)/python benchmarks/startup.py
 
 gpu: .venv/.dev
 	$(BIN)/python benchmarks/gpu.py
@@ -39,6 +48,14 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	@touch $@
+
+.venv/oldest/.dev: TORCH := torch==$(OLDEST_TORCH)
+.venv/newest/.dev: TORCH := torch
+.venv/oldest/.dev .venv/newest/.dev: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v '^torch=' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --upgrade --constraint $(@D)/constraints.txt '$(TORCH)' --editable '.[dev]'
 	@touch $@
 
 .venv/.ray: pyproject.toml constraints.txt | $(BIN)/python

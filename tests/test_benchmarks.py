@@ -56,3 +56,9 @@ def test_a_rank_of_1024_launches_the_collectives_of_a_rank_of_8():
     output = output_of(python(ROOT / "benchmarks/scale.py", "--layers=3", "--steps=2"))
     few, many = (re.search(rf"data={ranks}\) \|(.*)", output)[1].split("|")[2:6] for ranks in (8, 1024))
     assert few == many and min(map(int, many)) > 0
+
+
+@pytest.mark.long
+def test_the_startup_benchmark_runs():
+    output = output_of(python(ROOT / "benchmarks/startup.py", "--layers=1", "--moe=1", "--rounds=2"))
+    assert "| Growth: Meta initialisation, experts |" in output and "| Growth: from_pretrained, Mixtral |" in output

@@ -2,8 +2,8 @@ import pytest
 
 from tests.faults import harness
 
-# Forty seeds go once through the deck. These draw one raise, mismatch, interrupt, kill and stall.
-QUICK = {8, 20, 26, 32, 36}
+# Forty seeds go once through the deck. These draw each fault but the first two.
+QUICK = {4, 12, 14, 21, 24, 28, 33, 38}
 
 
 @pytest.mark.parametrize(

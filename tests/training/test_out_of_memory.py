@@ -23,7 +23,7 @@ def layered(params, batch):
 
 
 def fail_everywhere(mesh, stride, **options):
-    """Fail each `stride`th allocation on the last rank in turn. Returns the errors that cost the state, and the tries."""
+    """Fail each `stride`th allocation on the last rank in turn. Returns the errors that cost the state, and a count."""
     params, batch, last = models.mlp(3), models.regression(), mesh.size - 1
     trainer = fz.zero(layered, fz.optim.adamw(0.1), mesh, **options)
 
