@@ -13,7 +13,7 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
-test-long: .venv/.dev .venv/.bench .venv/.ray
+test-long: .venv/.dev .venv/.bench .venv/.ray .venv/.mpi
 	$(BIN)/python -m pytest -q -m "long and not hypothesis"
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
 	$(MAKE) test-torch
@@ -56,6 +56,13 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(@D)
 	grep -v '^torch=' constraints.txt > $(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --upgrade --constraint $(@D)/constraints.txt '$(TORCH)' --editable '.[dev]'
+	@touch $@
+
+# Without micromamba, the tests need an mpirun on the PATH.
+.venv/.mpi: | $(BIN)/python
+	if command -v micromamba; then \
+		for mpi in openmpi mpich; do micromamba create -qy -p $(CURDIR)/.venv/$$mpi -c conda-forge $$mpi || exit; done; \
+	fi
 	@touch $@
 
 .venv/.ray: pyproject.toml constraints.txt | $(BIN)/python

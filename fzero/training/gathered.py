@@ -13,7 +13,7 @@ from fzero import tree as trees
 from fzero.errors import require_callable
 from fzero.training.compiling import compiled, is_compiling
 from fzero.training.guarded import Guarded, changed_in_place, guarded
-from fzero.training.lazy_casts import Derived, Lent
+from fzero.training.lazy_casts import Derived, Lent, is_autocasting
 from fzero.training.placeholder import Placeholder
 from fzero.training.weights import Weights, Wholes
 
@@ -74,7 +74,7 @@ def _call_with_real(
     f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], wholes: Wholes
 ) -> T:
     first_node = torch_private.next_node_number()
-    defers_casts = torch.is_autocast_enabled(lazy[0].device.type) and not is_compiling()
+    defers_casts = is_autocasting(lazy[0].device) and not is_compiling()
     if defers_casts:
         weights.shelf.keep_together(list(wholes))
     real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, defers_casts, *lazy), strict=True))

@@ -13,6 +13,10 @@ from fzero import torch_private
 from fzero.training.placeholder import Placeholder, Source
 
 
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
 class Derived(Placeholder):
     """It stands for something other than a leaf as the step hands it out, so `gathered` leaves it alone."""
 

@@ -20,7 +20,7 @@ from fzero.spmd.sharded import Mark, Sharded, block_of, distinct, home_of, layou
 from fzero.spmd.specs import axes_of
 from fzero.training.autocast import autocast
 from fzero.training.guarded import changed_in_place, guarded
-from fzero.training.lazy_casts import Cast
+from fzero.training.lazy_casts import Cast, is_autocasting
 from fzero.training.placeholder import Placeholder, Source, explaining_memory
 from fzero.training.precision import Precision, cast_positions, holds_numbers
 from fzero.training.shelf import Shelf
@@ -70,7 +70,7 @@ class Weights(Source):
             p: precision.compute if precision and p in self.cast else x.dtype for p, x in self.leaves.items()
         }
         self.dtypes |= {~p: self.dtypes[p] for p in tangents}
-        self._starts_in_autocast = torch.is_autocast_enabled(rank.device.type)  # a local worker has no `with` block
+        self._starts_in_autocast = is_autocasting(rank.device)  # a local worker has no `with` block
         self.copies: Wholes = {}
         self._versions: dict[int, int] = {}
         self._pinned: Wholes = {}

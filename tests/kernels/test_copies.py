@@ -105,3 +105,9 @@ def test_other_dtypes(device, target, source, copied, added, doubled):
 def test_shapes_that_differ_are_refused(device):
     with pytest.raises(RuntimeError, match="size"):
         copies.copy(list(torch.ones(2, 3, device=device)), list(torch.ones(2, 4, device=device)))
+
+
+def test_zeros_that_have_no_memory(device):
+    (zeros,) = torch.autograd.grad((x := torch.ones(5, device=device, requires_grad=True)).sgn().sum(), x)
+    copies.copy(targets := [torch.ones(5, device=device) for _ in range(2)], [zeros, zeros])
+    assert zeros.data_ptr() == 0 and [target.tolist() for target in targets] == [[0] * 5] * 2

@@ -48,3 +48,8 @@ def test_any_shape_and_the_same_bits_each_time(device):
 def test_rounding_does_not_build_up(device, dtype):
     """Equal terms are the worst case: a running float32 sum of these is off by 1e-5 or more."""
     check([torch.full((norms.PIECE + 777,), 0.1, dtype=dtype, device=device)])
+
+
+def test_zeros_that_have_no_memory(device):
+    (zeros,) = torch.autograd.grad((x := torch.ones(5, device=device, requires_grad=True)).sgn().sum(), x)
+    assert zeros.data_ptr() == 0 and norms.squared_norms([zeros, x]).tolist() == [0, 5]
