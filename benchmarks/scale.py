@@ -51,7 +51,7 @@ def first_rank_of(grid: Grid) -> Iterator[Rank]:
     rank.mesh.process_count = grid.size()
     try:
         with (
-            mock.patch.object(transport, "to_host", lambda tensor: torch.ones(tensor.shape, dtype=tensor.dtype)),
+            mock.patch.object(rank, "read", lambda values=(): [1.0] * len(values)),
             mock.patch("fzero.spmd.sharded.refuse"),  # a state that has no values
         ):
             yield rank

@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 
 import fzero as fz
-from fzero.kernels import adamw, copies, dispatch, norms, quantize
+import fzero.kernels.adamw as adamw
+import fzero.kernels.copies as copies
+import fzero.kernels.dispatch as dispatch
+import fzero.kernels.norms as norms
+import fzero.kernels.quantize as quantize
 from fzero.ranks import mpi
 from fzero.ranks.grid import by_value, name_ranks
 from fzero.ranks.launch import read_launch

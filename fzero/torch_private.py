@@ -53,7 +53,7 @@ def tensor_without_storage(cls: type[T], like: Tensor, device: torch.device) -> 
     tensor = Tensor._make_wrapper_subclass(
         cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
 

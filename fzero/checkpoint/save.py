@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import secrets
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ from fzero.spmd.specs import P
 from fzero.tree import Tree
 
 _ALONE = Grid((), ())
+_OTHERS_SECONDS = 60.0  # how long a process that has no mesh waits for the others
 _ON_ALL_RANKS = "All ranks must call fz.save, not only rank 0, and with one path and one tree."
 
 
@@ -56,9 +58,24 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
         return _save(folder, tree, mesh, background)
     if on_a_rank() or not is_one_of_several():
         return _save(folder, tree, None, background)
-    # Launched processes compare even a plain tree, and only one of them commits it.
-    with contextlib.nullcontext(mesh) if (mesh := launched_mesh()) else Mesh(device="cpu") as mesh:
-        has_own_folder = run(mesh, "fz.save", _has_own_folder, folder)
+    return _save_plain_with_others(folder, tree)
+
+
+def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
+    """Launched processes compare even a plain tree, and only one of them commits it."""
+    with contextlib.ExitStack() as resources:
+        try:
+            mesh = launched_mesh() or resources.enter_context(Mesh(device="cpu", timeout=_OTHERS_SECONDS))
+            has_own_folder = run(mesh, "fz.save", _has_own_folder, folder)
+        except MeshError:
+            if any(isinstance(leaf, Local) for leaf in trees.flatten(tree).leaves):
+                raise
+            # The others have ended, or died. This process has the whole tree, so it need not be lost.
+            saving = _save(folder, tree, None, background=False)
+            warnings.warn(
+                f"The other processes did not come to fz.save, so this one saved alone. {_ON_ALL_RANKS}", stacklevel=3
+            )
+            return saving
         return _save(folder, tree, None if has_own_folder else mesh, background=False)
 
 

@@ -259,7 +259,12 @@ def close_at_fork(channel: Connection) -> Connection:
     return channel
 
 
-os.register_at_fork(after_in_child=lambda: [channel.close() for channel in list(_channels)])
+def _close_channels() -> None:
+    for channel in list(_channels):
+        channel.close()
+
+
+os.register_at_fork(after_in_child=_close_channels)
 
 
 def _end_all(server: ForkServer, pids: list[int], channels: list[Connection]) -> None:

@@ -67,9 +67,8 @@ def _copy_to(device: torch.device, batch: Tree) -> Tree:
             return moved.requires_grad_(leaf.requires_grad)
         if isinstance(leaf, Rows):
             return [_copy_to(device, entry) for entry in leaf.entries]
-        if isinstance(leaf, PackedSequence):  # its batch_sizes must stay on the CPU
-            return copy.deepcopy(leaf).to(device)
-        if _hides_tensors(leaf) and callable(getattr(leaf, "to", None)):  # such as a graph
+        # Such as a graph, or a packed sequence, whose batch_sizes must stay on the CPU.
+        if isinstance(leaf, PackedSequence) or (_hides_tensors(leaf) and callable(getattr(leaf, "to", None))):
             return copy.deepcopy(leaf).to(device)
         return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 

@@ -29,6 +29,7 @@ class Source(Protocol):
 
     def require_open(self, position: int) -> None:
         """Raise if the values are gone."""
+        return
 
     def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
         """A placeholder for `weight.to(dtype)`, or None to make the cast now."""

@@ -165,6 +165,18 @@ def test_plain_values_under_a_launcher(tmp_path, has_mesh):
     assert launch(program, 2) == [(100, 0), (101, 1)]
 
 
+@pytest.mark.long
+def test_a_plain_tree_is_saved_even_if_the_other_processes_have_ended(tmp_path):
+    def program(number):
+        with fz.Mesh(device="cpu") as mesh:
+            whole = fz.unshard(tree_of(1, mesh))
+            if number == 0:
+                with pytest.warns(UserWarning, match="saved alone"):
+                    fz.save(tmp_path, whole)
+
+    assert launch(program, 2) == [None] * 2 and number_in(fz.load(tmp_path)) == 1
+
+
 def test_of_two_jobs_that_save_at_once_one_is_kept_whole(mesh, tmp_path):
     def other_job():
         while len(list(tmp_path.glob("*.safetensors"))) < mesh.size - 1:
