@@ -30,7 +30,8 @@ def _addresses(row: tl.tensor, groups: tl.tensor, group: tl.tensor, BITS: tl.con
 def encode(
     rows: tl.tensor, coded: tl.tensor, length: tl.tensor, stride: tl.tensor, BITS: tl.constexpr, LEVELS: tl.constexpr
 ) -> None:
-    (groups, group, at), row = _tile(length), tl.program_id(1).to(tl.int64)
+    groups, group, at = _tile(length)
+    row = tl.program_id(1).to(tl.int64)
     x = tl.load(rows + row * length + at, mask=at < length, other=0.0).to(tl.float32)
     scale = tl.max(tl.where(x == x, tl.abs(x), float("inf")), 1)  # tl.max passes over a NaN
     ratio = tl.div_rn(x, tl.broadcast_to(scale[:, None], (TILE, GROUP)))
@@ -59,7 +60,8 @@ def _decoded(
 def decode(
     rows: tl.tensor, coded: tl.tensor, length: tl.tensor, stride: tl.tensor, BITS: tl.constexpr, LEVELS: tl.constexpr
 ) -> None:
-    (groups, group, at), row = _tile(length), tl.program_id(1).to(tl.int64)
+    groups, group, at = _tile(length)
+    row = tl.program_id(1).to(tl.int64)
     tl.store(rows + row * length + at, _decoded(coded + row * stride, groups, group, BITS, LEVELS), mask=at < length)
 
 
