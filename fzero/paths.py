@@ -28,10 +28,9 @@ def as_path(path: Any, name: str = "The path") -> Path:
             f"{name} {text!r} is a URL, and fzero uses only the file system. Mount the bucket, or use a local folder "
             f"and copy it. If this is the name of a local folder, write './{text}'."
         )
-    try:
-        whole = Path(text).expanduser().absolute()
-    except RuntimeError:
-        raise UsageError(f"{name} is {text!r}, and no such home is known. Give the full path.") from None
+    if (expanded := os.path.expanduser(text)).startswith("~"):
+        raise UsageError(f"{name} is {text!r}, and no such home is known. Give the full path.")
+    whole = Path(expanded).absolute()
     for part in (whole, *whole.parents):
         for pattern, complaint in _MISTAKES.items():
             if pattern.search(part.name) and not os.path.lexists(part):

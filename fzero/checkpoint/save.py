@@ -34,7 +34,7 @@ from fzero.spmd.specs import P
 from fzero.tree import Tree
 
 _ALONE = Grid((), ())
-_OTHERS_SECONDS = 60.0  # how long a process that has no mesh waits for the others
+_OTHERS_SECONDS = 30.0  # how long a process that has no mesh waits for the others
 _ON_ALL_RANKS = "All ranks must call fz.save, not only rank 0, and with one path and one tree."
 
 
@@ -52,13 +52,14 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
     >>> fz.load(folder)
     {'w': tensor([0, 1, 2]), 'epoch': 2}
     """
-    folder = as_path(path)
-    mesh = next((leaf.mesh for leaf in trees.flatten(tree).leaves if isinstance(leaf, Sharded)), None)
-    if mesh is not None:
-        return _save(folder, tree, mesh, background)
-    if on_a_rank() or not is_one_of_several():
-        return _save(folder, tree, None, background)
-    return _save_plain_with_others(folder, tree)
+    with signals.held(saves=True):
+        folder = as_path(path)
+        mesh = next((leaf.mesh for leaf in trees.flatten(tree).leaves if isinstance(leaf, Sharded)), None)
+        if mesh is not None:
+            return _save(folder, tree, mesh, background)
+        if on_a_rank() or not is_one_of_several():
+            return _save(folder, tree, None, background)
+        return _save_plain_with_others(folder, tree)
 
 
 def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
@@ -80,19 +81,16 @@ def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
 
 
 def _save(folder: Path, tree: Tree, mesh: Mesh | None, background: bool) -> "Saving":
-    with signals.held(saves=True):
-        earlier = _finish_earlier(folder, mesh)
-        if mesh is None:
-            _save_alone(folder, tree)
-            saving = Saving(None, "", folder)
-        else:
-            save_id = run(mesh, "fz.save", _start, folder, tree, background)
-            saving = Saving(mesh if background else None, save_id, folder)
-        if earlier is not None:
-            outcome = "has begun" if saving._mesh else "is complete"
-            raise CheckpointError(
-                f"An earlier save failed in the background. {earlier}\nThis one, to {folder}, {outcome}."
-            )
+    earlier = _finish_earlier(folder, mesh)
+    if mesh is None:
+        _save_alone(folder, tree)
+        saving = Saving(None, "", folder)
+    else:
+        save_id = run(mesh, "fz.save", _start, folder, tree, background)
+        saving = Saving(mesh if background else None, save_id, folder)
+    if earlier is not None:
+        outcome = "has begun" if saving._mesh else "is complete"
+        raise CheckpointError(f"An earlier save failed in the background. {earlier}\nThis one, to {folder}, {outcome}.")
     return saving
 
 

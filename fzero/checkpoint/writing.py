@@ -9,6 +9,7 @@ from typing import NamedTuple
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
 from fzero.errors import CheckpointError, is_out_of_memory
+from fzero.ranks import reserve
 from fzero.ranks.grid import Grid, name_ranks
 from fzero.ranks.rank import Rank
 from fzero.spmd.homes import Block
@@ -68,7 +69,8 @@ class Writer:
         self._none_to_come = threading.Event()  # no more files will appear
         self._is_cancelled = False
         try:
-            threading.Thread(target=self._run, args=[blocks], name="fzero save", daemon=True).start()
+            with reserve.released():
+                threading.Thread(target=self._run, args=[blocks], name="fzero save", daemon=True).start()
         except RuntimeError:  # there is no memory for its stack
             self._end(MemoryError())
 

@@ -6,10 +6,14 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.interop.huggingface import transformers_private
+from fzero.ranks.rank import current_rank
 
 
 def settle(module: nn.Module, mixed_precision: bool) -> None:
     torch_private.restore_composable_checkpoint(module)
+    is_time_first = isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
+    if is_time_first and (rank := current_rank()) is not None:
+        rank.has_time_first = True
     if isinstance(module, nn.RNNBase):  # on CUDA it would move the weights into one buffer, in place
         vars(module)["flatten_parameters"] = lambda: None
         if mixed_precision:

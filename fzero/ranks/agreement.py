@@ -34,7 +34,6 @@ from fzero.ranks.sites import call_site, users_traceback
 from fzero.ranks.transport import Transport
 
 _OTHER_FAILURES_SHOWN = 8
-_SIGNAL_SECONDS = 2.0  # how much later a scheduler's signal may reach one process than another
 TURN = "turn"  # the request to go from forward to backward, which needs no serving
 
 
@@ -140,7 +139,7 @@ class Agreement:
 
     def _some_withdraw(self) -> bool:
         """A signal may find some ranks at the start of a call, and others before it. The first then take it back."""
-        deadline = time.monotonic() + _SIGNAL_SECONDS
+        deadline = time.monotonic() + signals.SPREAD_SECONDS
         while True:
             mine = signals.urgency(), signals.expects_warning() and time.monotonic() < deadline
             posts = self._exchange(Post("whether a signal has arrived", mine))

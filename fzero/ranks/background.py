@@ -2,6 +2,8 @@
 
 import atexit
 import ctypes
+import functools
+import multiprocessing.util
 import os
 import sys
 from typing import Any, Protocol
@@ -25,6 +27,18 @@ def begin(work: Work, mesh: Any) -> None:
     _pending[work] = mesh
     atexit.unregister(_finish_at_exit)
     atexit.register(_finish_at_exit)  # last, so that it runs before the ranks are closed
+    if multiprocessing.parent_process() is not None:  # such a process may end without running `atexit`
+        _finalize_once(os.getpid())
+
+
+@functools.cache
+def _finalize_once(pid: int) -> None:
+    def finalize() -> None:
+        if not _finish_all(has_raised=sys.exc_info()[0] not in (None, SystemExit)):
+            sys.stdout.flush()
+            os._exit(1)
+
+    multiprocessing.util.Finalize(None, finalize, exitpriority=-100)  # after the program's own
 
 
 def end(work: Work) -> None:
@@ -46,16 +60,20 @@ def finish(mesh: Any, *, together: bool) -> None:
                 work._wait_alone()
 
 
-def _finish_at_exit() -> None:
+def _finish_all(has_raised: bool) -> bool:
+    """Whether all succeeded."""
+    has_succeeded = True
     for mesh in list(_pending.values()):
         try:
-            finish(mesh, together=not hasattr(sys, "last_value"))
+            finish(mesh, together=not has_raised)
         except Error as error:
-            print(f"A save in the background failed. {type(error).__name__}: {error}", file=sys.stderr)
-            _exit_with_failure()
+            print(f"A save in the background failed. {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            has_succeeded = False
+    return has_succeeded
 
 
-def _exit_with_failure() -> None:
-    """Python ignores what an exit handler raises. C's handlers run later, once Python has flushed and closed all."""
-    libc = ctypes.CDLL(None)
-    libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)
+def _finish_at_exit() -> None:
+    if not _finish_all(has_raised=hasattr(sys, "last_value")):
+        # Python ignores what an exit handler raises. C's handlers run later, once Python has flushed and closed all.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc._exit, ctypes.c_void_p(1), None)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -69,7 +69,7 @@ class GroupMaker:
         for axes in self._grid.subsets():
             groups[axes] = self._own_group(self._grid.groups(axes), "nccl" if groups.is_nccl else "gloo")
         for group in groups.values():  # NCCL connects on first use
-            dist.all_reduce(total := torch.zeros(1, device=self._device), group=group)
+            launch(dist.all_reduce, group, total := torch.zeros(1, device=self._device)).wait()
             total.cpu()
         return groups
 
@@ -92,6 +92,16 @@ class GroupMaker:
         group = dist.ProcessGroup(*place)
         torch_private.set_gloo_backend(group, dist.ProcessGroupGloo(*place, self._patience))
         return group
+
+
+def launch(collective: Callable[..., Any], group: Any, *operands: Any, **options: Any) -> Any:
+    """Start one of torch.distributed's collectives."""
+    try:
+        return collective(*operands, group=group, async_op=True, **options)
+    except ValueError as error:  # torch logs each failure, and fails at that for a group that it did not make
+        if "world group map" in str(error) and error.__context__ is not None:
+            raise error.__context__ from None
+        raise
 
 
 def header_tree(size: int) -> list[list[list[int]]]:

@@ -11,7 +11,7 @@ import torch
 
 from fzero.errors import MeshError, OutOfMemoryError, UsageError, require_int, require_number
 from fzero.ranks import background, signals
-from fzero.ranks.agreement import Withdrawn
+from fzero.ranks.agreement import Comparison, Withdrawn
 from fzero.ranks.grid import Grid
 from fzero.ranks.job import join_launch
 from fzero.ranks.launch import plan_workers, read_launch
@@ -80,6 +80,7 @@ class Mesh:
     def close(self) -> None:
         """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""
         try:
+            signals.send_owed()
             background.finish(self, together=True)
         finally:
             self._ranks.close("close() was called, or its `with` block ended.")
@@ -164,10 +165,13 @@ def run(
     def own_arguments(index: int) -> tuple[Any, ...]:
         return () if own is None else (own(index),)
 
+    comparison = None
+    if isinstance(ranks, Rank):  # it is for this call, and not for one that a signal's handler makes first
+        comparison, ranks.agreement.comparison = ranks.agreement.comparison, None
     try:
         with signals.held():
             if isinstance(ranks, Rank):
-                return _call_launched(ranks, name, lambda: fn(ranks, *own_arguments(ranks.index), *args))
+                return _call_launched(ranks, name, lambda: fn(ranks, *own_arguments(ranks.index), *args), comparison)
             with torch.profiler.record_function(f"fzero: {name}") if mesh._is_traced else contextlib.nullcontext():
                 return ranks.call(name, fn, args, own_arguments)
     except OutOfMemoryError as error:
@@ -175,13 +179,11 @@ def run(
         raise
 
 
-def _call_launched(rank: Rank, name: str, job: Callable[[], T]) -> T:
+def _call_launched(rank: Rank, name: str, job: Callable[[], T], comparison: Comparison | None) -> T:
     """If other processes are in a signal's handler and not in this call, run the handler here too, and try again."""
-    comparison = rank.agreement.comparison
-    while True:
+    while rank.closed_by is None:
+        rank.agreement.comparison = comparison
         with contextlib.suppress(Withdrawn):
             return rank.call(name, job)
         signals.handle_waiting()
-        if rank.closed_by is not None:
-            raise MeshError(f"A signal's handler closed the mesh before {name}.")
-        rank.agreement.comparison = comparison
+    raise MeshError(f"A signal's handler closed the mesh before {name}.")

@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import threading
+import traceback
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,8 +14,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fzero.errors import Error, MeshError, MismatchError, UsageError
-from fzero.ranks import raw_collectives, signals
+from fzero.errors import Error, MeshError, MismatchError, OutOfMemoryError, UsageError
+from fzero.ranks import raw_collectives, reserve, signals
 from fzero.ranks.agreement import Agreement, Withdrawn
 from fzero.ranks.cards import Card
 from fzero.ranks.grid import Axes
@@ -52,6 +53,7 @@ class Rank:
         self._pid = os.getpid()
         atexit.register(self._close_at_exit)
         raw_collectives.intercept(current_rank)
+        reserve.hold()
 
     def _reset(self) -> None:
         self.agreement.reset()
@@ -63,6 +65,7 @@ class Rank:
         self.phase = ""  # of a step; explicit collectives must match in it
         self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
         self.in_tree_map = False
+        self.has_time_first = False  # whether a module with batch_first=False has been bound
         self.module_observer: Any = None  # is shown each module that `apply` binds
         self.records_backward = False  # whether the step's own backward pass is to be differentiated
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
@@ -105,7 +108,8 @@ class Rank:
 
     def _replace_groups(self) -> None:
         try:
-            self.transport.replace_groups()
+            with reserve.released():
+                self.transport.replace_groups()
         except BaseException as error:
             self.close(str(error), broken=True)
             raise
@@ -114,13 +118,18 @@ class Rank:
         try:
             result = job()
             self.read()
-            signals.note_reached_all(all(self.agreement.meet(f"the end of {name}", signals.urgency())))
+            urgencies = self.agreement.meet(f"the end of {name}", signals.urgency())
+            if len(urgencies) > 1:
+                signals.note_reached_all(all(urgencies))
         except (MeshError, signals.Abandoned):
             raise
         except BaseException as error:  # such as the SystemExit of a loss_fn
             verdict = self.agreement.fail(error)
             if not isinstance(verdict, MeshError):
                 self.transport.settle()
+            if isinstance(verdict, OutOfMemoryError):  # whoever catches it needs the memory that its frames hold
+                for each in filter(None, (error, error.__cause__)):
+                    traceback.clear_frames(each.__traceback__)
             if verdict is error:
                 raise
             raise verdict from (error.__cause__ if type(error) is type(verdict) else error)

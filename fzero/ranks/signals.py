@@ -4,8 +4,13 @@ Ctrl-C stops the user's code at once, but never fzero halfway through a collecti
 code it is a failure like any other: all ranks hear of it, and the mesh and the state stay usable.
 
 A handler of the program's own waits until the call is over, so that it may save, or exit into a `finally` that does.
+After a donating call it waits for the next one, since the program has yet to store the only state that is left.
+
+Launched processes must run the handler of a scheduler's warning between the same two calls, or they would save
+different steps. So they tell one another of it at the end of each call, and it waits until all have it.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import os
@@ -15,7 +20,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fzero.errors import RankError, UsageError
 
@@ -23,9 +28,9 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 10.0
 _ASSIGNMENT_SECONDS = 0.05  # for the program to store a result
+SPREAD_SECONDS = 2.0  # how much later a scheduler's warning may reach one process than another
 # What a scheduler sends before it ends a job.
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
-# A DataLoader's handler of SIGCHLD raises when such a warning ends its workers.
 _HELD = (signal.SIGINT, *WARNINGS, signal.SIGQUIT, signal.SIGALRM, signal.SIGCHLD)
 
 
@@ -45,14 +50,28 @@ class _Hold:
     saves: bool = False
     waiting: dict[int, float] = dataclasses.field(default_factory=dict)  # when each first arrived
     timers: list[threading.Timer] = dataclasses.field(default_factory=list)
-    reached_all: bool = True  # whether every process had a signal waiting when the call ended
+    reached_all: bool | None = None  # whether every process had a signal when the call ended; None if there is one
     in_handler: bool = False
+
+
+class _Return(NamedTuple):
+    """The end of a call after which signals go on waiting."""
+
+    function: CodeType
+    at: float
+    has_peers: bool
+
+    def delay(self, number: int) -> float:
+        """How long a signal may wait for the next call."""
+        return SPREAD_SECONDS if self.has_peers and number in WARNINGS else _ASSIGNMENT_SECONDS
 
 
 _hold: _Hold | None = None
 _stop: tuple[int, BaseException] | None = None  # a signal that is stopping the call, and what its handler raised
-_owed: dict[int, None] = {}  # signals that wait for the program to store a result; whoever pops one sends it again
-_returning: tuple[CodeType | None, float] = (None, 0.0)  # the function that returns such a result, and until when
+# Signals that wait for the next call, with when each arrived, or None if it is due then. Whoever pops one sends it.
+_owed: dict[int, float | None] = {}
+_being_sent: set[int] = set()
+_returned: _Return | None = None
 
 
 def interruptible(fn: Callable[..., T], *args: Any) -> T:
@@ -96,7 +115,7 @@ def _ignore(number: int, frame: FrameType | None) -> None:
 @contextlib.contextmanager
 def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
     """Around one or several calls on a mesh. If it `donates`, its result may be the only state that is left."""
-    global _hold, _returning
+    global _hold, _returned
     if not _in_main_thread() or _hold is not None:
         if _in_main_thread() and _hold is not None and _hold.in_handler:
             raise UsageError(
@@ -105,11 +124,16 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
             )
         yield
         return
-    _returning = None, 0.0
-    _send_owed()
+    _returned, now = None, time.monotonic()
+    if not saves:  # a handler that exits would cost the save, which may be the program's last act
+        send_owed([number for number, since in list(_owed.items()) if since is None or now - since > SPREAD_SECONDS])
+    _being_sent.clear()
     hold, has_failed = _Hold(donates, saves), True
     _wrap_handlers()
     _hold = hold
+    for number in list(_owed):
+        if number in _owed:
+            hold.waiting[number] = _owed.pop(number, None) or now
     try:
         yield
         has_failed = False
@@ -118,12 +142,11 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
             _stop[1].__cause__ = error
         raise
     finally:
-        # Under a launcher, a handler here and one after the return would save different steps.
-        if not has_failed and (donates or not hold.reached_all):
-            _returning = sys._getframe(2).f_code, time.monotonic() + _ASSIGNMENT_SECONDS
-            _end(hold, postpone=True)
+        if not has_failed and (donates or hold.reached_all is False):
+            _returned = _Return(sys._getframe(2).f_code, time.monotonic(), hold.reached_all is not None)
+            _end(hold, _returned)
         else:
-            _end(hold, postpone=False)
+            _end(hold, None)
 
 
 def handle_waiting() -> None:
@@ -131,7 +154,7 @@ def handle_waiting() -> None:
     global _hold
     if (hold := _hold) is not None:
         try:
-            _end(hold, postpone=False)
+            _end(hold, None)
         finally:
             _wrap_handlers()
             _hold = hold
@@ -159,14 +182,29 @@ class _Wrapper:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _hold is None and _is_returning(frame):
-            _owe(number)
+        if number == signal.SIGCHLD and expects_warning():
+            self._without_raising(number, frame)
+        elif _hold is None and _returned is not None and _must_wait(number, _returned, frame):
+            _owe(number, _returned, time.monotonic())
         elif _hold is None:
+            _being_sent.discard(number)
             self.handler(number, frame)
         elif number not in _hold.waiting:
             self._first(_hold, number, frame)
         elif number in (signal.SIGINT, signal.SIGALRM):
             self._repeated(_hold, number, frame)
+
+    def _without_raising(self, number: int, frame: FrameType | None) -> None:
+        """A warning ends a DataLoader's workers too. Its handler then raises anywhere, as in the `finally` that saves.
+
+        The loader raises as well, when it is next asked for a batch.
+        """
+        try:
+            self.handler(number, frame)
+        except RuntimeError as error:
+            if "DataLoader worker" not in str(error):
+                raise
+            os.write(2, f"{error}\n".encode())
 
     def _first(self, hold: _Hold, number: int, frame: FrameType | None) -> None:
         hold.waiting[number] = time.monotonic()
@@ -210,22 +248,23 @@ def _wrap_handlers() -> None:
             signal.signal(number, _Wrapper(handler))
 
 
-def _end(hold: _Hold, postpone: bool) -> None:
-    """Run the handlers that waited. With `postpone`, they go on waiting, as do those of signals still to come."""
+def _end(hold: _Hold, returned: _Return | None) -> None:
+    """Run the handlers that waited. With `returned`, they go on waiting, as do those of signals still to come."""
     global _hold, _stop
     _hold = None
     stop, _stop = _stop, None
     waiting, hold.waiting = hold.waiting, {}
     while hold.timers:
         hold.timers.pop().cancel()
-    if postpone:
-        for number in waiting:
-            _owe(number)
+    if returned is not None:
+        for number, since in waiting.items():
+            _owe(number, returned, None if hold.reached_all else since)
         return
     with contextlib.ExitStack() as handlers:  # each runs, whatever another raises
         for number in reversed(_HELD):
             if isinstance(wrapper := signal.getsignal(number), _Wrapper):
-                signal.signal(number, wrapper.handler)
+                if number != signal.SIGCHLD:
+                    signal.signal(number, wrapper.handler)
                 if stop is not None and number == stop[0]:
                     handlers.callback(_raise, stop[1])
                 elif number in waiting:
@@ -236,14 +275,23 @@ def _raise(error: BaseException) -> None:
     raise error from error.__cause__
 
 
-def _owe(number: int) -> None:
-    _owed[number] = None
-    _after(_ASSIGNMENT_SECONDS, _send_owed)
+def _owe(number: int, returned: _Return, since: float | None) -> None:
+    _owed[number] = since if returned.delay(number) == SPREAD_SECONDS else None
+    _after(returned.delay(number), _send_if_no_call_follows, number, returned)
+    atexit.unregister(send_owed)
+    atexit.register(send_owed)  # last, so that it runs before the mesh closes
 
 
-def _send_owed() -> None:
-    for number in list(_owed):
-        if _owed.pop(number, False) is None:
+def _send_if_no_call_follows(number: int, returned: _Return) -> None:
+    if _returned is returned:
+        send_owed([number])
+
+
+def send_owed(numbers: list[int] | None = None) -> None:
+    """Let the handlers run that have been waiting for the next call, or those of `numbers`."""
+    for number in list(_owed) if numbers is None else numbers:
+        if _owed.pop(number, False) is not False:
+            _being_sent.add(number)
             _send(number)
 
 
@@ -263,11 +311,13 @@ def _in_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _is_returning(frame: FrameType | None) -> bool:
-    code, until = _returning
-    while frame is not None and frame.f_code is not code:
+def _must_wait(number: int, returned: _Return, frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code is not returned.function:
         frame = frame.f_back
-    return frame is not None or time.monotonic() < until
+    is_soon_after = number not in _being_sent and time.monotonic() < returned.at + returned.delay(number)
+    # A handler that raised now would cut short the `finally` that it was to lead to.
+    is_unwinding = number in WARNINGS and sys.exception() is not None
+    return frame is not None or is_soon_after or (is_unwinding and time.monotonic() < returned.at + PATIENCE_SECONDS)
 
 
 def _in_users_code(frame: FrameType | None) -> bool:
@@ -283,8 +333,8 @@ def _in_users_code(frame: FrameType | None) -> bool:
 
 def _reset_in_child() -> None:
     """A forked child is in no call, and multiprocessing must be able to end it with SIGTERM."""
-    global _hold, _stop, _returning
-    _hold, _stop, _returning = None, None, (None, 0.0)
+    global _hold, _stop, _returned
+    _hold = _stop = _returned = None
     _owed.clear()
     for number in _HELD:
         if isinstance(handler := signal.getsignal(number), _Wrapper):

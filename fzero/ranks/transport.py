@@ -22,7 +22,7 @@ from torch import Tensor
 from fzero.errors import is_out_of_memory
 from fzero.ranks.events import HEADER, Recorder, Waiting
 from fzero.ranks.grid import Axes, Grid
-from fzero.ranks.groups import GroupMaker, header_tree
+from fzero.ranks.groups import GroupMaker, header_tree, launch
 from fzero.ranks.launch import use_device
 from fzero.ranks.launches import Launches
 from fzero.ranks.watch import Watch
@@ -152,9 +152,9 @@ class Transport:
         self.watch.require_no_alarm()  # after which data may have been cut short
         with self._note(HEADER, self.grid.names, tensor.nbytes * len(groups))():
             for group in groups:
-                self._wait_for_header(dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group, async_op=True))
+                self._run_on_host(dist.all_reduce, group, tensor, op=dist.ReduceOp.MAX)
             for group in reversed(groups[:-1] if self._at_top else groups):
-                self._wait_for_header(dist.broadcast(tensor, group=group, group_src=0, async_op=True))
+                self._run_on_host(dist.broadcast, group, tensor, group_src=0)
         return tensor.tolist()
 
     def gather_messages(self, message: bytes, longest: int) -> list[memoryview] | None:
@@ -169,7 +169,7 @@ class Transport:
         host_memory(mine)[: len(message)] = message
         group = self._header_groups.get("all", self._header_groups[0])
         with self._note(HEADER, self.grid.names, longest * (len(everyone) - 1))():
-            self._wait_for_header(dist.all_gather(list(everyone), mine, group=group, async_op=True))
+            self._run_on_host(dist.all_gather, group, list(everyone), mine)
         return list(map(host_memory, everyone))
 
     def read(self, tensor: Tensor) -> Any:
@@ -204,6 +204,8 @@ class Transport:
 
         def make() -> Any:
             use_device(self.device)
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # NCCL's buffers do not come from torch's allocator
             return self._maker.for_data()
 
         self.groups, self.needs_new_groups = self.watch.run_watched(make), False
@@ -238,7 +240,7 @@ class Transport:
         for tensor in tensors:
             tensor.data_ptr()  # ends any copy-on-write now, on this stream
         with self._using_the_backend():
-            work = collective(*tensors, group=self.groups[active], async_op=True, **options)
+            work = launch(collective, self.groups[active], *tensors, **options)
         self._in_flight[work] = None
         self.launches.counts[active] += 1
         return work
@@ -267,8 +269,9 @@ class Transport:
             work.wait()
         self.waits += 1
 
-    def _wait_for_header(self, work: Any) -> None:
+    def _run_on_host(self, collective: Callable[..., Any], group: Any, *operands: Any, **options: Any) -> None:
         with self.watch.waiting():
+            work = launch(collective, group, *operands, **options)
             while not _ends_soon(work):
                 self.watch.check()
                 self.launches.announce()

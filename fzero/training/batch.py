@@ -90,6 +90,7 @@ class Share(NamedTuple):
 
     pieces: list[Piece]
     claim: Claim
+    is_ready_made: bool = False
 
 
 def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]:
@@ -107,7 +108,8 @@ def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]
             count = min(rows, ranks * microbatches)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = launched and (not is_own or bool(user_axes(grid)))
-        return Share(pieces, Claim(is_own, rows, count, _checksum(given) if compared else 0, has_sequences))
+        claim = Claim(is_own, rows, count, _checksum(given) if compared else 0, has_sequences)
+        return Share(pieces, claim, isinstance(given, Microbatches))
 
     return share
 

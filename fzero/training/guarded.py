@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fzero import torch_private
 from fzero.errors import UsageError
+from fzero.ranks.rank import in_mixed_precision
 
 
 class Guarded(Tensor):
@@ -22,7 +24,10 @@ class Guarded(Tensor):
         self._replace_data(value)
 
     def _replace_data(self, value: Tensor) -> None:
-        raise changed_in_place("the .data of a weight")
+        """`module.to(dtype)` assigns each weight to itself, or under mixed precision gives back the master's dtype."""
+        is_widened = in_mixed_precision() and value.dtype != self.dtype and torch.equal(value, self.to(value.dtype))
+        if value is not self and not is_widened:
+            raise changed_in_place(f"the .data of a weight of shape {tuple(self.shape)}")
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)

@@ -33,6 +33,11 @@ class Cast(Derived):
     def _prepare_write(self) -> None:
         self.source.keep()
 
+    _prepare_alias = _prepare_write
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.source.keep().untyped_storage()
+
     def data_ptr(self) -> int:
         return self.within(self.source.keep()).data_ptr()
 

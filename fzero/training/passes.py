@@ -135,7 +135,11 @@ def _run_microbatches(call: _Call, by_labels: bool) -> _Run:
             del loss  # with what is left of its graph
     has_aux = any(output.tree is not None for output in outputs)
     unsent, outsiders = sweep.gradients.unsent(), sorted(backward.outsiders)
-    ends = sweep.close(_End(has_aux, unsent, outsiders, rank.has_compiled, has_collectives, sorted(weighing.forms)))
+    ends = sweep.close(
+        _End(
+            has_aux, unsent, outsiders, rank.has_compiled, has_collectives, rank.has_time_first, sorted(weighing.forms)
+        )
+    )
 
     with rank.agreement.committed():
         grads = sweep.gradients.finish(sorted({position for end in ends for position in end.unsent}))
@@ -156,7 +160,8 @@ def _run_microbatches(call: _Call, by_labels: bool) -> _Run:
     )
     passed = Passed(loss_value, totals.grad_norm * scale, None, grads, scale, combined, signs, findings)
     changed_buffers = [params.names[p] for p, ranks in zip(watched, totals.extra, strict=False) if ranks]
-    seen = Seen(weighed, in_batch_order(rank.grid, everyone) if everyone else [], changed_buffers)
+    has_time_first = any(end.has_time_first for end in ends)
+    seen = Seen(weighed, in_batch_order(rank.grid, everyone) if everyone else [], changed_buffers, has_time_first)
     return _Run(passed, seen, outputs, sweep.microbatches > 1, any(end.has_collectives for end in ends))
 
 
@@ -168,6 +173,7 @@ class _End(NamedTuple):
     outsiders: list[str]
     has_compiled: bool
     has_collectives: bool
+    has_time_first: bool
     forms: list[Any]
 
 

@@ -70,6 +70,8 @@ class Placeholder(Guarded):
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
             if isinstance(written, Placeholder):
                 written._prepare_write()
+        if func.is_view and isinstance(args[0], Placeholder):  # such as one in another dtype
+            args[0]._prepare_alias()
         flat = trees.flatten((args, kwargs))
         wanted: dict[Source, set[int]] = {}
         for leaf in flat.leaves:
@@ -85,6 +87,9 @@ class Placeholder(Guarded):
     def _prepare_write(self) -> None:
         if not self.source.writable:
             raise changed_in_place(self.source.name(self.position))
+
+    def _prepare_alias(self) -> None:
+        """Before a real tensor becomes a view of this one's values."""
 
     def _deferred_cast(self, options: dict[str, Any]) -> Tensor | None:
         """Only a view of the whole leaf has the strides that its cast would have."""
@@ -125,7 +130,7 @@ class Placeholder(Guarded):
     def const_data_ptr(self) -> int:
         return self.data_ptr()
 
-    def untyped_storage(self) -> NoReturn:
+    def untyped_storage(self) -> torch.UntypedStorage:
         raise self._no_memory("for its storage to show")
 
     def share_memory_(self) -> NoReturn:

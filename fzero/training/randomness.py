@@ -39,5 +39,9 @@ def seed_piece(device: torch.device, seed: Any, share: int, microbatch: int) -> 
 def rng_fingerprint(device: torch.device) -> int:
     """A number that changes when torch, NumPy or Python draws from its global generator."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    numpy_state = pickle.dumps(np.random.get_state(legacy=False))
-    return hash((*(state.numpy().tobytes() for state in states), numpy_state, random.getstate()))
+    return hash((*(state.numpy().tobytes() for state in states), python_rng_fingerprint()))
+
+
+def python_rng_fingerprint() -> int:
+    """The same for NumPy and Python alone."""
+    return hash((pickle.dumps(np.random.get_state(legacy=False)), random.getstate()))

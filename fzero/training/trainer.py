@@ -154,10 +154,10 @@ class Trainer:
 
     def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
-        state, objective = self._prepare(state, "trainer.step")
-        arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
-        share = cutter(batch, self._mesh, self._microbatches)
         with signals.held(donates=self._updater.donate):
+            state, objective = self._prepare(state, "trainer.step")
+            arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
+            share = cutter(batch, self._mesh, self._microbatches)
             result = run(self._mesh, "trainer.step", steps.step, *arguments, own=share, less_memory=self._less_memory)
             state, metrics, signs, self._findings = result
             if not callable(self._frozen):  # which may answer otherwise next time

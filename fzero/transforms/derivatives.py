@@ -169,7 +169,8 @@ def _forward(
             pushed = weights.call(functools.partial(_push_forward, loss_fn, along, piece.rows), piece.on(rank.device))
             outputs.append(Output(pushed, piece.rows))
             has_collectives |= rank.collectives > 0
-    everyone, communicated = zip(*sweep.close((for_sending(rank, outputs), has_collectives)), strict=True)
+    ends = sweep.close((for_sending(rank, outputs), has_collectives, rank.has_time_first))
+    everyone, communicated, time_first = zip(*ends, strict=True)
     outputs = in_batch_order(rank.grid, list(everyone))
     if not outputs:
         return _scalar(0.0, flat), _scalar(0.0, flat), findings
@@ -181,7 +182,7 @@ def _forward(
         return Rerun(rank, check, loss_fn, consts, _observe_loss, grad_enabled=True)
 
     losses = [output._replace(tree=output.tree._replace(aux=None)) for output in outputs]
-    findings = check_results(findings, losses, _LOSS, share, None if any(communicated) else rerun)
+    findings = check_results(findings, losses, _LOSS, share, None if any(communicated) else rerun, any(time_first))
     total = join(outputs, _LOSS, {**findings.ways, (_LOSS, "aux"): Way.LIKE_THE_LOSS})
     return _scalar(float(total.value), flat), _scalar(float(total.aux), flat), findings
 

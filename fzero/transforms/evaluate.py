@@ -124,9 +124,8 @@ def _evaluate(
             del returned, tracer
             has_drawn |= rng_fingerprint(rank.device) != before
             has_collectives |= rank.collectives > 0
-    everyone, drew, communicated = zip(
-        *sweep.close((for_sending(rank, outputs), has_drawn, has_collectives)), strict=True
-    )
+    ends = sweep.close((for_sending(rank, outputs), has_drawn, has_collectives, rank.has_time_first))
+    everyone, drew, communicated, time_first = zip(*ends, strict=True)
     outputs = in_batch_order(rank.grid, list(everyone))
 
     def rerun() -> Rerun:
@@ -134,7 +133,7 @@ def _evaluate(
         check = Sweep(rank, "a check of fz.evaluate", *flats, STAGES[3], floats, fn, precision, tuning)
         return Rerun(rank, check, fn, consts, _observe, grad_enabled=False)
 
-    findings = check_results(findings, outputs, _ROOT, share, None if any(communicated) else rerun)
+    findings = check_results(findings, outputs, _ROOT, share, None if any(communicated) else rerun, any(time_first))
     return join(outputs, _ROOT, findings.ways, pad_value), any(drew), findings
 
 

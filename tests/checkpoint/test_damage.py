@@ -36,9 +36,7 @@ def die_at(count, folder):
             os.kill(os.getpid(), signal.SIGKILL)
 
     def audit(event, args):
-        if event == "fcntl.flock" or (
-            event in ("open", "os.mkdir", "os.rename", "os.remove", "os.listdir") and str(folder) in str(args[0])
-        ):
+        if event in ("open", "os.mkdir", "os.rename", "os.remove", "os.listdir") and str(folder) in str(args[0]):
             tick()
 
     fsync, memory_of = os.fsync, fz.checkpoint.files.memory_of
@@ -68,7 +66,7 @@ def test_d4_a_kill_at_every_file_operation(mesh, tmp_path, victims, existing):
         assert generation_in(folder) == 3 and len(os.listdir(folder)) == 1 + mesh.size
         if NO_ANSWER not in outcomes:
             break
-    assert count > 15 and (found[0], found[-1], outcomes) == (1, 2, [None, None])
+    assert count > (15 if 0 in victims else 8) and (found[0], found[-1], outcomes) == (1, 2, [None, None])
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -12,7 +12,7 @@ import torch
 
 import fzero as fz
 from fzero.checkpoint import files, manifest
-from tests.support.launcher import launch
+from tests.support.launcher import free_port, launch
 from tests.support.meshes import each_rank
 from tests.support.processes import python
 
@@ -104,6 +104,25 @@ def test_the_exit_code_tells_how_the_last_save_ended(tmp_path, ranks, limit):
     job, fails = python("job.py", ranks=ranks, cwd=tmp_path), limit > 0
     assert (job.returncode, "File too large" in job.stderr, "the end" in job.stdout) == (int(fails), fails, True)
     assert (tmp_path / "run/manifest.json").exists() != fails
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("limit", [1000, -1], ids=["it fails", "it succeeds"])
+def test_a_process_of_multiprocessing_ends_its_last_save(tmp_path, limit):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent(f"""
+        import multiprocessing, os, resource, sys, torch, fzero as fz
+        def train():
+            os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="{free_port()}")
+            w = fz.shard(torch.ones(10**7), fz.P("data"), fz.Mesh())
+            resource.setrlimit(resource.RLIMIT_FSIZE, ({limit}, -1))
+            fz.save("run", w, background=True)
+        (process := multiprocessing.get_context("fork").Process(target=train)).start()
+        process.join()
+        sys.exit(process.exitcode)
+        """)
+    )
+    assert python("job.py", cwd=tmp_path).returncode == (limit > 0) != (tmp_path / "run/manifest.json").exists()
 
 
 def test_a_launched_program_that_raises_still_ends_its_background_save(tmp_path):

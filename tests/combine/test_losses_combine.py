@@ -1,5 +1,6 @@
 """A loss gives the whole batch's gradient, or is refused with the fix. A function of its microbatch never is."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +77,9 @@ EXACT = {
     "mean of sequences": lambda w, b: sum(sequence_means(w, b)) / len(b["x"]),
     "stack of sequences": lambda w, b: torch.stack(sequence_means(w, b)).mean(),
     "tokens a row": lambda w, b: ce(w, b) * mask(b).sum() / len(b["x"]),
+    "never nan": lambda w, b: ce(w, b).nan_to_num(),
+    "zero for no labels": lambda w, b: torch.where(mask(b).any(), ce(w, b), 0.0),
+    "weights": lambda w, b: (errors(w, b) * mask(b)).mean(),
     "unreduced": lambda w, b: ce(w, b, reduction="none").mean(),
     "sum over rows": lambda w, b: errors(w, b).sum() / len(b["x"]) + w.abs().sum(),
     "divided first": lambda w, b: (errors(w, b) / len(b["x"])).sum(),
@@ -139,6 +143,8 @@ PARTLY_SUMS = {
     "a small term": lambda w, b: errors(w, b).mean() + 1e-6 * logits(w, b).abs().sum(),
     "dropout": lambda w, b: F.dropout(errors(w, b)).sum(),
     "noise": lambda w, b: F.mse_loss(logits(w, b), torch.randn_like(logits(w, b)), reduction="sum"),
+    "numpy's noise": lambda w, b: (errors(w, b) + torch.from_numpy(np.random.rand(*b["y"].shape))).sum(),
+    "drawn classes": lambda w, b: (errors(w, b) + torch.multinomial(torch.ones(len(b["x"]), 2), 1)).sum(),
     "attention": lambda w, b: F.scaled_dot_product_attention(*[b["x"] @ w] * 3, dropout_p=0.5).square().sum(),
     "inner gradient": lambda w, b: torch.func.grad(lambda x: (x @ w).sin().sum())(b["x"]).square().sum(),
 }
@@ -198,20 +204,59 @@ MASKED = {
     "two means": lambda w, b: (errors(w, b) * mask(b)).mean() / mask(b).double().mean(),
     "summed cross-entropy": lambda w, b: ce(w, b, reduction="sum") / mask(b).sum(),
     "with dropout": lambda w, b: (F.dropout(errors(w, b)) * mask(b)).sum() / mask(b).sum(),
+    "times a reciprocal": lambda w, b: (errors(w, b) * mask(b)).sum() * (1 / mask(b).sum()),
+    "nanmean": lambda w, b: errors(w, b).masked_fill(~mask(b), torch.nan).nanmean(),
+    "a mask over its sum": lambda w, b: (errors(w, b) * mask(b) / mask(b).sum()).sum(),
+}
+TWO_COUNTS = {
     "labels and rows": lambda w, b: ce(w, b) + 0.1 * errors(w, b).mean(),
     "two counts of labels": lambda w, b: ce(w, b) + F.cross_entropy(b["x"][:, 0] @ w, b["y"][:, 0]),
 }
 
 
-@pytest.mark.sweep(len(MASKED))
+def test_a_mask_that_was_divided_by_its_mean_is_refused(mesh, w):
+    with pytest.raises(fz.UsageError, match=r"fz\.Loss\(loss, weight="):
+        sharded(lambda w, b: (errors(w, b) * (mask(b) / mask(b).double().mean())).mean(), w, padded(), mesh)
+
+
+def test_means_with_noise_or_batch_norm_are_not_taken_for_sums(mesh, w):
+    def loss_fn(w, b):
+        h = F.batch_norm(logits(w, b), None, None, training=True) + torch.from_numpy(np.random.rand(4 * len(b["x"]), 1))
+        return h.square().sum() / len(h) + h.sigmoid().mean(0).square().sum()
+
+    assert sharded(loss_fn, w, padded(), mesh)[0] > 0
+
+
+@pytest.mark.parametrize(
+    "layer", [lambda: nn.LSTM(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 4, 0.0)], ids=["rnn", "attention"]
+)
+def test_a_batch_that_has_time_first_is_refused(mesh, layer):
+    def output(p, x):
+        return y[0] if isinstance(y := apply(p, x), tuple) else y
+
+    params, apply = fz.functional(layer())
+    x = torch.randn(9, 3, 4)  # each rank's 3 steps look like its 3 sequences
+    for transform in (fz.value_and_grad, fz.evaluate):
+        with pytest.raises(fz.UsageError, match="batch_first=False takes for time"):
+            transform(lambda p, x: output(p, x).sin().mean())(fz.shard(params, fz.P(), mesh), x)
+    expected = whole(lambda p, x: output(p, x).sin().mean(), params, x)
+    assert_close(
+        sharded(lambda p, x: output(p, x.transpose(0, 1)).sin().mean(), params, x.transpose(0, 1), mesh), expected
+    )
+    assert_close(
+        sharded(lambda p, x: output(p, x).sin().mean(), params, fz.microbatches(list(x.split(1, 1))), mesh), expected
+    )
+
+
+@pytest.mark.sweep(len(MASKED | TWO_COUNTS))
 @pytest.mark.parametrize("rows", [6, 3])
-@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize("name", MASKED | TWO_COUNTS)
 def test_a_masked_mean_is_refused_at_the_first_batch_that_needs_its_weight(mesh, w, name, rows):
-    trainer = fz.zero(MASKED[name], fz.optim.sgd(0.0), mesh)
+    trainer = fz.zero((MASKED | TWO_COUNTS)[name], fz.optim.sgd(0.0), mesh)
     state = trainer.init(w)
     for _ in range(2):
         state, _ = trainer.step(state, padded(rows, [4] * rows))
-    with pytest.raises(fz.UsageError, match=r"fz\.Loss\(loss, weight="):
+    with pytest.raises(fz.UsageError, match=r"fz\.Loss\(loss, weight=" if name in MASKED else r"return fz\.Sum"):
         trainer.step(state, padded(rows, [1, 1, 4, 4, 3, 2]))
 
 

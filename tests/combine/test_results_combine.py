@@ -220,3 +220,16 @@ def test_a_function_that_draws_nothing_leaves_the_programs_generator_alone(mesh)
 def test_evaluate_checks_keep_fp32(mesh):
     with pytest.raises(fz.UsageError, match="'typo'"):
         evaluated(torch.mean, torch.ones(3), mesh, precision=fz.Precision("bf16", keep_fp32="typo"))
+
+
+@both
+@pytest.mark.parametrize("rows", [6, 7])
+@pytest.mark.parametrize("fn", [lambda x: x.T[:2], lambda x: x @ x.T], ids=["as an lstm's state", "pairs of rows"])
+def test_rows_in_a_later_dimension_are_refused(mesh, result_of, fn, rows):
+    with pytest.raises(fz.UsageError, match=r"Dimension 1 of .*movedim"):
+        result_of(fn, torch.randn(rows, 3), mesh)
+    assert len(result_of(lambda x: fz.rows([fn(x)]), torch.randn(rows, 3), mesh)) == mesh.size
+
+
+def test_a_later_dimension_that_only_equals_the_rows_is_not(mesh):
+    assert_equal(evaluated(lambda x: x, x := torch.randn(9, 3), mesh), x)

@@ -371,3 +371,21 @@ def test_apply_does_not_keep_the_module_alive():
     del model, _
     gc.collect()
     assert weight() is None and apply is not None
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_cast_of_the_module_that_changes_nothing(mesh, stage):
+    class Router(nn.Linear):
+        def forward(self, x):
+            return nn.Linear.forward(self.to(self.computes_in), x)
+
+    def build(dtype=torch.float64):
+        router = Router(4, 4, dtype=dtype)
+        router.computes_in = dtype
+        return router
+
+    assert_trains_as_plain(build, mesh, stage=stage)
+    params, apply = fz.functional(router := build(torch.float32))
+    trainer = fz.zero(lambda p, x: apply(p, x).mean(), fz.optim.sgd(), mesh, stage=stage, precision="bf16")
+    x = torch.randn(3, 4, dtype=torch.float32)
+    assert trainer.step(trainer.init(params), x)[1].loss == pytest.approx(router(x).mean().item(), abs=0.02)

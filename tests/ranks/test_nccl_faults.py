@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import fzero as fz
 from fzero.ranks import groups, job, monitor
+from fzero.ranks.grid import Grid
 from fzero.ranks.mesh import own_rank, run
 from tests.support import strict_backend
 from tests.support.launcher import launch
@@ -106,6 +107,15 @@ def test_a_rank_that_is_blocked_on_its_gpu_reports_a_death():
 def test_a_rank_that_is_blocked_on_its_gpu_hears_of_a_failed_allocation():
     for message, _, is_closed in launch(lambda number: blocked_in_item(number, lambda: bytes(2**60), 600), 2):
         assert "On rank 1: Ran out of memory" in message and not is_closed
+
+
+def test_an_error_at_a_launch_keeps_its_type():
+    def program(number):
+        dist.init_process_group("gloo")
+        group = groups.GroupMaker(Grid.of({}), 0, torch.device("cpu"), dist.HashStore(), 1)._gloo_group([0])
+        groups.launch(dist.all_gather, group, [torch.ones(3)], torch.ones(2))
+
+    assert type(launch(program, 1)[0]) is RuntimeError
 
 
 def test_communicators_are_aborted_together(monkeypatch):

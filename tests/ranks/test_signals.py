@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import sys
+import textwrap
 import threading
 import time
 
@@ -17,6 +18,7 @@ from tests.support import models
 from tests.support.checks import assert_equal
 from tests.support.launcher import launch
 from tests.support.meshes import each_rank
+from tests.support.processes import output_of, python
 
 
 @pytest.fixture(autouse=True)
@@ -216,3 +218,65 @@ def test_a_workers_child_does_not_hide_its_death():
     with pytest.raises(fz.MeshError, match="Rank 0 exited with code 3"):
         fz.shard_map(fork_and_die, fz.Mesh(data=1, device="cpu"), in_specs=(), out_specs=fz.P())()
     assert time.monotonic() - began < 25
+
+
+@pytest.mark.sweep(2)
+@pytest.mark.parametrize("donate", [True, False])
+@pytest.mark.parametrize("delay", [0.3, 0.35, 0.4, 0.45])
+def test_launched_handlers_that_set_a_flag_stop_at_one_step(tmp_path, donate, delay):
+    def program(number):
+        trainer = fz.zero(
+            lambda w, x, c: time.sleep(0.05) or w.sum(), fz.optim.sgd(), fz.Mesh(device="cpu"), donate=donate
+        )
+        stop = []
+        signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+        state, _ = trainer.step(trainer.init(torch.zeros(2)), torch.ones(2), 0.5)
+        threading.Timer(delay, os.kill, [os.getpid(), signal.SIGTERM]).start()
+        while not stop:
+            state, _ = trainer.step(state, torch.ones(2), 0.5)
+            time.sleep(0.15 * (number == 0))  # logging
+        fz.save(tmp_path, state)
+        return state.step
+
+    assert launch(program, 2) == [fz.load(tmp_path).step] * 2
+
+
+def test_a_handlers_save_is_not_given_the_consts_of_the_next_call(tmp_path):
+    def program(number):
+        def loss_fn(w, x, c):
+            os.kill(os.getpid(), signal.SIGUSR1)
+            return w.sum()
+
+        trainer = fz.zero(loss_fn, fz.optim.sgd(), fz.Mesh(device="cpu"), donate=True)
+        signal.signal(signal.SIGUSR1, lambda *_: fz.save(tmp_path, state))
+        state, _ = trainer.step(trainer.init(torch.zeros(2)), torch.ones(2), 0.5)
+        time.sleep(2.5 * number)
+        fz.evaluate(lambda w, x, c: x)(state.params, torch.ones(2), 0.5)
+        return fz.load(tmp_path).step
+
+    assert launch(program, 2) == [1, 1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("donate", [True, False])
+def test_the_end_of_a_data_loaders_workers_does_not_stop_the_save(tmp_path, donate):
+    (tmp_path / "job.py").write_text(
+        textwrap.dedent(f"""
+        import os, signal, sys, time, psutil, subprocess, torch, fzero as fz
+        trainer = fz.zero(lambda w, x: time.sleep(0.05) or w.sum(), fz.optim.sgd(), fz.Mesh(data=2), donate={donate})
+        state = trainer.init(torch.zeros(2))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        loader = torch.utils.data.DataLoader(torch.ones(9999), 2, num_workers=2, persistent_workers=True)
+        try:
+            for batch in loader:
+                state, _ = trainer.step(state, batch)
+                if state.step == 3:
+                    pids = " ".join(str(p.pid) for p in [psutil.Process(), *psutil.Process().children(recursive=True)])
+                    subprocess.Popen(f"sleep 0.2; kill {{pids}}", shell=True)
+        finally:
+            time.sleep(0.2)
+            fz.save("run", state)
+        """)
+    )
+    output_of(python("job.py", cwd=tmp_path))
+    assert fz.load(tmp_path / "run").step >= 3

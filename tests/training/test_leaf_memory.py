@@ -133,7 +133,9 @@ def test_under_autocast_a_cast_can_be_changed_and_has_an_address(mesh, wrap):
     def doubled(w):
         cast = w.bfloat16()
         cast[0].mul_(2)
-        assert cast.data_ptr()
+        assert cast.data_ptr() == cast.untyped_storage().data_ptr()
+        (cleared := w.detach().bfloat16()).view(torch.int16).zero_()
+        assert not cleared.any()
         return cast.float().sum()
 
     def loss_fn(w, x):

@@ -92,11 +92,13 @@ def limit_memory(rank, spare):
     resource.setrlimit(resource.RLIMIT_AS, (used + spare if spare and rank.index else -1, -1))
 
 
-def test_a_gather_that_really_does_not_fit():
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("spare", [2, 30])
+def test_a_gather_that_really_does_not_fit(spare):
     with fz.Mesh(data=2, device="cpu") as mesh:
         trainer = fz.zero(lambda w, x: (x @ w).mean(), fz.optim.sgd(1.0), mesh)
         state = trainer.init(torch.zeros(4000, 4000))
-        each_rank(mesh, limit_memory, 30 * 2**20)
+        each_rank(mesh, limit_memory, spare * 2**20)
         with pytest.raises(torch.OutOfMemoryError, match=r"(?s)On rank 1: Ran out of memory.*donate=True.*bf16"):
             trainer.step(state, torch.ones(2, 4000))
         each_rank(mesh, limit_memory, None)

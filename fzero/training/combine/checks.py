@@ -10,7 +10,7 @@ from fzero.ranks.agreement import digest
 from fzero.training.batch import Share
 from fzero.training.buffers import Buffers
 from fzero.training.combine.columns import Column, columns_of
-from fzero.training.combine.findings import LOSS, Findings
+from fzero.training.combine.findings import LOSS, SEQUENCES, Findings
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
 from fzero.training.combine.review import Review, open_questions
 from fzero.training.combine.terms import LABELS
@@ -27,6 +27,7 @@ class Seen(NamedTuple):
     weighed: Weighed
     outputs: Sequence[Output]  # each microbatch's aux, in batch order; none if no microbatch had any
     changed_buffers: list[str]  # of those for which nothing says how they combine
+    has_time_first: bool  # whether any rank has used a module with batch_first=False
 
 
 def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
@@ -40,6 +41,8 @@ def check_step(
     """Raise if a default is wrong. `investigate` reruns the loss_fn, and also gives each microbatch's output."""
     questions = open_questions(columns_of(seen.outputs, ("aux",), findings.ways)) if seen.outputs else {}
     questions |= {("buffers", name): None for name in seen.changed_buffers}
+    if seen.has_time_first:
+        questions[SEQUENCES] = None
     weighed = seen.weighed
     inferred = [form._replace(label_terms=0) for form in weighed.forms if not form.annotation]
     if not (all(form.is_plain for form in inferred) and weighed.counts_follow_weights):
@@ -67,10 +70,17 @@ def check_step(
 
 
 def check_results(
-    findings: Findings, outputs: Sequence[Output], name: str, share: Share, rerun: Callable[[], Rerun] | None
+    findings: Findings,
+    outputs: Sequence[Output],
+    name: str,
+    share: Share,
+    rerun: Callable[[], Rerun] | None,
+    has_time_first: bool,
 ) -> Findings:
     """Likewise for outputs that were traced. There is no `rerun` for a function that has collectives."""
     questions = open_questions(columns_of(outputs, (name,), findings.ways)) if len(outputs) > 1 else {}
+    if has_time_first and len(outputs) > 1:
+        questions[SEQUENCES] = None
     question = _digest_of(questions)
     findings, is_due = findings.asking(question) if questions else (findings, False)
     if not is_due:

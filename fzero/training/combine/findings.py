@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from fzero.tree import Path
 
 LOSS: Path = ("value",)  # of a step, as in `Loss`
+SEQUENCES: Path = ("sequences",)  # the sizes that the RNNs and the attention layers were given
 
 
 class Way(enum.Enum):

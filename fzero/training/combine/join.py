@@ -50,7 +50,8 @@ def _join_column(column: Column, padding: "_Padding") -> Any:
     kinds = ", ".join(dict.fromkeys(type(value).__name__ for value in values))
     raise UsageError(
         f"{column.name} cannot be joined across the microbatches: it is {kinds}, and differs between them. "
-        "Return a scalar to have it averaged, or a tensor or a list to have its rows concatenated."
+        "Return a scalar to have it averaged, or a tensor or a list to have its rows concatenated. "
+        "Of a model's output, return only the fields that you need, such as .logits."
     )
 
 

@@ -27,6 +27,7 @@ class Noiseless(torch_private.DispatchMode):
         super().__init__()
         self._random, self._draws = random.Random(0), 0
         self.used_16_bits = False
+        self.has_noise_left = False  # from a draw that no one number can stand for
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace or self._draws > _MOST_DRAWS:
@@ -54,4 +55,5 @@ class Noiseless(torch_private.DispatchMode):
             high = named.get("high", named.get("to", 1))
             number = low + draw * ((1 if high is None else float(high)) - low)
             return result.fill_(number if result.is_floating_point() else number // 1)
+        self.has_noise_left |= name not in _OTHER_NOISE
         return result.fill_(draw) if name in _OTHER_NOISE else result

@@ -5,6 +5,7 @@ up: f(ab) = f(a) + f(b), and f(aa) = 2 f(a). So do the numerator and the count o
 the microbatch as a whole, such as a loss with in-batch negatives, does neither.
 """
 
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from fzero.tree import Path, Tree
 SUM, MEAN, MAX, MIN = "sum", "mean", "max", "min"
 GROWS = "grows"  # a list or a tensor gets longer with the rows
 LOOPS = "loops"  # there is a cross-entropy for each row
+ACROSS = "across"  # a later dimension of a tensor has an entry for each row
+ALONG_TIME = "along time"  # the rows are the steps of a sequence
 UNCLEAR = "unclear"  # some term was zero
 
 TOLERANCE, TOLERANCE_IN_16_BITS = 2e-4, 2e-2
@@ -38,17 +41,26 @@ class Claim(NamedTuple):
     term: int | None = None
 
 
+@dataclasses.dataclass
+class Conditions:
+    """What the runs so far have shown about how well their results can add up."""
+
+    tolerance: float = TOLERANCE
+    has_noise: bool = False  # that could not be switched off
+
+
 class _Reading(NamedTuple):
     value: Tensor | None  # in float64
     length: int | None
     terms: Terms
+    shape: tuple[int, ...] = ()
 
 
 class Probe:
-    def __init__(self, run: Callable[[Piece], Tree], piece: Piece, tolerance: Callable[[], float]) -> None:
+    def __init__(self, run: Callable[[Piece], Tree], piece: Piece, conditions: Conditions) -> None:
         """`run` gives None if the function fails on those rows. One row serves as both halves."""
         assert piece.rows
-        self._run, self._piece, self._tolerance = run, piece, tolerance
+        self._run, self._piece, self._conditions = run, piece, conditions
         half = max(1, piece.rows // 2)
         self._halves = {"a": range(half), "b": range(half, piece.rows) or range(half)}
         self._readings: dict[tuple[int, ...], dict[Path, _Reading]] = {}
@@ -75,6 +87,10 @@ class Probe:
         once, twice = self._read("a")[path], self._read("aa").get(path)
         if twice is None:
             return
+        rows = len(self._halves["a"])
+        for dim, sizes in enumerate(zip(once.shape, twice.shape, strict=False)):
+            if dim and sizes == (rows, 2 * rows):
+                yield Claim(path, ACROSS, term=dim), True
         if once.length == 0 and path in self._read("b") and path in self._read("bb"):  # a filter kept none of `a`
             once, twice = self._read("b")[path], self._read("bb")[path]
         if once.length is not None and twice.length is not None:
@@ -104,7 +120,9 @@ class Probe:
     def _judge_term(self, terms: Mapping[str, Term]) -> tuple[bool | None, bool | None]:
         """Whether a term is a sum over examples, and whether it is a mean over them."""
         totals = {name: _number(term.value * term.elements if term.elements else 0) for name, term in terms.items()}
-        if not (adds_up := self._adds_up(totals)):
+        adds_up = self._adds_up(totals)
+        is_rough_sum = adds_up is False and self._conditions.has_noise and _roughly_adds_up(totals)
+        if not adds_up and not (is_rough_sum and all(term.elements == 1 for term in terms.values())):
             return adds_up, adds_up
         present = {name: term for name, term in terms.items() if totals[name]}
         scales = torch.stack([_number(term.factor) / _number(term.denominator) for term in present.values()])
@@ -112,7 +130,7 @@ class Probe:
         counts = {name: _number(term.denominator) for name, term in terms.items()}
         # The count of nothing may have been clamped to 1.
         unclamped = {name: count * (name in present) for name, count in counts.items()}
-        return is_sum, bool(self._adds_up(counts) or self._adds_up(unclamped))
+        return is_sum, bool(adds_up and (self._adds_up(counts) or self._adds_up(unclamped)))
 
     def _claims_about_extremes(
         self, path: Path, values: Mapping[str, Tensor], terms: Terms
@@ -145,7 +163,13 @@ class Probe:
         return self._is_near(x["ab"], mean, size) and self._is_near(x["aa"], x["a"], size)
 
     def _is_near(self, x: Tensor, y: Tensor, size: Tensor) -> bool:
-        return bool(((x - y).abs() <= self._tolerance() * size.abs().max()).all())
+        return bool(((x - y).abs() <= self._conditions.tolerance * size.abs().max()).all())
+
+
+def _roughly_adds_up(x: Mapping[str, Tensor]) -> bool:
+    """Whether twice the rows give nearer twice the value than once or four times."""
+    ratios = [x["ab"] / (x["a"] + x["b"]), (x["aa"] + x["bb"]) / (2 * (x["a"] + x["b"]))]
+    return all(2**-0.5 < ratio < 2**0.5 for ratio in ratios)
 
 
 def kinds_of(terms: Terms) -> tuple[str, ...]:
@@ -168,4 +192,7 @@ def _readings_in(tree: Tree, path: Path) -> Iterator[tuple[Path, _Reading]]:
             tensor = as_tensor(value)
             is_readable = 0 < tensor.numel() <= _MOST_ELEMENTS and not tensor.is_complex()
             length = len(tensor) if tensor.ndim else None
-            yield path + key, _Reading(tensor.to("cpu", torch.float64) if is_readable else None, length, terms)
+            yield (
+                path + key,
+                _Reading(tensor.to("cpu", torch.float64) if is_readable else None, length, terms, tuple(tensor.shape)),
+            )

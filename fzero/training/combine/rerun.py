@@ -12,11 +12,12 @@ from fzero.ranks.captured import without_side_effects
 from fzero.ranks.rank import Rank
 from fzero.training.batch import Piece, Share
 from fzero.training.buffers import Buffers
+from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
-from fzero.training.combine.probe import TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Probe
+from fzero.training.combine.probe import ALONG_TIME, TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Conditions, Probe
 from fzero.training.combine.tracing import Tracer
 from fzero.training.compiling import eagerly
-from fzero.training.randomness import keeping_rng, seed_rng
+from fzero.training.randomness import keeping_rng, python_rng_fingerprint, seed_rng
 from fzero.training.stages import user_axes
 from fzero.training.sweep import Sweep
 from fzero.tree import Path, Tree
@@ -42,7 +43,8 @@ class Rerun:
         """`sweep` is a new one, which has not been opened."""
         self._rank, self._sweep, self._fn, self._consts = rank, sweep, fn, consts
         self._observe, self._grad_enabled = observe, grad_enabled
-        self._tolerance = TOLERANCE
+        self._conditions = Conditions()
+        self._sequences: dict[int | None, list[tuple[int, int]]] = {}  # by the rows of the run
 
     def gather_evidence(self, share: Share, asked: Collection[Path], *, replay: bool) -> Evidence:
         """Probe the largest of this rank's microbatches. With `replay`, also run each of them as it is."""
@@ -53,12 +55,24 @@ class Rerun:
         with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
             replayed = [self._run(piece) for piece in pieces] if replay else []
             largest = max(pieces, key=lambda piece: piece.rows or 0, default=None)
-            claims = (
-                Probe(self._run, largest, lambda: self._tolerance).claims(asked) if largest and largest.rows else {}
-            )
+            claims = Probe(self._run, largest, self._conditions).claims(asked) if largest and largest.rows else {}
+            if SEQUENCES in asked and largest and largest.rows and not share.is_ready_made:
+                claims[Claim(SEQUENCES, ALONG_TIME)] = self._is_cut_along_time(largest)
         replayed = trees.map_leaves(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, replayed)
-        everyone = sweep.close(Evidence(claims, list(map(_shapes_of, pieces)), replayed, self._tolerance))
+        everyone = sweep.close(Evidence(claims, list(map(_shapes_of, pieces)), replayed, self._conditions.tolerance))
         return _merged([everyone[group[0]] for group in rank.grid.groups(user_axes(rank.grid))])
+
+    def _is_cut_along_time(self, piece: Piece) -> bool:
+        """Whether a layer's sequences get longer with the rows, while there are several and their number stays."""
+        assert piece.rows
+        for rows in (range(piece.rows), [*range(piece.rows), 0]):
+            if len(rows) not in self._sequences:
+                self._run(piece.only(rows))
+        before, after = (self._sequences.get(rows, []) for rows in (piece.rows, piece.rows + 1))
+        return any(
+            (length, longer) == (piece.rows, piece.rows + 1) and count == same > 1
+            for (length, count), (longer, same) in zip(before, after, strict=False)
+        )
 
     def _run(self, piece: Piece) -> Tree:
         """None if the function fails. It need not work on other rows than it was given."""
@@ -77,12 +91,17 @@ class Rerun:
         tracer, noiseless = Tracer(keeps_values=True), Noiseless()
 
         def watched(*arguments: Any) -> Any:
-            with without_side_effects(self._fn, self._consts), noiseless, tracer:
-                return self._fn(*arguments)
+            with without_side_effects(self._fn, self._consts):
+                before = python_rng_fingerprint()
+                with noiseless, tracer:
+                    returned = self._fn(*arguments)
+                self._conditions.has_noise |= noiseless.has_noise_left or python_rng_fingerprint() != before
+                return returned
 
         returned = self._sweep.weights.call(watched, piece.on(self._rank.device))
         if noiseless.used_16_bits:
-            self._tolerance = TOLERANCE_IN_16_BITS
+            self._conditions.tolerance = TOLERANCE_IN_16_BITS
+        self._sequences[piece.rows] = tracer.sequences
         return self._observe(returned, piece.rows, tracer, self._buffers)
 
 

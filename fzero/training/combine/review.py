@@ -9,7 +9,7 @@ from torch import Tensor
 from fzero.errors import UsageError
 from fzero.training.combine import probe
 from fzero.training.combine.columns import Column, is_integer, is_scalar, is_undecided
-from fzero.training.combine.findings import LOSS, Findings, Way
+from fzero.training.combine.findings import LOSS, SEQUENCES, Findings, Way
 from fzero.training.combine.probe import Claim, kinds_of
 from fzero.training.combine.rerun import Evidence
 from fzero.training.combine.terms import LABELS, Term, is_plain_mean
@@ -25,9 +25,17 @@ _SUMMED_LOSS = (
 )
 _UNEVEN_LOSS = (
     "The loss is a mean over something other than its {weighed}, such as a mask, or has a term that is. Its count "
-    "differs between microbatches, so the gradient would not be the whole batch's. Give the count as the weight: "
-    "return fz.Loss(loss, weight=mask.sum()). If its terms have different counts, divide each one's sum by its count "
-    "in the whole batch, passed as a const, and return fz.Sum of their total."
+    "differs between microbatches, so the gradient would not be the whole batch's. {fix}"
+)
+_GIVE_A_WEIGHT = "Give the count as the weight: return fz.Loss(loss, weight=mask.sum())."
+_SUM_EACH_TERM = (
+    "Its terms have different counts, so no one weight= serves. Compute each from the model's outputs as a sum, divide "
+    "it by its count in the whole batch, passed as a const, and return fz.Sum of their total."
+)
+_CUT_ALONG_TIME = (
+    "The batch is cut along its first dimension, which an RNN or an attention layer with batch_first=False takes for "
+    "time, so each sequence would be cut short. Pass the batch with one row an example, as x.transpose(0, 1), and "
+    "transpose it back inside the function. Or cut it yourself, with fz.microbatches."
 )
 
 
@@ -45,6 +53,8 @@ def open_questions(columns: Sequence[Column]) -> dict[Path, object]:
             has_one_shape = len({value.shape for value in values}) == 1
             if has_one_shape and len(values[0]) > 1 and any(len(values[0]) != x.rows for x in column.outputs):
                 questions[column.path] = "tensor"
+            elif all(x.rows in value.shape[1:] for value, x in zip(values, column.outputs, strict=True)):
+                questions[column.path] = "a later dimension"
     return questions
 
 
@@ -83,6 +93,8 @@ class Review:
         for claim, holds in evidence.claims.items():
             if claim.way == probe.GROWS:
                 self.ways[claim.path] = Way.CONCATENATED if holds else Way.BY_POSITION
+        if self._holds(SEQUENCES, probe.ALONG_TIME):
+            self._problems.append(_CUT_ALONG_TIME)
         self._sums = {claim.path for claim, holds in evidence.claims.items() if holds and claim.way == probe.SUM}
 
     def conclude(self, question: int) -> Findings:
@@ -99,9 +111,16 @@ class Review:
         elif self._holds(LOSS, probe.LOOPS):
             self.ways[LOSS] = Way.BY_ROWS
         elif not self._fits(column, [as_number(output.loss_weight) for output in column.outputs]):
-            self._problems.append(_UNEVEN_LOSS.format(weighed=weighed))
+            fix = _GIVE_A_WEIGHT if self._has_one_count(column) else _SUM_EACH_TERM
+            self._problems.append(_UNEVEN_LOSS.format(weighed=weighed, fix=fix))
         elif weighed != LABELS and any(term.kind == LABELS for each in column.terms for term in each or ()):
             self._is_conclusive = False  # a step cannot see these labels, and a later batch may have padding
+
+    def _has_one_count(self, column: Column) -> bool:
+        """Whether the count of one term would serve all as their weight."""
+        places = range(min(len(terms) for terms in column.terms if terms))
+        counts = ([float(terms[place].denominator) if terms else 0.0 for terms in column.terms] for place in places)
+        return any(self._fits(column, each) for each in counts)
 
     def buffers(self, names: Collection[str]) -> None:
         for name in names:
@@ -127,6 +146,13 @@ class Review:
                 self._is_conclusive = False
 
     def _tensor(self, column: Column) -> None:
+        for claim in self._evidence.claims:
+            if (claim.path, claim.way) == (column.path, probe.ACROSS):
+                self._problems.append(
+                    f"Dimension {claim.term} of {column.name} has an entry for each row, and results are joined along "
+                    f"dimension 0. If only that one has, return value.movedim({claim.term}, 0). "
+                    "For each microbatch's value, return fz.rows([value])."
+                )
         for way in (probe.SUM, probe.MEAN, probe.MAX, probe.MIN):
             if self._holds(column.path, way):
                 self._problems.append(

@@ -77,8 +77,8 @@ def is_zero(number: Weight | None) -> bool:
     return not isinstance(number, Tensor) and number == 0
 
 
-_UNCHANGED = {"Alias", "Clone", "Squeeze", "ToCopy", "Unsqueeze", "View"}
-_SUMMED = {"Add", "Neg", "Rsub", "Stack", "Sub"}
+_UNCHANGED = {"Alias", "Clone", "NanToNum", "Squeeze", "ToCopy", "Unsqueeze", "View"}
+_SUMMED = {"Add", "Neg", "Rsub", "Stack", "Sub", "Where"}
 _MEAN_REDUCTION = 1  # torch's code for reduction="mean"
 
 
@@ -96,7 +96,10 @@ def terms_in_graph(scalar: Tensor) -> list[Term]:
             waiting.extend(reversed(inputs))
         else:
             kind, elements = _reduction(node, operation)
-            terms.append(term._replace(kind=kind, elements=elements))
+            if operation == "Sum" and (divisor := _scalar_divisor(node.next_functions[0][0])) is not None:
+                term = term.scaled(divisor=divisor)
+            is_direct = term.is_direct and not (kind == MEAN and _is_weighted(node.next_functions[0][0]))
+            terms.append(term._replace(kind=kind, elements=elements, is_direct=is_direct))
     return terms
 
 
@@ -134,6 +137,23 @@ def _reduction(node: Node, operation: str) -> tuple[str, Weight]:
         labels = torch_private.saved_by(node, "total_weight", unpack=True)
         return (operation, 1.0) if labels is None else (LABELS, number_from(labels))
     return MEAN, float(math.prod(torch_private.input_shape(node)))
+
+
+def _scalar_divisor(node: Node | None) -> Weight | None:
+    """The number by which `node` divides a tensor, as in `losses / mask.sum()`."""
+    if node is None or not node.name().startswith("DivBackward") or any(x for x, _ in node.next_functions[1:]):
+        return None
+    divisor = torch_private.saved_by(node, "other")
+    return None if divisor is None or (isinstance(divisor, Tensor) and divisor.numel() != 1) else number_from(divisor)
+
+
+def _is_weighted(node: Node | None) -> bool:
+    """Whether `node` multiplies by something that has no gradient, such as a mask that was divided by its mean."""
+    while node is not None and node.name().partition("Backward")[0] in (*_UNCHANGED, "Where", "MaskedFill"):
+        node = next((source for source, _ in reversed(node.next_functions) if source is not None), None)
+    if node is None or node.name() != "MulBackward0":
+        return False
+    return any(source is None for source, _ in node.next_functions)
 
 
 def _is_sum_over_rows(node: Node | None) -> bool:

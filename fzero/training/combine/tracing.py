@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fzero import torch_private
 from fzero.training.combine.terms import LABELS, MEAN, Term, is_zero, number_from
@@ -18,11 +19,14 @@ _MOST_TERMS = 256  # so that adding up many scalars takes linear time
 _UNCHANGED = {
     *("as_tensor", "clone", "contiguous", "cpu", "cuda", "detach", "get", "item", "tolist"),
     *("bfloat16", "double", "float", "half", "long", "to", "type", "type_as"),
-    *("flatten", "reshape", "squeeze", "unsqueeze", "view"),
+    *("nan_to_num", "flatten", "reshape", "squeeze", "unsqueeze", "view"),
 }
 _SUMMED = {"add", "iadd", "radd", "isub", "rsub", "sub", "subtract", "neg"}
 _MULTIPLIED = {"imul", "mul", "multiply", "rmul"}
 _DIVIDED = {"div", "divide", "idiv", "itruediv", "true_divide", "truediv"}
+_INVERTED = {"reciprocal", "rdiv", "rtruediv"}
+_MASKED = {"masked_fill", "where"}
+_RNNS = {"gru", "lstm", "rnn_relu", "rnn_tanh"}
 _PLACE_OF_TARGET = {F.cross_entropy: 1, F.nll_loss: 1, getattr(F, "linear_cross_entropy", None): 2}
 
 
@@ -33,6 +37,9 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self._keeps_values = keeps_values
         self._known: dict[int, tuple[Any, list[Term]]] = {}  # with the scalar, so that its id stays taken
+        # The count by which a tensor has been divided, as `mask / mask.sum()` has, or `1 / mask.sum()`.
+        self._divisors: Any = WeakIdKeyDictionary()
+        self.sequences: list[tuple[int, int]] = []  # the length and the batch size at each RNN or attention layer
 
     def terms_of(self, scalar: Any) -> list[Term] | None:
         """None for a value that no torch call made."""
@@ -54,7 +61,32 @@ class Tracer(TorchFunctionMode):
             return result
         if type(result) is float or (isinstance(result, Tensor) and (result.numel() == 1 or func is torch.stack)):
             self._note(result, func, args, kwargs or {})
+        if self._keeps_values or self._known:
+            self._note_tensor(result, func, args)
         return result
+
+    @torch_private.uncompiled
+    def _note_tensor(self, result: Any, func: Any, args: Any) -> None:
+        name = getattr(func, "__name__", "").strip("_")
+        if (name in _RNNS or func is F.multi_head_attention_forward) and args[0].ndim == 3:
+            is_batch_first = name in _RNNS and args[-1]
+            self.sequences.append((args[0].shape[is_batch_first], args[0].shape[not is_batch_first]))
+        elif isinstance(result, Tensor) and (divisor := self._divisor_of(result, name, args)) is not None:
+            self._divisors[result] = divisor
+
+    def _divisor_of(self, result: Tensor, name: str, args: Any) -> Any:
+        if name in _DIVIDED and result.ndim and len(args) == 2 and self._is_count(args[1]):
+            return _number(args[1])
+        if name in _INVERTED and self._is_count(args[0]):
+            return _number(args[0])
+        if self._divisors and (name in _MULTIPLIED or name in _UNCHANGED or name in _MASKED):
+            operands = args[:1] if name in _UNCHANGED else args if result.ndim else ()
+            return next((self._divisors[x] for x in operands if isinstance(x, Tensor) and x in self._divisors), None)
+        return None
+
+    def _is_count(self, value: Any) -> bool:
+        """Whether it is a scalar that was computed from the data, and has no gradient."""
+        return self.terms_of(value) is not None and _is_real(value) and not getattr(value, "requires_grad", False)
 
     @torch_private.uncompiled
     def _note(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -81,8 +113,9 @@ class Tracer(TorchFunctionMode):
             return first
         if first is not None and name in ("sum", "mean"):  # of a stack
             return [term.scaled(divisor=args[0].numel() if name == "mean" else 1.0) for term in first]
-        if name in _SUMMED:
-            return [term.scaled() for operand in args[:2] for term in self.terms_of(operand) or ()] or None
+        if name in _SUMMED or name == "where":
+            operands = [x for x in args[:3] if getattr(x, "dtype", None) != torch.bool or name != "where"]
+            return [term.scaled() for operand in operands[:2] for term in self.terms_of(operand) or ()] or None
         if len(args) != 2 or kwargs.get("rounding_mode") or not all(map(_is_real, args)):
             return None
         if name in _MULTIPLIED:
@@ -97,7 +130,15 @@ class Tracer(TorchFunctionMode):
             return None
         terms = []
         for operand, other in [(left, right)] if in_place else [(left, right), (right, left)]:
-            if self.terms_of(operand) and not is_zero(factor := _number(other)):
+            if isinstance(operand, Tensor) and operand in self._divisors:
+                continue
+            if self.terms_of(operand) and isinstance(other, Tensor) and other in self._divisors:
+                divisor = self._divisors[other]
+                scaled = [
+                    x.scaled(divisor=divisor, factor=_number(other) * divisor) for x in self.terms_of(operand) or ()
+                ]
+                terms += [term._replace(is_counted=True) for term in scaled]
+            elif self.terms_of(operand) and not is_zero(factor := _number(other)):
                 terms += [term.scaled(factor=factor) for term in self.terms_of(operand) or ()]
         return terms
 
@@ -110,9 +151,13 @@ class Tracer(TorchFunctionMode):
         if is_mean and func in _PLACE_OF_TARGET and not args[_PLACE_OF_TARGET[func]].is_floating_point():
             labels = _count_labels(args[_PLACE_OF_TARGET[func]], kwargs.get("weight"), kwargs.get("ignore_index"))
             return [Term(LABELS, _number(labels), is_counted=True, value=value)]
-        if is_mean:
-            return [Term(MEAN, float(given[0].numel()), value=value)]
-        return [Term(name, value=value)]
+        if name == "nanmean":
+            return [Term(MEAN, _number((~given[0].isnan()).sum()), is_direct=False, is_counted=True, value=value)]
+        term = Term(MEAN, float(given[0].numel()), value=value) if is_mean else Term(name, value=value)
+        if name in ("mean", "sum") and given[0] in self._divisors:
+            divisor = self._divisors[given[0]]
+            term = term.scaled(divisor=divisor)._replace(is_counted=True, value=value * divisor)
+        return [term]
 
 
 def _is_real(value: Any) -> bool:

@@ -69,11 +69,15 @@ class Weighing:
             self._idle = [self._idle[0] + weight, self._idle[1] + loss.value.detach().double() * weight]
             return weight
         self.forms.add(_form_of(terms, rows))
-        self._counts.add(sum(logarithm(term.denominator) for term in terms) - len(terms) * logarithm(weight))
+        self._counts.add(sum(map(_log_count, terms)) - len(terms) * logarithm(weight))
         if labels is not None:
             self._scales.add(term_rules.scale_of_labels(terms))
             self._labels.add(logarithm(labels / (rows or 1)))
         return weight
+
+
+def _log_count(term: term_rules.Term) -> Weight:
+    return logarithm(term.denominator) - logarithm(term.factor)  # which may be `1 / mask.sum()`
 
 
 def _form_of(terms: Terms, rows: int | None) -> Form:
