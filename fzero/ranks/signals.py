@@ -46,11 +46,10 @@ class Abandoned(KeyboardInterrupt):
 class _Hold:
     """The signals of one call."""
 
-    donates: bool = False
     saves: bool = False
     waiting: dict[int, float] = dataclasses.field(default_factory=dict)  # when each first arrived
     timers: list[threading.Timer] = dataclasses.field(default_factory=list)
-    reached_all: bool | None = None  # whether every process had a signal when the call ended; None if there is one
+    reached_all: bool | None = None  # whether all processes had a signal when the call ended; None without peers
     in_handler: bool = False
 
 
@@ -128,7 +127,7 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
     if not saves:  # a handler that exits would cost the save, which may be the program's last act
         send_owed([number for number, since in list(_owed.items()) if since is None or now - since > SPREAD_SECONDS])
     _being_sent.clear()
-    hold, has_failed = _Hold(donates, saves), True
+    hold, has_failed = _Hold(saves), True
     _wrap_handlers()
     _hold = hold
     for number in list(_owed):
