@@ -80,7 +80,7 @@ class Claim(NamedTuple):
 
     is_own: bool
     rows: int  # a ready-made microbatch with no rows of its own counts as one
-    microbatches: int  # that are not empty
+    microbatches: int  # of its own that are not empty; processes may cut one batch into different numbers
     checksum: int
     has_sequences: bool  # whether a row is more than one number
 
@@ -102,10 +102,10 @@ def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]
         given, is_own = without_local(batch), _is_local(batch) and launched
         ranks, index = (1, 0) if is_own else (grid.size(axes), grid.index(rank, axes))
         if isinstance(given, Microbatches):
-            pieces, rows, count = _deal(given, ranks, index)
+            pieces, rows = _deal(given, ranks, index)
         else:
             pieces, rows = _cut(given, ranks, index, microbatches)
-            count = min(rows, ranks * microbatches)
+        count = sum(piece.rows != 0 for piece in pieces)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = launched and (not is_own or bool(user_axes(grid)))
         claim = Claim(is_own, rows, count, _checksum(given) if compared else 0, has_sequences)
@@ -118,16 +118,18 @@ def global_size(rank: Rank, claims: list[Claim]) -> tuple[int, int]:
     """The rows and the microbatches of the global batch, given that the processes' claims are consistent."""
     grid = rank.grid
     is_own = all(claim.is_own for claim in claims)
+    batches = [claim._replace(microbatches=0) for claim in claims]
     for group in grid.groups(user_axes(grid) if is_own else grid.names):
-        if differing := [peer for peer in group if claims[peer] != claims[group[0]]]:
+        if differing := [peer for peer in group if batches[peer] != batches[group[0]]]:
             fix = (
                 f"Ranks that differ only along {', '.join(user_axes(grid))} must load the same rows."
                 if is_own
                 else "Pass the same global batch on every process, or pass each one's own as fz.local(batch)."
             )
             raise MismatchError(f"The batch on {name_ranks(differing)} differs from rank {group[0]}'s. {fix}")
-    counted = [claims[peer] for peer in grid.groups(batch_axes(grid))[0]] if is_own else claims[:1]
-    return sum(claim.rows for claim in counted), sum(claim.microbatches for claim in counted)
+    counted = [claims[peer] for peer in grid.groups(batch_axes(grid))[0]]
+    rows = sum(claim.rows for claim in counted) if is_own else claims[0].rows
+    return rows, sum(claim.microbatches for claim in counted)
 
 
 def _cut(batch: Tree, ranks: int, index: int, microbatches: int) -> tuple[list[Piece], int]:
@@ -142,8 +144,8 @@ def _cut(batch: Tree, ranks: int, index: int, microbatches: int) -> tuple[list[P
     return pieces, rows
 
 
-def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Piece], int, int]:
-    """Likewise for ready-made microbatches, with how many are not empty."""
+def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Piece], int]:
+    """Likewise for ready-made microbatches."""
     pieces = []
     for entry in batch.entries:
         leaves = _flatten(entry).leaves
@@ -152,7 +154,7 @@ def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Piece], int
         pieces.append(Piece(entry, lengths.pop() if agree else None))
     own = _split(range(len(pieces)), ranks)[index]
     rows = [1 if piece.rows is None else piece.rows for piece in pieces]
-    return pieces[own.start : own.stop], sum(rows), sum(map(bool, rows))
+    return pieces[own.start : own.stop], sum(rows)
 
 
 def _split(rows: range, parts: int) -> list[range]:

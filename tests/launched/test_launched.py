@@ -62,7 +62,7 @@ def test_a_bad_local_batch_on_one_rank_raises_on_all(mesh):
 def test_a_step_leaves_the_programs_tensors_alone(mesh):
     outside, rng = torch.ones((), requires_grad=True), torch.get_rng_state()
     trainer = fz.zero(
-        lambda w, x: (w * outside * x.mul_(2) * torch.rand(())).sum(), fz.optim.adamw(), mesh, donate=True
+        lambda w, x: (w * outside * x.mul_(2) * torch.rand(())).mean(), fz.optim.adamw(), mesh, donate=True
     )
     trainer.step(trainer.init(w := torch.ones(4)), x := torch.ones(4, 4))
     assert_equal((outside.grad, w, x, torch.get_rng_state()), (None, torch.ones(4), torch.ones(4, 4), rng))
