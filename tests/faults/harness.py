@@ -1,4 +1,6 @@
-"""Random programs, each with one fault at a random rank and point: `python -m tests.faults.harness 1000`.
+"""Random programs, each with one fault at a random rank and point.
+
+Run them with `python -m tests.faults.harness COUNT [FIRST_SEED]`.
 
 A run passes if every surviving rank ends with the reference result or with the right error, in time, and if the last
 checkpoint that was waited for, or a later one, is whole.
@@ -7,6 +9,7 @@ checkpoint that was waited for, or a later one, is whole.
 import collections
 import contextlib
 import ctypes
+import functools
 import os
 import random
 import re
@@ -159,12 +162,13 @@ def program(scenario, clock):
     def sabotage_transport():
         transport, waits = running_rank("a test").transport, iter(range(99))
 
-        def wait(*args, **kwargs):
+        def wait(method, *args, **kwargs):
             if next(waits, None) == scenario.layer:
                 fire("transport")
-            return type(transport)._wait(transport, *args, **kwargs)
+            return getattr(type(transport), method)(transport, *args, **kwargs)
 
-        vars(transport).setdefault("_wait", wait)
+        for method in ("_wait", "_run_on_host"):  # for data, and for a header
+            vars(transport).setdefault(method, functools.partial(wait, method))
 
     def loss_fn(params, batch, armed):
         def visit(number, h):
