@@ -31,6 +31,7 @@ def test_on_local_ranks_with_a_file(tmp_path):
     assert "step/s" in finished.stderr
 
 
+@pytest.mark.long
 def test_under_torchrun(tmp_path):
     check_report(output_of(python("-m", "fzero.demo", "--steps=8", "--stage=0", ranks=2, cwd=tmp_path)), share=1)
 

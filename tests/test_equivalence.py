@@ -140,6 +140,7 @@ def test_training_equals_unsharded_when_the_default_dtype_is_float32(case):
     check_case(case)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @examples(1 / 2)
 @given(data=st.data())

@@ -35,6 +35,7 @@ def outputs_of(cells, folder):
     return ["".join(out.get("text") or out["data"]["text/plain"] for out in cell.outputs) for cell in notebook.cells]
 
 
+@pytest.mark.long
 def test_cells_are_redefined_and_ranks_speak_in_the_cell(tmp_path):
     setup = """
 import warnings, torch, fzero as fz

@@ -44,6 +44,7 @@ def check_experts(mesh, stage, steps):
         params = after
 
 
+@pytest.mark.sweep(1)
 def test_a1_experts_of_unequal_size(mesh, stage):
     check_experts(mesh, stage, steps=12)
 
@@ -71,6 +72,7 @@ CHECKPOINTS = {
 }
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("gather", [fz.gathered, lambda f: f], ids=["gathered", "bare"])
 def test_a3_two_forwards_through_checkpointed_blocks(mesh, stage, kind, gather, bucket_bytes):

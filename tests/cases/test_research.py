@@ -19,6 +19,7 @@ def network():
     return nn.Sequential(*blocks, nn.Linear(4, 4))
 
 
+@pytest.mark.long
 def test_c13_an_ema_and_a_frozen_reference_through_one_apply(mesh, stage):
     model, batch = network(), models.regression()
     (params, apply), frozen, average = fz.functional(model), copy.deepcopy(model), copy.deepcopy(model)

@@ -125,6 +125,7 @@ def test_a_process_of_multiprocessing_ends_its_last_save(tmp_path, limit):
     assert python("job.py", cwd=tmp_path).returncode == (limit > 0) != (tmp_path / "run/manifest.json").exists()
 
 
+@pytest.mark.long
 def test_a_launched_program_that_raises_still_ends_its_background_save(tmp_path):
     def program(number):
         with fz.Mesh(device="cpu") as mesh:

@@ -150,7 +150,7 @@ PARTLY_SUMS = {
 }
 
 
-@pytest.mark.sweep(len(SUMS | PARTLY_SUMS))
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("rows", [7, 3])
 @pytest.mark.parametrize("name", SUMS | PARTLY_SUMS)
 def test_a_bare_sum_is_refused_and_the_state_survives(mesh, w, name, rows):
@@ -248,7 +248,7 @@ def test_a_batch_that_has_time_first_is_refused(mesh, layer):
     )
 
 
-@pytest.mark.sweep(len(MASKED | TWO_COUNTS))
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("rows", [6, 3])
 @pytest.mark.parametrize("name", MASKED | TWO_COUNTS)
 def test_a_masked_mean_is_refused_at_the_first_batch_that_needs_its_weight(mesh, w, name, rows):
@@ -307,7 +307,7 @@ OF_THE_MICROBATCH = {
 }
 
 
-@pytest.mark.sweep(len(OF_THE_MICROBATCH))
+@pytest.mark.sweep(7)
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", OF_THE_MICROBATCH)
 def test_a_function_of_the_microbatch_is_their_mean_by_rows(mesh, name, seed):

@@ -222,6 +222,7 @@ def test_evaluate_checks_keep_fp32(mesh):
         evaluated(torch.mean, torch.ones(3), mesh, precision=fz.Precision("bf16", keep_fp32="typo"))
 
 
+@pytest.mark.sweep(4)
 @both
 @pytest.mark.parametrize("rows", [6, 7])
 @pytest.mark.parametrize("fn", [lambda x: x.T[:2], lambda x: x @ x.T], ids=["as an lstm's state", "pairs of rows"])

@@ -103,6 +103,7 @@ MODULES = {
 }
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.long), 3])
@@ -301,6 +302,7 @@ class Quantised(nn.Module):
         return F.linear(x, self.unpacked().to(x.dtype))
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("storage", [torch.float32, torch.float16, torch.float8_e4m3fn], ids=str)
 @pytest.mark.parametrize("quantize", [None, pytest.param("int8", marks=pytest.mark.long)])
 def test_packed_weights_are_never_cast(mesh, stage, storage, quantize):

@@ -126,6 +126,7 @@ MODULES = {
 }
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_gradients_equal_the_modules_own(mesh, stage, name):

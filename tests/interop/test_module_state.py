@@ -152,6 +152,7 @@ STATES = {
 }
 
 
+@pytest.mark.sweep(6)
 @pytest.mark.parametrize("name", STATES)
 def test_state_outside_params_is_refused_each_time(mesh, name):
     act, start = STATES[name]
@@ -373,6 +374,7 @@ def test_apply_does_not_keep_the_module_alive():
     assert weight() is None and apply is not None
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.filterwarnings("ignore:The .grad attribute")
 def test_a_cast_of_the_module_that_changes_nothing(mesh, stage):
     class Router(nn.Linear):

@@ -61,6 +61,7 @@ def logits_of(apply, params):
     return fz.evaluate(lambda p, ids: apply.eval()(p, input_ids=ids).logits)(params, TOKENS)
 
 
+@pytest.mark.long
 def test_weights_load_straight_to_disk_and_are_handed_back_from_there(mesh, tmp_path):
     cls, model = saved("mixtral", tmp_path / "base")
     params, apply = fz.from_pretrained(cls, tmp_path / "base", mesh, offload=fz.Offload(params=tmp_path))
@@ -189,6 +190,7 @@ def test_generate_under_evaluate(mesh, tmp_path):
     )
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_transformers_model_on_the_meta_device(mesh, family):
     cls, config = FAMILIES[family]

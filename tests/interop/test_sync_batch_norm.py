@@ -37,6 +37,7 @@ MODELS = {
 }
 
 
+@pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("stage", [pytest.param(1, marks=pytest.mark.long), 3])
 def test_uneven_rows(mesh, stage, name):

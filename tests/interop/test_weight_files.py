@@ -34,6 +34,7 @@ def save_bins(state, folder, count=1, **options):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
 @pytest.mark.parametrize("count", [1, 3])
 def test_bin_files_with_a_tied_weight_under_both_names(mesh, tmp_path, count, zipped):

@@ -52,7 +52,7 @@ def bytes_moved(ptx, access):
     return 16 * len(re.findall(rf"{access}\.global\S*{VECTOR}", ptx))
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("call", "dtype", "other", "read", "written"),  # in bytes for each element
     [
@@ -77,6 +77,7 @@ def test_whole_blocks_move_128_bits_at_a_time(compiled, call, dtype, other, read
         assert set(re.findall(r"cvt\.(\w+)\.bf16(?:x2)?\.f32", ptx)) == {"rn"}
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("call", CALLS)
 def test_other_counts_and_lengths_do_not_recompile(compiled, call):
     for count, length in ((2, 5), (1, 1), (16, 16), (17, 10_000)):

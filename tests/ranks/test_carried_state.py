@@ -103,6 +103,7 @@ def in_what_cannot_be_pickled():
 STATEFUL = [value for name, value in list(globals().items()) if name.startswith("in_")]
 
 
+@pytest.mark.sweep(5)
 @pytest.mark.parametrize("make", STATEFUL)
 def test_state_moves_on_as_in_one_process(mesh, make):
     plain = make()
@@ -157,6 +158,7 @@ def sizes(monkeypatch):
     return sizes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", [list, dict])
 def test_a_log_fills_in_the_program_and_does_not_make_calls_grow(mesh, sizes, kind):
     log = kind()

@@ -151,6 +151,7 @@ PATCHES = {
 }
 
 
+@pytest.mark.sweep(4)
 @pytest.mark.parametrize("patch", PATCHES)
 def test_a_patch_of_torch_and_its_undoing_are_honoured(mesh, monkeypatch, patch):
     model, x = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.GELU()), torch.randn(3, 3)

@@ -166,7 +166,7 @@ def held_resources():
     return process.num_fds(), process.num_threads(), threading.active_count(), len(process.net_connections("inet"))
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("broken", [False, True])
 def test_a_launched_mesh_leaves_no_port_descriptor_or_thread(broken):
     def program(number):

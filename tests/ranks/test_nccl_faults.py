@@ -52,6 +52,7 @@ def test_a_launch_that_raises_after_an_abort_names_the_dead_rank():
     assert isinstance(error, fz.MeshError) and "rank 1 died" in str(error)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("ending", ["timeout", "ctrl-c"])
 def test_a_bootstrap_that_blocks_does_not_block_the_program(ending):
     def program(number):

@@ -53,7 +53,7 @@ def interrupted_step(mesh, stuck, presses=(0.5,)):
     return trainer.step(state, batch, False)[0].step
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("stuck", [spin, lambda: time.sleep(600)], ids=["spinning", "sleeping"])
 def test_a_step_that_would_never_end_is_stopped(mesh, stuck):
     assert interrupted_step(mesh, stuck) == 2
@@ -172,7 +172,7 @@ def test_a_handler_saves_or_exits_into_a_save(tmp_path, how, donate):
     assert train_until_sigterm(tmp_path, how, donate, delay=0.1) >= 1
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("how", ["saves", "exits"])
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_a_workers_child_does_not_hide_its_death():
     assert time.monotonic() - began < 25
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("donate", [True, False])
 @pytest.mark.parametrize("delay", [0.3, 0.35, 0.4, 0.45])
 def test_launched_handlers_that_set_a_flag_stop_at_one_step(tmp_path, donate, delay):
@@ -241,6 +241,7 @@ def test_launched_handlers_that_set_a_flag_stop_at_one_step(tmp_path, donate, de
     assert launch(program, 2) == [fz.load(tmp_path).step] * 2
 
 
+@pytest.mark.long
 def test_a_handlers_save_is_not_given_the_consts_of_the_next_call(tmp_path):
     def program(number):
         def loss_fn(w, x, c):

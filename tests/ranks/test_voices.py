@@ -30,6 +30,7 @@ def test_prints_are_merged_and_each_rank_keeps_its_order(mesh, capsys):
     assert capsys.readouterr() == (f"start {torch.eye(2, dtype=int)}\n{own}again\nagain\nno newline", "error\nlogged\n")
 
 
+@pytest.mark.long
 def test_a_print_arrives_while_the_call_runs(mesh, monkeypatch, tmp_path):
     def talk(rank):
         if rank.index == 1:

@@ -80,7 +80,7 @@ def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
     assert measured == pytest.approx(plan.state_bytes - spared, rel=0.02)
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     ("axes", "options"),
     [

@@ -12,6 +12,7 @@ from tests.support import models
 QUICK = {"ranks": 2, "stages": 3}
 
 
+@pytest.mark.long
 def test_a_right_loss_passes_with_the_defaults():
     assert assert_equivalent(models.mse, models.mlp(), models.regression()) is None
 
@@ -33,6 +34,7 @@ def test_a_module_with_options_consts_and_an_optimizer(mesh, precision):
     assert result is None
 
 
+@pytest.mark.long
 def test_hpz_and_offload(tmp_path):
     options = {"hpz": True, "offload": fz.Offload("cpu", tmp_path)}
     assert assert_equivalent(models.mse, models.mlp(), models.regression(), ranks=(3, 4), stages=3, **options) is None
@@ -47,6 +49,7 @@ def test_quantised_communication_needs_a_tolerance_and_is_held_to_it():
     assert assert_equivalent(*arguments, tolerance=0.02, **QUICK, **options) is None
 
 
+@pytest.mark.long
 def test_a_sum_is_named_with_its_leaves_stage_ranks_and_factor():
     with pytest.raises(AssertionError) as caught:
         assert_equivalent(

@@ -53,6 +53,7 @@ def scratch_sizes(mesh, folder):
     return each_rank(mesh, sizes)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_the_bits_are_those_without_offload(tmp_path, stage, ranks, optimizer):
@@ -159,6 +160,7 @@ def test_an_elementwise_optimizer_that_combines_parameters_is_told_of_the_turns(
         trainer.step(trainer.init([torch.ones(9, 9), torch.ones(9, 9)]), torch.ones(3))
 
 
+@pytest.mark.long
 def test_scratch_has_no_name_does_not_grow_and_goes_with_its_state(mesh, tmp_path):
     trainer = fz.zero(layered, fz.optim.adamw(), mesh, offload=fz.Offload(tmp_path, tmp_path), donate=True)
     state = trained(trainer, trainer.init(params := models.mlp(4, 60)), 10)

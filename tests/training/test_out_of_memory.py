@@ -49,7 +49,7 @@ def fail_everywhere(mesh, stride, **options):
             return lost, tries
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("strict", [False, True], ids=["gloo", "as on nccl"])
 @pytest.mark.parametrize("axes", [{"data": 2}, {"replica": 2, "data": 2}], ids=str)
 def test_every_fifth_allocation_of_a_step_fails(axes, stage, strict):
@@ -92,7 +92,7 @@ def limit_memory(rank, spare):
     resource.setrlimit(resource.RLIMIT_AS, (used + spare if spare and rank.index else -1, -1))
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("spare", [2, 30])
 def test_a_gather_that_really_does_not_fit(spare):
     with fz.Mesh(data=2, device="cpu") as mesh:
@@ -160,6 +160,7 @@ def test_a_loss_cannot_catch_a_failed_gather_and_go_on(mesh):
         fz.value_and_grad(loss_fn)(fz.shard(torch.ones(3, 3), fz.P("data"), mesh), torch.ones(3, 3))
 
 
+@pytest.mark.long
 def test_a_donating_update_that_would_not_fit_does_not_begin(tmp_path):
     with fz.Mesh(data=2, device="cpu") as mesh:
         offload = fz.Offload(optimizer=tmp_path, params=tmp_path)

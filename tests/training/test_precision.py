@@ -22,6 +22,7 @@ def linear(w, x):
     return (w * x.to(w.dtype)).sum(-1).mean()
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_c4_accumulation_is_fp32_by_default(stage, ranks):
     def total(precision):

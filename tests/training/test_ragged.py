@@ -116,6 +116,7 @@ def test_bad_input(mesh, batch, message):
         gradient(lambda w, x: (w * (x if torch.is_tensor(x) else 1)).sum(), torch.ones(()), batch(), mesh)
 
 
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize(
     ("sizes", "warns"), [([1] * 4, True), ([2] * 19 + [1, 1], True), ([3] + [1] * 21, False), ([1, 3, 1, 1], False)]
 )

@@ -87,7 +87,7 @@ def loss_with(transform, layer):
     return lambda params, batch: total(TRANSFORMS[transform](f, params, batch["x"])) / len(batch["x"])
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_inside_a_stage_3_loss(mesh, transform, layer):
@@ -165,7 +165,7 @@ USES = {
 }
 
 
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("use", USES)
 def test_a_placeholder_acts_as_its_tensor(mesh, use):
     def loss_fn(params, batch):

@@ -79,7 +79,7 @@ def test_jvp_keeps_no_activations():
     assert peak(4)["activations"] == peak(12)["activations"]
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize(("transform", "gradients"), [("jvp", 0.7), ("hvp", 2.7), ("per_example_grads", 1.4)])
 def test_a_modules_blocks_are_gathered_once_a_pass(transform, gradients):
     mesh, tokens = shared_mesh(True, data=2), torch.randint(8, (4, 4))

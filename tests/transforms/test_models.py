@@ -42,7 +42,7 @@ MODULES = {
 }
 
 
-@pytest.mark.sweep(1)
+@pytest.mark.long
 @pytest.mark.parametrize("kind", MODULES)
 def test_each_transform_of_a_module(kind):
     (module, loss_of), mesh = MODULES[kind](), shared_mesh(data=2)
@@ -148,6 +148,7 @@ def test_collectives_over_the_batch(mesh, wrap):
         fz.per_example_grads(loss_fn)(sharded, x[:6])
 
 
+@pytest.mark.long
 def test_tensor_parallelism():
     def loss_with(enter, leave):
         return lambda p, x: leave((enter(x @ p["shared"]) @ p["up"]).tanh() @ p["down"]).sin().mean()
@@ -217,6 +218,7 @@ def test_what_torch_cannot_differentiate_raises(mesh):
         fz.hvp(lambda w, x: Kernel.apply(w))(w, w, x)
 
 
+@pytest.mark.long
 def test_fp16_finds_its_loss_scale_and_a_true_overflow_stays_one(mesh):
     w, x = fz.shard(torch.ones(3).float(), fz.P("data"), mesh), torch.full((6, 3), 100.0).half()
     for scale, expected in ((1, 100.0), (10000, math.inf)):
@@ -239,6 +241,7 @@ def test_fp16_takes_a_vector_of_any_size(mesh, size):
     assert product.tolist() == pytest.approx([2 * size] * 3, rel=1e-3)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "extra",
     [

@@ -254,6 +254,7 @@ def test_bad_input(mesh):
         fz.tree_map(lambda x: 1 / 0, tree)
 
 
+@pytest.mark.sweep(8)
 @pytest.mark.parametrize("name", LOCAL)
 def test_each_local_function_on_blocks_that_are_short_or_empty(name):
     shapes, specs = [(5, 3), (2,), (3, 2, 5)], [fz.P("data"), fz.P(("replica", "data")), fz.P("data", None, "replica")]
