@@ -298,12 +298,13 @@ def main(count, first=0):
     torch.set_default_dtype(torch.float64)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     delays, failures = collections.defaultdict(list), 0
-    for scenario in map(draw, range(first, first + count)):
-        try:
-            delays[scenario.fault].append(check(scenario))
-        except Exception as error:
-            failures += 1
-            print(f"FAILED {scenario}: {error!r}", flush=True)
+    with fz.Mesh(data=1, device="cpu"):  # keeps the fork server, which would import torch again for most runs
+        for scenario in map(draw, range(first, first + count)):
+            try:
+                delays[scenario.fault].append(check(scenario))
+            except Exception as error:
+                failures += 1
+                print(f"FAILED {scenario}: {error!r}", flush=True)
     print("| Fault | Runs passed | Longest time to the error |\n|---|--:|--:|")
     print("\n".join(f"| {fault} | {len(delays[fault])} | {max(delays[fault], default=0):.2f} s |" for fault in FAULTS))
     return failures
