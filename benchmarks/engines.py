@@ -18,7 +18,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.ranks.mesh import run
+from fzero.runtime.mesh import run
 
 Step = Callable[[Tensor], float]  # from this process's rows to a loss, whose mean over the processes is the step's
 

@@ -8,9 +8,9 @@ import statistics
 import time
 
 import fzero as fz
-from fzero.ranks.groups import header_tree
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
+from fzero.runtime.backend.process_groups import header_tree
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
 
 ROUNDS = 300
 

@@ -20,14 +20,14 @@ from torch import Tensor
 
 import fzero as fz
 from fzero.demo.gpt import GPT
-from fzero.ranks.cards import own_card
-from fzero.ranks.events import HEADER, Recorder
-from fzero.ranks.grid import Grid
-from fzero.ranks.groups import GroupMaker
-from fzero.ranks.mesh import mesh_of_worker
-from fzero.ranks.rank import Rank
-from fzero.ranks.transport import Transport
-from fzero.ranks.watch import Watch
+from fzero.runtime.backend.process_groups import GroupMaker
+from fzero.runtime.backend.recorder import HEADER, Recorder
+from fzero.runtime.backend.transport import Transport
+from fzero.runtime.backend.watchdog import Watchdog
+from fzero.runtime.grid import Grid
+from fzero.runtime.launch.rank_info import own_card
+from fzero.runtime.mesh import mesh_of_worker
+from fzero.runtime.rank import Rank
 from fzero.tables import in_units
 
 META, VOCABULARY, TOKENS, RANKS_A_HOST = torch.device("meta"), 32000, 4096, 8
@@ -42,7 +42,7 @@ class FakeGroups(GroupMaker):
 def first_rank_of(grid: Grid) -> Iterator[Rank]:
     """Rank 0, whose peers always agree with it. It uses the collectives that it would on NCCL."""
     dist.init_process_group("fake", rank=0, world_size=grid.size())
-    watch = Watch(0, grid.size(), mock.Mock(), timeout=600)
+    watch = Watchdog(0, grid.size(), mock.Mock(), timeout=600)
     transport = Transport(grid, 0, META, watch, FakeGroups(grid, 0, torch.device("cpu"), dist.HashStore(), 600))
     transport.native = True
     cards = [own_card(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
@@ -52,7 +52,7 @@ def first_rank_of(grid: Grid) -> Iterator[Rank]:
     try:
         with (
             mock.patch.object(rank, "read", lambda values=(): [1.0] * len(values)),
-            mock.patch("fzero.spmd.sharded.refuse"),  # a state that has no values
+            mock.patch("fzero.sharding.sharded.refuse"),  # a state that has no values
         ):
             yield rank
     finally:

@@ -11,11 +11,11 @@ from typing import Any
 
 import fzero as fz
 from fzero.checkpoint.save import Saving
+from fzero.debug.plan import Plan
+from fzero.debug.trace import Trace
 from fzero.interop.deepspeed.arguments import ZeroArguments
-from fzero.interop.module import Apply
-from fzero.ranks.events import Event
-from fzero.report.plan import Plan
-from fzero.report.trace import Trace
+from fzero.nn.functional import Apply
+from fzero.runtime.backend.recorder import Event
 from fzero.training.trainer import Trainer
 
 PAGE = Path(__file__).with_name("reference.md")

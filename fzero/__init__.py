@@ -3,26 +3,7 @@
 from fzero import optim, testing
 from fzero.checkpoint.load import export, load
 from fzero.checkpoint.save import save
-from fzero.errors import (
-    CheckpointError,
-    Error,
-    MeshError,
-    MismatchError,
-    OutOfMemoryError,
-    RankError,
-    TrainingWarning,
-    UsageError,
-)
-from fzero.interop.deepspeed.arguments import from_deepspeed
-from fzero.interop.deepspeed_checkpoint.load import load_deepspeed
-from fzero.interop.dtensor import from_dtensor, to_dtensor
-from fzero.interop.huggingface.load import from_pretrained
-from fzero.interop.huggingface.save import save_pretrained
-from fzero.interop.module import functional
-from fzero.ranks.mesh import Mesh
-from fzero.report.plan import plan
-from fzero.report.trace import trace
-from fzero.spmd.collectives import (
+from fzero.comm.collectives import (
     all_gather,
     all_to_all,
     axis_index,
@@ -34,20 +15,39 @@ from fzero.spmd.collectives import (
     pvary,
     reduce_scatter,
 )
-from fzero.spmd.local import local
-from fzero.spmd.placement import shard, unshard
-from fzero.spmd.shard_map import shard_map
-from fzero.spmd.sharded import Sharded
-from fzero.spmd.specs import P, partition
-from fzero.spmd.views import show
+from fzero.comm.placement import shard, unshard
+from fzero.comm.shard_map import shard_map
+from fzero.debug.plan import plan
+from fzero.debug.trace import trace
+from fzero.errors import (
+    CheckpointError,
+    Error,
+    MeshError,
+    MismatchError,
+    OutOfMemoryError,
+    RankError,
+    TrainingWarning,
+    UsageError,
+)
+from fzero.interop.deepspeed.arguments import from_deepspeed
+from fzero.interop.deepspeed.checkpoint.load import load_deepspeed
+from fzero.interop.dtensor import from_dtensor, to_dtensor
+from fzero.interop.huggingface.load import from_pretrained
+from fzero.interop.huggingface.save import save_pretrained
+from fzero.nn.functional import functional
+from fzero.runtime.mesh import Mesh
+from fzero.sharding.local import local
+from fzero.sharding.sharded import Sharded
+from fzero.sharding.specs import P, partition
+from fzero.sharding.views import show
+from fzero.training.batch.ragged import microbatches, rows
 from fzero.training.combine.reductions import Max, Mean, Min, Sum
-from fzero.training.gathered import gathered
 from fzero.training.loss import Loss
 from fzero.training.offload import Offload
+from fzero.training.params.gathered import gathered
+from fzero.training.params.remat import remat
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
-from fzero.training.ragged import microbatches, rows
-from fzero.training.remat import remat
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
 from fzero.transforms.derivatives import hvp, jvp, value_and_grad

@@ -18,11 +18,11 @@ import fzero.kernels.copies as copies
 import fzero.kernels.dispatch as dispatch
 import fzero.kernels.norms as norms
 import fzero.kernels.quantize as quantize
-from fzero.ranks import mpi
-from fzero.ranks.grid import by_value, name_ranks
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
+from fzero.runtime.grid import by_value, name_ranks
+from fzero.runtime.launch import mpi
+from fzero.runtime.launch.env import read_launch
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
 
 Row = tuple[str, str]
 

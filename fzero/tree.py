@@ -127,11 +127,11 @@ def _learn(cls: type) -> None:
         )
 
 
-class _Attributes(dict[str, Any]):
+class _MappingAttributes(dict[str, Any]):
     """What a Mapping holds beside its items. It travels with the structure, and is no part of it."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Attributes)
+        return isinstance(other, _MappingAttributes)
 
     def __hash__(self) -> int:  # type: ignore[override]
         return 0
@@ -140,7 +140,7 @@ class _Attributes(dict[str, Any]):
 def _flatten_mapping(mapping: Any) -> tuple[list[Any], tuple[Any, ...], tuple[Any, ...]]:
     keys = tuple(mapping)
     # Private attributes, and those in which UserDict and ChainMap keep the items, are the constructor's business.
-    attributes = _Attributes(
+    attributes = _MappingAttributes(
         (name, value)
         for name, value in getattr(mapping, "__dict__", {}).items()
         if not name.startswith("_") and name not in (*keys, "data", "maps") and value is not None

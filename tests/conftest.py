@@ -17,7 +17,7 @@ settings.register_profile("quick", QUICK, phases=[Phase.generate])  # shrinking 
 settings.register_profile("long", QUICK, max_examples=160)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-# tests/launched runs only under torchrun, which tests/ranks/test_launch.py starts.
+# tests/launched runs only under torchrun, which tests/runtime/test_launch.py starts.
 collect_ignore = [] if LAUNCHED else ["launched"]
 
 

@@ -5,7 +5,7 @@ import torch
 
 import fzero as fz
 from fzero import doctor
-from fzero.ranks.mesh import run
+from fzero.runtime.mesh import run
 from tests.support.meshes import shared_mesh
 from tests.support.processes import output_of, python
 

@@ -1,6 +1,7 @@
 """The rules that keep the code readable by one person."""
 
 import ast
+import collections
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -9,18 +10,21 @@ LAYERS = [
     "version",
     "torch_private",
     "errors",
+    "transformers_private",
     "paths",
     "tables",
     "tree",
     "rules",
     "kernels",
-    "ranks",
-    "spmd",
+    "runtime",
+    "sharding",
+    "comm",
     "optim",
     "checkpoint",
     "training",
     "transforms",
-    "report",
+    "debug",
+    "nn",
     "interop",
     "testing",
 ]
@@ -46,9 +50,20 @@ def test_imports_point_down():
     assert ours and [each for each in ours if LAYERS.index(each[2]) > LAYERS.index(each[0])] == []
 
 
-def test_only_ranks_import_torch_distributed():
+def test_only_the_runtime_imports_torch_distributed():
     users = {(layer, file) for layer, file, name in modules() if name.startswith("torch.distributed")}
-    assert {layer for layer, _ in users - {("interop", "dtensor.py")}} == {"ranks"}
+    assert {layer for layer, _ in users - {("interop", "dtensor.py")}} == {"runtime"}
+
+
+def test_no_folder_has_more_than_12_modules():
+    folders = collections.Counter(path.parent for path in (ROOT / "fzero").rglob("[!_]*.py"))
+    assert max(folders.values()) <= 12, folders.most_common(3)
+
+
+def test_no_two_classes_have_one_name():
+    sources = [ast.parse(path.read_text()) for path in (ROOT / "fzero").rglob("*.py")]
+    names = [node.name.lstrip("_") for source in sources for node in source.body if isinstance(node, ast.ClassDef)]
+    assert names and [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_kernels_and_references_import_nothing_of_fzero():

@@ -14,7 +14,7 @@ from torch import nn
 
 import fzero
 from fzero import torch_private
-from fzero.training.placeholder import Placeholder
+from fzero.training.params.placeholder import Placeholder
 from tests.support.launcher import launch
 
 

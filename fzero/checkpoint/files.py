@@ -17,7 +17,7 @@ import xxhash
 from torch import Tensor
 
 from fzero.errors import CheckpointError
-from fzero.ranks.transport import host_memory
+from fzero.runtime.backend.transport import host_memory
 
 CHUNK_BYTES = 2**20
 _LONGEST_HEADER = 100_000_000  # the library's own limit
@@ -31,7 +31,7 @@ DTYPES = {
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -65,7 +65,7 @@ def explaining(action: str, path: Path | str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {action} {error.filename or path}: {error.strerror or error}.") from error
 
 
-def _header_of(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+def _header_of(entries: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> bytes:
     """What a file starts with. Tensors should come widest dtype first, so that each is aligned."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
@@ -82,7 +82,7 @@ def _header_of(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> byt
     return len(text).to_bytes(8, "little") + text
 
 
-def widest_first(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+def widest_first(entries: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
     return dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
@@ -100,7 +100,7 @@ def write_durably(path: Path, parts: Iterable[bytes | memoryview], *, exists: bo
 
 
 def write_tensors(
-    path: Path, entries: Mapping[str, Entry], metadata: Mapping[str, str], tensors: Iterable[Tensor]
+    path: Path, entries: Mapping[str, TensorInfo], metadata: Mapping[str, str], tensors: Iterable[Tensor]
 ) -> None:
     """`tensors` come in the order of `entries`, and each may be dropped before the next is made."""
     write_durably(path, itertools.chain([_header_of(entries, metadata)], map(memory_of, tensors)))
@@ -153,7 +153,7 @@ class ShardFile:
         """Each later read opens the file anew."""
         self._file.close()
 
-    def read(self, name: str, entry: Entry, rows: slice | None = None) -> Tensor:
+    def read(self, name: str, entry: TensorInfo, rows: slice | None = None) -> Tensor:
         """Some rows of a tensor, or all of it. Only the chunks that hold them are read."""
         offset, checksums = self._locate(name, entry)
         start, stop, shape = 0, entry.nbytes, entry.shape
@@ -174,7 +174,7 @@ class ShardFile:
     def _opened(self) -> contextlib.AbstractContextManager[Any]:
         return open(self.path, "rb", buffering=0) if self._file.closed else contextlib.nullcontext(self._file)
 
-    def _locate(self, name: str, entry: Entry) -> tuple[int, str]:
+    def _locate(self, name: str, entry: TensorInfo) -> tuple[int, str]:
         try:
             if isinstance(self._header, bytes):
                 self._header = json.loads(self._header[8:])

@@ -18,13 +18,13 @@ from fzero.checkpoint.save import settled
 from fzero.checkpoint.structure import Stored
 from fzero.errors import CheckpointError, MismatchError, UsageError
 from fzero.paths import as_path
-from fzero.ranks.agreement import digest
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, run
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Home
-from fzero.spmd.layout import Layout
-from fzero.spmd.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.launch.env import read_launch
+from fzero.runtime.mesh import Mesh, run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout
+from fzero.sharding.offload import Home
+from fzero.sharding.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
 from fzero.tree import Tree
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
         raise
     if mesh is not None:
         targets = {
-            p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
+            p: _LoadTarget(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
             for p, x in distinct.items()
             if p not in loaded
         }
@@ -148,7 +148,7 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
     files.rename_durably(partial, target)
 
 
-class _Reader:
+class _CheckpointReader:
     def __init__(self, folder: Path, stored: Manifest) -> None:
         self.folder, self.manifest, self.leaves = folder, stored, stored.leaves
         self._files: dict[int, files.ShardFile] = {}
@@ -157,8 +157,8 @@ class _Reader:
         while self._files:
             self._files.popitem()[1].close()
 
-    def entry(self, index: int) -> files.Entry:
-        return files.Entry(self.leaves[index].dtype, self.leaves[index].layout.shape)
+    def entry(self, index: int) -> files.TensorInfo:
+        return files.TensorInfo(self.leaves[index].dtype, self.leaves[index].layout.shape)
 
     def whole(self, index: int) -> Tensor:
         return self.region(self.leaves[index], tuple(slice(0, n) for n in self.leaves[index].layout.shape))
@@ -172,7 +172,7 @@ class _Reader:
                 continue
             file, entry, within = (
                 self._file(writer),
-                files.Entry(leaf.dtype, leaf.layout.block_shape(writer)),
+                files.TensorInfo(leaf.dtype, leaf.layout.block_shape(writer)),
                 _relative(common, held),
             )
             if held == wanted:
@@ -198,9 +198,9 @@ def _empty(leaf: Leaf, region: tuple[slice, ...]) -> Tensor:
     return torch.empty([cut.stop - cut.start for cut in region], dtype=leaf.dtype, device="cpu")
 
 
-def _open(folder: Path, like: Tree) -> tuple[_Reader, trees.Flat]:
+def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
     """The checkpoint, and `like` with a `Stored` for each tensor."""
-    reader, problems = _Reader(folder, manifest.read(folder)), list[str]()
+    reader, problems = _CheckpointReader(folder, manifest.read(folder)), list[str]()
     launch = read_launch(os.environ)
     process = (launch.rank, launch.world_size) if launch else (0, 1)
     with manifest.reading(folder):
@@ -220,14 +220,14 @@ def _open(folder: Path, like: Tree) -> tuple[_Reader, trees.Flat]:
     return reader, flat
 
 
-class _Target(NamedTuple):
+class _LoadTarget(NamedTuple):
     index: int  # type: ignore[assignment]
     layout: Layout
     mark: Mark
     home: Home
 
 
-def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded] | None:
+def _read_blocks(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
     """None if the ranks have read different manifests."""
     names = rank.agreement.meet("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:

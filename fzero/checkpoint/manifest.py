@@ -18,10 +18,10 @@ import torch
 from fzero.checkpoint import files
 from fzero.checkpoint.structure import Node
 from fzero.errors import CheckpointError
-from fzero.ranks.grid import Grid
-from fzero.spmd.layout import Layout, layout_of
-from fzero.spmd.sharded import Mark
-from fzero.spmd.specs import P, misfit
+from fzero.runtime.grid import Grid
+from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.sharded import Mark
+from fzero.sharding.specs import P, misfit
 
 VERSION = 1
 NAME = "manifest.json"
@@ -237,6 +237,8 @@ def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
         leaves.append(Leaf(leaf["key"], dtype, layout_of(shape, spec, grid), marks[leaf["mark"]], leaf["copy"]))
         if leaf["copy"] not in range(grid.size() // leaves[-1].layout.ranks):
             raise ValueError(f"{leaf['key']} was written by no rank")
-    if sum(files.Entry(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(size for _, size, _ in listed):
+    if sum(files.TensorInfo(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(
+        size for _, size, _ in listed
+    ):
         raise ValueError("its tensors are larger than its files")
     return Manifest(grid, content["tree"], leaves, listed)

@@ -15,22 +15,22 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
-from fzero.checkpoint.writing import Plan, Writer
+from fzero.checkpoint.writing import SavePlan, Writer
+from fzero.comm.equality import checksum
 from fzero.errors import CheckpointError, MeshError, MismatchError, UsageError, refuse
 from fzero.paths import as_path
-from fzero.ranks import background as pending
-from fzero.ranks import signals
-from fzero.ranks.agreement import digest
-from fzero.ranks.grid import Grid
-from fzero.ranks.launch import is_one_of_several
-from fzero.ranks.mesh import Mesh, is_open, launched_mesh, own_rank, run
-from fzero.ranks.rank import Rank, on_a_rank
-from fzero.spmd.checks import checksum
-from fzero.spmd.homes import Block, Stowed
-from fzero.spmd.layout import layout_of
-from fzero.spmd.local import Local
-from fzero.spmd.sharded import Sharded, identity, layout_of_leaf, mark_of, require_usable, stored
-from fzero.spmd.specs import P
+from fzero.runtime import background as pending
+from fzero.runtime import signals
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.grid import Grid
+from fzero.runtime.launch.env import is_one_of_several
+from fzero.runtime.mesh import Mesh, is_open, launched_mesh, own_rank, run
+from fzero.runtime.rank import Rank, on_a_rank
+from fzero.sharding.layout import layout_of
+from fzero.sharding.local import Local
+from fzero.sharding.offload import Block, Stowed
+from fzero.sharding.sharded import Sharded, identity, layout_of_leaf, mark_of, require_usable, stored
+from fzero.sharding.specs import P
 from fzero.tree import Tree
 
 _ALONE = Grid((), ())
@@ -203,14 +203,14 @@ def _describe(
     return node, leaves, arrays
 
 
-def _blocks(plan: Plan, arrays: list[Any]) -> dict[str, Block]:
+def _blocks(plan: SavePlan, arrays: list[Any]) -> dict[str, Block]:
     mine = [(leaf, x) for leaf, x in zip(plan.leaves, arrays, strict=True) if leaf.is_written_by(plan.rank)]
     return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
 
 def _save_alone(folder: Path, tree: Tree) -> None:
     node, leaves, arrays = _describe(tree, _ALONE, lambda path, value: [value.value])
-    plan = Plan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
+    plan = SavePlan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
     plan.prepare()
     try:
         plan.write(_blocks(plan, arrays))
@@ -251,7 +251,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
         return [copy.deepcopy(theirs[path]) for _, _, theirs in everyone] if launched else [value.value]
 
     node, leaves, arrays = _describe(tree, rank.grid, everyones)
-    plan = Plan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
+    plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
     blocks = _blocks(plan, arrays)
     for key, block in blocks.items() if background else ():
         if isinstance(block, Stowed):  # it is never overwritten

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from fzero import tree as trees
 from fzero.checkpoint.renames import stored_paths
 from fzero.errors import refuse
-from fzero.spmd.local import Local
-from fzero.spmd.specs import is_array
+from fzero.sharding.local import Local
+from fzero.sharding.specs import is_array
 from fzero.tree import Path, Tree
 
 T = TypeVar("T", bound=type)

@@ -9,15 +9,15 @@ from typing import NamedTuple
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
 from fzero.errors import CheckpointError, is_out_of_memory
-from fzero.ranks import reserve
-from fzero.ranks.grid import Grid, name_ranks
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Block
+from fzero.runtime import memory_reserve
+from fzero.runtime.grid import Grid, name_ranks
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Block
 
 _POLL_SECONDS = 0.25
 
 
-class Plan(NamedTuple):
+class SavePlan(NamedTuple):
     folder: Path
     id: str
     rank: int
@@ -32,7 +32,7 @@ class Plan(NamedTuple):
 
     def write(self, blocks: dict[str, Block]) -> None:
         """This uses up `blocks`."""
-        entries = files.widest_first({key: files.Entry(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
+        entries = files.widest_first({key: files.TensorInfo(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
         checksums = {key: files.chunk_checksums(blocks[key].cpu()) for key in entries}
         partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
         files.write_tensors(partial, entries, checksums, (blocks.pop(key).cpu() for key in entries))
@@ -62,14 +62,14 @@ class Plan(NamedTuple):
 class Writer:
     """Writes on a thread. Rank 0's goes on to commit, so that a save in the background needs no further call."""
 
-    def __init__(self, plan: Plan, blocks: dict[str, Block]) -> None:
+    def __init__(self, plan: SavePlan, blocks: dict[str, Block]) -> None:
         self._plan = plan
         self._failure = ""
         self._written, self._ended = threading.Event(), threading.Event()
         self._none_to_come = threading.Event()  # no more files will appear
         self._is_cancelled = False
         try:
-            with reserve.released():
+            with memory_reserve.released():
                 threading.Thread(target=self._run, args=[blocks], name="fzero save", daemon=True).start()
         except RuntimeError:  # there is no memory for its stack
             self._end(MemoryError())

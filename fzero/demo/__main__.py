@@ -16,7 +16,7 @@ from fzero import tree as trees
 from fzero.demo.gpt import GPT, next_token_loss
 from fzero.demo.text import read_text
 from fzero.errors import require_int
-from fzero.ranks.launch import read_launch
+from fzero.runtime.launch.env import read_launch
 
 CONTEXT, ROWS, SAMPLE_LENGTH, SCORED_ROWS = 64, 16, 200, 512
 

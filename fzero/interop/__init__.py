@@ -1,1 +1,1 @@
-"""Bridges to other libraries."""
+"""Bridges to other libraries: transformers, peft, DeepSpeed and DTensor."""

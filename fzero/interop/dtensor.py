@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from fzero import tree as trees
+from fzero.comm.equality import require_equal
+from fzero.comm.placement import unshard
 from fzero.errors import UsageError, refuse
 from fzero.interop.plain_nodes import in_own_nodes, in_plain_nodes
-from fzero.ranks.agreement import digest
-from fzero.ranks.grid import Axes, Grid
-from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
-from fzero.ranks.rank import Rank
-from fzero.spmd.checks import require_equal
-from fzero.spmd.layout import Layout, Shape, block_range, layout_of
-from fzero.spmd.placement import unshard
-from fzero.spmd.sharded import (
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.grid import Axes, Grid
+from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout, Shape, block_range, layout_of
+from fzero.sharding.sharded import (
     Sharded,
     block_of,
     describe,
@@ -34,7 +34,7 @@ from fzero.spmd.sharded import (
     private_copy,
     require_usable,
 )
-from fzero.spmd.specs import axes_by_dim, spec_of
+from fzero.sharding.specs import axes_by_dim, spec_of
 from fzero.tree import Flat, Tree
 
 if TYPE_CHECKING:  # importing it takes a second, which only its users should pay
@@ -45,7 +45,7 @@ Box = tuple[slice, ...]
 _device_meshes: "weakref.WeakKeyDictionary[Mesh, DeviceMesh]" = weakref.WeakKeyDictionary()
 
 
-class _Cut(NamedTuple):
+class _MeshSplit(NamedTuple):
     """A dimension of a DeviceMesh, which is these axes of the mesh, splits `dim` of what the cuts before it left."""
 
     axes: Axes
@@ -163,7 +163,7 @@ def _to_dtensors(rank: Rank, flat: Flat, device_mesh: "DeviceMesh | None") -> di
     for position, leaf in distinct(flat).items():
         split = list(enumerate(axes_by_dim(leaf.spec, leaf.ndim)))
         dims = [next((dim for dim, named in split if set(named) & set(axes)), None) for axes in mesh_axes]
-        cuts = [_Cut(axes, dim) for axes, dim in zip(mesh_axes, dims, strict=True) if dim is not None]
+        cuts = [_MeshSplit(axes, dim) for axes, dim in zip(mesh_axes, dims, strict=True) if dim is not None]
         ours, theirs = _blocks(layout_of_leaf(leaf)), _nested_blocks(tuple(leaf.shape), cuts, rank.grid)
         block = private_copy(_recut(rank, position, block_of(leaf), ours, theirs))
         dtensor = DTensor.from_local(
@@ -250,9 +250,9 @@ def _axes_of(rank: Rank, device_meshes: "Sequence[DeviceMesh]") -> list[list[Axe
     return found
 
 
-def _cuts_of(leaf: "DTensor", mesh_axes: list[Axes], grid: Grid) -> list[_Cut] | None:
+def _cuts_of(leaf: "DTensor", mesh_axes: list[Axes], grid: Grid) -> list[_MeshSplit] | None:
     """In the order in which they are made, or None if the placements are not cuts."""
-    cuts: list[_Cut] = []
+    cuts: list[_MeshSplit] = []
     placement: Any
     for axes, placement in reversed(list(zip(mesh_axes, leaf.placements, strict=True))):
         if placement.is_replicate():
@@ -260,7 +260,7 @@ def _cuts_of(leaf: "DTensor", mesh_axes: list[Axes], grid: Grid) -> list[_Cut] |
         if not hasattr(placement, "dim"):
             return None
         # FSDP2 shards what tensor parallelism left, though its axis comes first. It says into how many parts that cut.
-        cut, parts, place = _Cut(axes, placement.dim % leaf.ndim), getattr(placement, "split_factor", 1), 0
+        cut, parts, place = _MeshSplit(axes, placement.dim % leaf.ndim), getattr(placement, "split_factor", 1), 0
         while parts > 1 and place < len(cuts):
             parts /= grid.size(cuts[place].axes) if cuts[place].dim == cut.dim else 1
             place += 1
@@ -274,7 +274,7 @@ def _blocks(layout: Layout) -> list[Box]:
     return [layout.slices(index) for index in range(layout.grid.size())]
 
 
-def _nested_blocks(shape: Shape, cuts: list[_Cut], grid: Grid) -> list[Box]:
+def _nested_blocks(shape: Shape, cuts: list[_MeshSplit], grid: Grid) -> list[Box]:
     def block(index: int) -> Box:
         box = [slice(0, length) for length in shape]
         for axes, dim in cuts:

@@ -23,7 +23,7 @@ class _Fields(dict[str, Any]):
         return self[name]
 
 
-class _Items(list[Any]):
+class _NumberedChildren(list[Any]):
     """Likewise for a node with numbered children, such as a tuple."""
 
     stands_for: optree.PyTreeSpec
@@ -40,7 +40,7 @@ def in_own_nodes(tree: Tree) -> Tree:
 
 
 def _is_stand_in(node: Any) -> bool:
-    return isinstance(node, _Fields | _Items)
+    return isinstance(node, _Fields | _NumberedChildren)
 
 
 def _plain(structure: optree.PyTreeSpec, leaves: Iterator[Any]) -> Tree:
@@ -53,7 +53,7 @@ def _plain(structure: optree.PyTreeSpec, leaves: Iterator[Any]) -> Tree:
     if is_plain and not any(map(_is_stand_in, children)):
         return node
     is_numbered = not is_mapping and all(type(key) is int for key in keys)
-    stand_in = _Items(children) if is_numbered else _Fields(zip(map(str, keys), children, strict=True))
+    stand_in = _NumberedChildren(children) if is_numbered else _Fields(zip(map(str, keys), children, strict=True))
     stand_in.stands_for = structure
     return stand_in
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.errors import MismatchError
-from fzero.ranks.captured import without_side_effects
-from fzero.ranks.grid import name_ranks
-from fzero.ranks.rank import Rank
-from fzero.spmd.elementwise import scalars_in
-from fzero.spmd.sharded import Sharded
+from fzero.runtime.grid import name_ranks
+from fzero.runtime.rank import Rank
+from fzero.runtime.serialization.captured import without_side_effects
+from fzero.sharding.elementwise import scalars_in
+from fzero.sharding.sharded import Sharded
 from fzero.tree import Tree
 
 _FIRST_STEPS = 3  # a warm-up may start at a rate of 0
@@ -34,7 +34,7 @@ def operations_of(update: Callable[..., Any], calls: Sequence[tuple[Tree, ...]])
     try:
         with without_side_effects(update) as captured:
             arguments = trees.map_leaves(_on_meta, calls)
-            with _Recorder() as recorder:
+            with _OperationLog() as recorder:
                 for each in arguments:
                     update(*each)
             return None if captured.has_changed() else recorder.operations
@@ -60,7 +60,7 @@ def _on_meta(leaf: Any) -> Any:
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Sharded) else leaf
 
 
-class _Recorder(torch_private.DispatchMode):
+class _OperationLog(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[str] = []

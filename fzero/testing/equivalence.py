@@ -12,21 +12,21 @@ from torch import Tensor
 
 from fzero import rules
 from fzero import tree as trees
+from fzero.comm.placement import shard, unshard
 from fzero.errors import Error, UsageError, refuse, require_int, require_number
 from fzero.optim import Transform, sgd
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, run
-from fzero.spmd.local import without_local
-from fzero.spmd.placement import shard, unshard
-from fzero.spmd.sharded import distinct
-from fzero.spmd.specs import partition
+from fzero.runtime.launch.env import read_launch
+from fzero.runtime.mesh import Mesh, run
+from fzero.sharding.local import without_local
+from fzero.sharding.sharded import distinct
+from fzero.sharding.specs import partition
 from fzero.tables import Table
 from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
-from fzero.training.batch import cutter
-from fzero.training.buffers import buffer_rules_from, buffer_ways
+from fzero.training.batch.split import cutter
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.reductions import as_tensor, is_numeric
-from fzero.training.placing import trainable_positions
+from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
+from fzero.training.params.placing import trainable_positions
 from fzero.training.precision import cast_positions, precision_from
 from fzero.training.quantize import Quantize
 from fzero.training.trainer import zero
@@ -92,7 +92,7 @@ def assert_equivalent(
     with _mesh_of(1, zero_options) as lone:
         zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
-        comparison = _Comparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
+        comparison = _TrainingComparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
         whole = None if by_piece else _telling(comparison.reference(lone, 1), by_piece)
         for count in counts:
             with _mesh_of(count, zero_options) as mesh:
@@ -175,7 +175,7 @@ class Result(NamedTuple):
     aux: Tree
 
 
-class _Comparison:
+class _TrainingComparison:
     def __init__(
         self,
         lone: Mesh,

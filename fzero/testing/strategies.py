@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, require_int
-from fzero.spmd.specs import P, is_array
+from fzero.sharding.specs import P, is_array
 from fzero.tree import Tree
 
 try:

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import Mark, mark_of, marked
-from fzero.training.autocast import autocast
-from fzero.training.batch import Piece
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import Mark, mark_of, marked
+from fzero.training.batch.randomness import rng_fingerprint, seed_piece
+from fzero.training.batch.results import Output, kept_copy
+from fzero.training.batch.split import Piece
 from fzero.training.combine.columns import columns_of
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.tracing import Tracer
 from fzero.training.loss import Loss, checked_loss
-from fzero.training.randomness import rng_fingerprint, seed_piece
-from fzero.training.results import Output, kept_copy
+from fzero.training.params.autocast import autocast
 from fzero.tree import Flat, Tree
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero.errors import UsageError
-from fzero.ranks.rank import running_rank
+from fzero.runtime.rank import running_rank
 from fzero.training.combine.reductions import Mean, Sum
 from fzero.tree import Tree
 

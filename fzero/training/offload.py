@@ -6,7 +6,7 @@ from typing import Any
 
 from fzero.errors import UsageError
 from fzero.paths import as_path
-from fzero.spmd.homes import Home
+from fzero.sharding.offload import Home
 
 _DEVICES = {"cuda", "disk", "gpu", "host", "meta", "none", "nvme", "ssd", "cpu"}
 

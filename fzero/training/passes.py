@@ -12,28 +12,28 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.ranks.agreement import digest
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Block
-from fzero.spmd.sharded import Sharded
-from fzero.training.backward import Backward, first_cotangent
-from fzero.training.batch import Share
-from fzero.training.buffers import Buffers
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Block
+from fzero.sharding.sharded import Sharded
+from fzero.training.batch.randomness import keeping_rng
+from fzero.training.batch.results import Output, as_numbers, in_batch_order, kept_copy, on_their_way
+from fzero.training.batch.split import Share
 from fzero.training.combine.checks import Seen, check_step, observe
 from fzero.training.combine.findings import LOSS, Findings, Way
 from fzero.training.combine.join import join
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
 from fzero.training.combine.weighing import Weighed, Weighing
-from fzero.training.curvature import BackwardTwice
+from fzero.training.context import Sweep
+from fzero.training.diagnostics import Signs, signs_of
+from fzero.training.grads.backward import Backward, first_cotangent
+from fzero.training.grads.double_backward import BackwardTwice
+from fzero.training.grads.totals import PieceLoss, read_totals
 from fzero.training.loss import checked_loss
-from fzero.training.module_state import refusing_lost_state
+from fzero.training.module_state.buffers import Buffers
+from fzero.training.module_state.check import refusing_lost_state
 from fzero.training.precision import Precision
-from fzero.training.randomness import keeping_rng
-from fzero.training.results import Output, as_numbers, in_batch_order, kept_copy, on_their_way
-from fzero.training.silence import Signs, signs_of
 from fzero.training.stages import STAGES, batch_axes
-from fzero.training.sweep import Sweep
-from fzero.training.totals import PieceLoss, read_totals
 from fzero.training.tuning import Tuning
 from fzero.tree import Flat, Path, Tree
 
@@ -60,7 +60,7 @@ class Passed(NamedTuple):
     findings: Findings
 
 
-class _Call(NamedTuple):
+class _Arguments(NamedTuple):
     rank: Rank
     objective: Objective
     params: Flat
@@ -98,7 +98,7 @@ def forward_and_backward(
     vector: Mapping[int, Sharded] = {},
 ) -> Passed:
     """The gradient of the whole batch's loss. With a `vector`, the Hessian's product with it takes its place."""
-    call, findings = _Call(rank, objective, params, step, loss_scale, share, consts, vector), objective.findings
+    call, findings = _Arguments(rank, objective, params, step, loss_scale, share, consts, vector), objective.findings
     run = _run_microbatches(call, findings.tries_labels)
     run, findings = _weighed_rightly(call, run, findings)
     if run.is_cut:
@@ -108,7 +108,7 @@ def forward_and_backward(
     return run.passed._replace(aux=aux, findings=findings)
 
 
-def _run_microbatches(call: _Call, by_labels: bool) -> _Run:
+def _run_microbatches(call: _Arguments, by_labels: bool) -> _Run:
     rank, objective, params, step, loss_scale, share, _, vector = call
     loss_fn, stage, trainable, seed, precision, tuning, buffer_ways, findings = objective
     sweep = call.sweep("fz.hvp" if vector else f"a stage {stage} step", vector)
@@ -177,7 +177,7 @@ class _End(NamedTuple):
     forms: list[Any]
 
 
-def _weighed_rightly(call: _Call, run: _Run, findings: Findings) -> tuple[_Run, Findings]:
+def _weighed_rightly(call: _Arguments, run: _Run, findings: Findings) -> tuple[_Run, Findings]:
     """`run`, or another if it guessed wrongly whether the microbatches weigh their labels."""
     weighed = run.seen.weighed
     if not weighed.has_labels:
@@ -189,7 +189,7 @@ def _weighed_rightly(call: _Call, run: _Run, findings: Findings) -> tuple[_Run, 
     return run, dataclasses.replace(findings, tries_labels=by_labels)
 
 
-def _investigate(call: _Call, run: _Run, asked: set[Path]) -> tuple[Evidence, list[Output]]:
+def _investigate(call: _Arguments, run: _Run, asked: set[Path]) -> tuple[Evidence, list[Output]]:
     rank = call.rank
     outputs = in_batch_order(rank.grid, rank.agreement.meet("a check of the loss", run.own_outputs))
     if run.has_collectives:  # which a rank cannot run on rows of its own choice

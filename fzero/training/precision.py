@@ -10,7 +10,7 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError, require_int, require_number
-from fzero.spmd.sharded import Mark, distinct, mark_of
+from fzero.sharding.sharded import Mark, distinct, mark_of
 from fzero.tree import Flat
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}

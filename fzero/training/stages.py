@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fzero.errors import UsageError
-from fzero.ranks.grid import Axes, Grid
+from fzero.runtime.grid import Axes, Grid
 
 REPLICA_AXIS, STATE_AXIS = "replica", "data"
 BATCH_AXES = (REPLICA_AXIS, STATE_AXIS)  # any other axis is the user's

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError
-from fzero.spmd.views import summary_of, table_of
+from fzero.sharding.views import summary_of, table_of
 from fzero.training.precision import LossScale
 from fzero.tree import Tree
 

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from fzero import tree as trees
-from fzero.ranks.agreement import digest
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Block, Home, stow
-from fzero.spmd.sharded import (
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Block, Home, stow
+from fzero.sharding.sharded import (
     Sharded,
     block_of,
     copy_of,
@@ -21,14 +21,14 @@ from fzero.spmd.sharded import (
     stored,
     with_block,
 )
-from fzero.training.batch import Share
+from fzero.training.batch.split import Share
 from fzero.training.combine.findings import Findings
+from fzero.training.diagnostics import Signs, signs_of
+from fzero.training.grads.totals import read_totals
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
-from fzero.training.silence import Signs, signs_of
 from fzero.training.state import Metrics, State
-from fzero.training.totals import read_totals
-from fzero.training.update import Updater, rescaled
+from fzero.training.update.updater import Updater, rescaled
 from fzero.tree import Flat, Tree
 
 

@@ -5,28 +5,29 @@ from typing import Any
 
 from fzero import rules
 from fzero import tree as trees
+from fzero.comm.equality import compare_consts
+from fzero.comm.placement import place
 from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
 from fzero.optim.transform import Transform, require_transform
-from fzero.ranks import signals
-from fzero.ranks.mesh import Mesh, grid_of, own_rank, run
-from fzero.spmd.checks import compare_consts
-from fzero.spmd.local import without_local
-from fzero.spmd.placement import place
-from fzero.spmd.sharded import Sharded, distinct
-from fzero.training import placing, steps
-from fzero.training.batch import cutter
-from fzero.training.buffers import buffer_rules_from, buffer_ways
+from fzero.runtime import signals
+from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
+from fzero.sharding.local import without_local
+from fzero.sharding.sharded import Sharded, distinct
+from fzero.training import steps
+from fzero.training.batch.split import cutter
 from fzero.training.combine.findings import Findings
+from fzero.training.diagnostics import Silence
+from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
-from fzero.training.opt_state import Expected, expected_state, state_specs
+from fzero.training.params import placing
 from fzero.training.passes import Objective
 from fzero.training.precision import Precision, precision_from
 from fzero.training.quantize import Quantize
-from fzero.training.silence import Silence
 from fzero.training.stages import STAGES, stage_on
 from fzero.training.state import Metrics, State
 from fzero.training.tuning import tuning_from
-from fzero.training.update import Updater
+from fzero.training.update.opt_state import ExpectedState, expected_state, state_specs
+from fzero.training.update.updater import Updater
 from fzero.tree import Flat, Tree
 
 
@@ -128,7 +129,7 @@ class Trainer:
         self._stage, self._offload = updater.stage, updater.offload
         self._buffer_rules = buffer_rules
         self._silence, self._findings = Silence(), Findings()
-        self._probed: tuple[Any, Expected] | None = None
+        self._probed: tuple[Any, ExpectedState] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
 
     def __repr__(self) -> str:
@@ -249,7 +250,7 @@ class Trainer:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed
 
-    def _expected(self, params: Flat, trainable: list[int]) -> Expected:
+    def _expected(self, params: Flat, trainable: list[int]) -> ExpectedState:
         kind = params.structure, [(p, params.leaves[p].shape, params.leaves[p].dtype) for p in trainable]
         if self._probed is None or self._probed[0] != kind:
             self._probed = kind, expected_state(self._updater.optimizer, params, trainable)

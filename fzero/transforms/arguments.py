@@ -8,14 +8,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fzero import rules
 from fzero import tree as trees
+from fzero.comm.placement import mesh_of, place
 from fzero.errors import require_callable, require_int
-from fzero.ranks.mesh import Mesh, grid_of
-from fzero.spmd.placement import mesh_of, place
-from fzero.spmd.sharded import Sharded
-from fzero.spmd.specs import P, is_array
-from fzero.training import placing
-from fzero.training.batch import Share, cutter
+from fzero.runtime.mesh import Mesh, grid_of
+from fzero.sharding.sharded import Sharded
+from fzero.sharding.specs import P, is_array
+from fzero.training.batch.split import Share, cutter
 from fzero.training.combine.findings import Memory
+from fzero.training.params import placing
 from fzero.training.passes import Objective
 from fzero.training.precision import next_scale, precision_from, scale_in_use
 from fzero.training.trainer import prepare_consts

@@ -11,27 +11,27 @@ from torch import Tensor, nn
 from fzero import rules, torch_private
 from fzero import tree as trees
 from fzero.errors import UsageError
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank, running_rank
-from fzero.spmd.sharded import Sharded
-from fzero.training.batch import Share
-from fzero.training.buffers import Buffers
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank, running_rank
+from fzero.sharding.sharded import Sharded
+from fzero.training.batch.randomness import keeping_rng
+from fzero.training.batch.results import Output, Traced, for_sending, in_batch_order, kept_copy
+from fzero.training.batch.split import Share
 from fzero.training.combine.checks import check_results
 from fzero.training.combine.findings import Findings, Way
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
+from fzero.training.context import Sweep
+from fzero.training.diagnostics import Signs, Silence
 from fzero.training.loss import Loss, checked_loss
+from fzero.training.module_state.buffers import Buffers
 from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32
-from fzero.training.randomness import keeping_rng
-from fzero.training.results import Output, Traced, for_sending, in_batch_order, kept_copy
-from fzero.training.silence import Signs, Silence
 from fzero.training.stages import STAGES
 from fzero.training.steps import gradient_tree
-from fzero.training.sweep import Sweep
 from fzero.transforms.arguments import plain_attention, preparer, without_overflow
 from fzero.transforms.mapping import tree_map
 from fzero.transforms.norms import global_norm

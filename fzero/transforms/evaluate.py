@@ -9,21 +9,21 @@ import torch
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_callable, require_int
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import distinct, mark_of
-from fzero.training.batch import Share, cutter
-from fzero.training.buffers import Buffers
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import distinct, mark_of
+from fzero.training.batch.randomness import keeping_rng, rng_fingerprint
+from fzero.training.batch.results import Output, for_sending, in_batch_order, kept_copy
+from fzero.training.batch.split import Share, cutter
 from fzero.training.combine.checks import check_results
 from fzero.training.combine.findings import Findings, Memory
 from fzero.training.combine.join import check_pad_value, join
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
+from fzero.training.context import Sweep
+from fzero.training.module_state.buffers import Buffers
 from fzero.training.precision import Precision, precision_from
-from fzero.training.randomness import keeping_rng, rng_fingerprint
-from fzero.training.results import Output, for_sending, in_batch_order, kept_copy
 from fzero.training.stages import STAGES
-from fzero.training.sweep import Sweep
 from fzero.training.trainer import prepare_consts
 from fzero.training.tuning import Tuning, tuning_from
 from fzero.transforms.arguments import on_their_mesh

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from fzero import torch_private
 from fzero import tree as trees
+from fzero.comm.equality import SameOnAllProcesses, require_equal
+from fzero.comm.placement import block_from, wholes_of
 from fzero.errors import UsageError, refuse, require_callable
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.ranks.signals import interruptible
-from fzero.spmd.blocks import Block, Cut, OnBlocks
-from fzero.spmd.checks import SameOnAllProcesses, require_equal
-from fzero.spmd.layout import layout_of
-from fzero.spmd.placement import block_from, wholes_of
-from fzero.spmd.sharded import (
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.runtime.signals import interruptible
+from fzero.sharding.layout import layout_of
+from fzero.sharding.propagation import Cut, ShardingPropagation, ShardView
+from fzero.sharding.sharded import (
     Mark,
     Sharded,
     are_same,
@@ -33,7 +33,7 @@ from fzero.spmd.sharded import (
     private_copy,
     require_usable,
 )
-from fzero.spmd.specs import P, axes_by_dim, is_array, spec_of
+from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
 from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, spec_like
 from fzero.tree import Tree
 
@@ -98,14 +98,14 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
             operands[id(tensor)] = weakref.ref(tensor)
             same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {name}", tensor)
 
-    mode, results, rank.in_tree_map = OnBlocks(note_operand), [], True
+    mode, results, rank.in_tree_map = ShardingPropagation(note_operand), [], True
     for name, row in zip(names, rows, strict=True):
         given = [_as_tensor(rank, x, wholes) if isinstance(x, Sharded) else x for x in row]
         try:
             with torch.no_grad(), mode:
                 result = interruptible(fn, *given)
             for leaf in trees.flatten(result).leaves:
-                if isinstance(leaf, Tensor) and not isinstance(leaf, Block) and _will_be_split(row, leaf):
+                if isinstance(leaf, Tensor) and not isinstance(leaf, ShardView) and _will_be_split(row, leaf):
                     note_operand(leaf)
             results.append(trees.map_leaves(functools.partial(_as_leaf, rank, row), result))
         except Exception as error:
@@ -145,7 +145,7 @@ def _as_tensor(rank: Rank, leaf: Sharded, wholes: dict[int, Tensor]) -> Tensor:
         return private_copy(wholes.get(id(leaf), block_of(leaf)))
     dims = zip(axes_by_dim(leaf.spec, leaf.ndim), leaf.shape, layout_of_leaf(leaf).slices(rank.index), strict=True)
     cuts = tuple((Cut(axes, length, own.start, own.stop),) if axes else () for axes, length, own in dims)
-    return Block(private_copy(block_of(leaf)), leaf.shape, cuts)
+    return ShardView(private_copy(block_of(leaf)), leaf.shape, cuts)
 
 
 def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
@@ -153,7 +153,7 @@ def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
         return result
     leader = next((x for x in row if isinstance(x, Sharded)), None)
     mark = mark_of(row[0]) if isinstance(row[0], Sharded) else Mark.NONE
-    if not isinstance(result, Block):
+    if not isinstance(result, ShardView):
         layout = layout_of(result.shape, spec_like(leader, result.shape), rank.grid)
         return from_block(rank, block_from(rank, result, layout), layout, mark)
     if any(cut.length != length for length, cuts in zip(result.shape, result.cuts, strict=True) for cut in cuts):

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
+from fzero.comm.placement import mesh_of
 from fzero.errors import require_int
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.spmd.layout import Layout
-from fzero.spmd.placement import mesh_of
-from fzero.spmd.sharded import Sharded, from_block, layout_of_leaf, mark_of
-from fzero.spmd.specs import is_array
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout
+from fzero.sharding.sharded import Sharded, from_block, layout_of_leaf, mark_of
+from fzero.sharding.specs import is_array
 from fzero.transforms.pairing import refuse_hidden_numbers
 from fzero.tree import Tree
 

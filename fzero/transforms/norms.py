@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import refuse, require_int
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.spmd.sharded import (
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import (
     Sharded,
     block_of,
     describe,
@@ -19,7 +19,7 @@ from fzero.spmd.sharded import (
     layout_of_leaf,
     require_usable,
 )
-from fzero.spmd.specs import is_array
+from fzero.sharding.specs import is_array
 from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, refuse_hidden_numbers
 from fzero.tree import Tree
 

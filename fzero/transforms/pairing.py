@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from fzero import tree as trees
+from fzero.comm.placement import place
 from fzero.errors import refuse
-from fzero.ranks.mesh import Mesh
-from fzero.spmd.placement import place
-from fzero.spmd.sharded import (
+from fzero.runtime.mesh import Mesh
+from fzero.sharding.sharded import (
     Sharded,
 )
-from fzero.spmd.specs import P, axes_by_dim, is_array, spec_of
+from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
 from fzero.tree import Flat, Tree
 
 

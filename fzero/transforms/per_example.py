@@ -10,26 +10,26 @@ from torch import Tensor
 from fzero import rules, torch_private
 from fzero import tree as trees
 from fzero.errors import OutOfMemoryError, RankError, UsageError
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import grid_of, run
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Block, loaded
-from fzero.spmd.layout import layout_of
-from fzero.spmd.sharded import from_block, private_copy
-from fzero.spmd.specs import P
-from fzero.training.backward import Backward
-from fzero.training.batch import Piece, Share, has_rows, is_strings
-from fzero.training.buffers import Buffers
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import grid_of, run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import layout_of
+from fzero.sharding.offload import Block, loaded
+from fzero.sharding.sharded import from_block, private_copy
+from fzero.sharding.specs import P
+from fzero.training.batch.ragged import Rows
+from fzero.training.batch.randomness import keeping_rng
+from fzero.training.batch.split import Piece, Share, has_rows, is_strings
 from fzero.training.combine.weighing import Weighing
-from fzero.training.curvature import emptied
+from fzero.training.context import Sweep
+from fzero.training.grads.backward import Backward
+from fzero.training.grads.double_backward import emptied
+from fzero.training.grads.totals import PieceLoss, read_totals
 from fzero.training.loss import as_number, checked_loss, unpacked_loss
+from fzero.training.module_state.buffers import Buffers
 from fzero.training.passes import Objective
 from fzero.training.precision import Precision
-from fzero.training.ragged import Rows
-from fzero.training.randomness import keeping_rng
 from fzero.training.stages import BATCH_AXES, STAGES, user_axes
-from fzero.training.sweep import Sweep
-from fzero.training.totals import PieceLoss, read_totals
 from fzero.transforms.arguments import plain_attention, preparer, without_overflow
 from fzero.tree import Flat, Tree
 

@@ -1,4 +1,4 @@
-"""These tests run on local workers, and again under torchrun: see tests/ranks/test_launch.py."""
+"""These tests run on local workers, and again under torchrun: see tests/runtime/test_launch.py."""
 
 import pytest
 

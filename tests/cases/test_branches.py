@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fzero as fz
-from fzero.ranks.mesh import run
-from fzero.spmd import moves
-from fzero.training import gradients
+from fzero.comm import bucketing
+from fzero.runtime.mesh import run
+from fzero.training.grads import reduce
 from tests.support import models, reference
 from tests.support.checks import assert_close, assert_equal, assert_gradients_match
 
@@ -57,9 +57,9 @@ def test_a1_for_200_steps(any_mesh, stage):
 @pytest.fixture(params=[1, 100, None], ids="bucket={}".format)
 def bucket_bytes(request, mesh):
     def resize(rank, sizes):
-        moves.PACK_BELOW_BYTES, moves.BUCKET_BYTES, gradients.POOL_BYTES = sizes
+        bucketing.PACK_BELOW_BYTES, bucketing.BUCKET_BYTES, reduce.POOL_BYTES = sizes
 
-    usual = moves.PACK_BELOW_BYTES, moves.BUCKET_BYTES, gradients.POOL_BYTES
+    usual = bucketing.PACK_BELOW_BYTES, bucketing.BUCKET_BYTES, reduce.POOL_BYTES
     run(mesh, "a test", resize, usual if request.param is None else [request.param] * 3)
     yield
     run(mesh, "a test", resize, usual)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.ranks.mesh import run
+from fzero.runtime.mesh import run
 from tests.support import models
 from tests.support.checks import assert_gradients_match
 from tests.support.meshes import LAUNCHED, each_rank, shared_mesh

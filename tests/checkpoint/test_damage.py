@@ -12,7 +12,7 @@ import torch
 
 import fzero as fz
 from fzero.checkpoint import manifest
-from fzero.ranks.mesh import run
+from fzero.runtime.mesh import run
 from tests.support.launcher import NO_ANSWER, launch
 
 

@@ -18,7 +18,7 @@ from torch import nn
 
 import fzero as fz
 from fzero.checkpoint import files
-from fzero.ranks.mesh import run
+from fzero.runtime.mesh import run
 from tests.support import models, strategies
 from tests.support.checks import assert_close, assert_equal
 from tests.support.launcher import launch

@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 
 import fzero as fz
-from fzero.ranks.rank import running_rank
+from fzero.runtime.rank import running_rank
 from tests.support import allocator, models, reference
 from tests.support.checks import assert_close
 from tests.support.launcher import NO_ANSWER, launch

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from fzero.training import compiling
+from fzero.training.params import compiling
 from tests.support.meshes import each_rank
 
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 
 import torch
 
-from fzero.ranks import shipping
+from fzero.runtime.serialization import pickling
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["fzero", "torch._dynamo", "tests.support.launcher"])
@@ -39,7 +39,7 @@ def _main(program, environ, dtype, number, pipe):
         outcome = pickle.loads(program)(number)
     except BaseException as error:
         outcome = error
-    pipe.send_bytes(shipping.dumps(outcome))
+    pipe.send_bytes(pickling.dumps(outcome))
     atexit._run_exitfuncs()  # multiprocessing would skip them
 
 
@@ -51,7 +51,7 @@ def launch(program, ranks, *, environs=None, stuck=(), patience=60):
         for number, own in enumerate(environs or [{}] * ranks):
             environ = {name: str(value) for name, value in (common | {"RANK": number} | own).items()}
             ours, theirs = _context.Pipe(duplex=False)
-            arguments = (shipping.dumps(program), environ, torch.get_default_dtype(), number, theirs)
+            arguments = (pickling.dumps(program), environ, torch.get_default_dtype(), number, theirs)
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             theirs.close()

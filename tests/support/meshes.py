@@ -4,8 +4,8 @@ import contextlib
 import os
 
 import fzero as fz
-from fzero.ranks.mesh import run
-from fzero.spmd import moves
+from fzero.comm import bucketing
+from fzero.runtime.mesh import run
 from tests.support import strict_backend
 
 LAUNCHED = int(os.environ.get("WORLD_SIZE", 0))
@@ -29,9 +29,9 @@ def bucket_bytes(mesh, size):
 
     def resize(size):
         if size is not None and "closed" not in repr(mesh):
-            each_rank(mesh, lambda rank: setattr(moves, "BUCKET_BYTES", size))
+            each_rank(mesh, lambda rank: setattr(bucketing, "BUCKET_BYTES", size))
 
-    usual = moves.BUCKET_BYTES
+    usual = bucketing.BUCKET_BYTES
     resize(size)
     try:
         yield

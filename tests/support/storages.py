@@ -5,8 +5,8 @@ import weakref
 
 import torch
 
-from fzero.ranks.mesh import run
-from fzero.spmd import moves
+from fzero.comm import bucketing
+from fzero.runtime.mesh import run
 from tests.support.meshes import each_rank
 
 
@@ -18,7 +18,7 @@ def watch(rank):
         live[tensor.untyped_storage()] = kind
         peaks[kind] = max(peaks.get(kind, 0), sum(s.nbytes() for s, k in live.items() if k == kind))
 
-    def gather(*arguments, real=moves.gather):
+    def gather(*arguments, real=bucketing.gather):
         def finish(pending):
             wholes = pending.wait()
             for whole in wholes.values():
@@ -33,11 +33,11 @@ def watch(rank):
         return real(rows, axes)
 
     def stop():
-        moves.gather = gather.__kwdefaults__["real"]
+        bucketing.gather = gather.__kwdefaults__["real"]
         del rank.transport.all_gather
         return peaks, len(live)
 
-    moves.gather, rank.transport.all_gather, rank.note, rank.stop_watching = gather, all_gather, note, stop
+    bucketing.gather, rank.transport.all_gather, rank.note, rank.stop_watching = gather, all_gather, note, stop
     gc.disable()  # memory that waits for the collector is memory held
 
 

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from fzero.ranks import transport
-from fzero.ranks.monitor import Monitor
+from fzero.runtime.backend import transport
+from fzero.runtime.backend.cuda_monitor import Monitor
 
 
 class Work:

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.spmd.sharded import block_of
+from fzero.sharding.sharded import block_of
 from tests.support import models
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 import fzero as fz
-from fzero.spmd import homes, scratch
+from fzero.sharding import offload as offloading
+from fzero.sharding import swap_file
 from tests.support import models
 from tests.support.checks import assert_equal
 from tests.support.launcher import launch
@@ -193,7 +194,7 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
     offload, layer_bytes = fz.Offload(tmp_path, tmp_path), 8 * width**2
 
     def watch(rank):
-        real, rank.peak, idle = homes._InFolder.__init__, 0, bytes_in_tensors()
+        real, rank.peak, idle = offloading._InFolder.__init__, 0, bytes_in_tensors()
 
         def noting(self, *arguments):
             real(self, *arguments)
@@ -201,11 +202,11 @@ def test_a_rank_never_holds_more_than_a_few_layers(tmp_path, optimizer):
                 rank.peak = max(rank.peak, bytes_in_tensors() - idle)
 
         def stop():
-            homes._InFolder.__init__, homes.UNWRITTEN_BYTES = real, usual
+            offloading._InFolder.__init__, offloading.UNWRITTEN_BYTES = real, usual
             return rank.peak
 
-        sample, usual = torch.Generator().manual_seed(0), homes.UNWRITTEN_BYTES
-        homes._InFolder.__init__, homes.UNWRITTEN_BYTES, rank.stop = noting, layer_bytes, stop
+        sample, usual = torch.Generator().manual_seed(0), offloading.UNWRITTEN_BYTES
+        offloading._InFolder.__init__, offloading.UNWRITTEN_BYTES, rank.stop = noting, layer_bytes, stop
 
     each_rank(mesh, watch)
     try:
@@ -252,31 +253,31 @@ def test_the_disk_works_while_the_rank_computes(tmp_path):
 
     def loss_fn(params, batch):
         def layer(w, b, h):
-            scratch.log.append("layer")
+            swap_file.log.append("layer")
             return models.layer(w, b, h)
 
         return models.forward(params, batch["x"], fz.gathered(layer)).mean()
 
     def watch(rank):
-        patched = [(homes._InFolder, "start_loading"), (scratch.Extent, "read"), (scratch.Extent, "write")]
+        patched = [(offloading._InFolder, "start_loading"), (swap_file.Extent, "read"), (swap_file.Extent, "write")]
         for cls, name in patched:
             real = getattr(cls, name)
 
             def logging(self, *arguments, name=name, real=real):
                 if threading.current_thread() is threading.main_thread():
-                    scratch.log.append(name)
+                    swap_file.log.append(name)
                 return real(self, *arguments)
 
             rank.undo.callback(setattr, cls, name, real)
             setattr(cls, name, logging)
-        scratch.log.clear()
+        swap_file.log.clear()
 
-    each_rank(mesh, lambda rank: (setattr(scratch, "log", []), setattr(rank, "undo", contextlib.ExitStack())))
+    each_rank(mesh, lambda rank: (setattr(swap_file, "log", []), setattr(rank, "undo", contextlib.ExitStack())))
     trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, offload=fz.Offload(tmp_path, tmp_path))
     state = trained(trainer, trainer.init(models.mlp(6, 200)), 1)
     each_rank(mesh, watch)
     trained(trainer, state, 1)
-    for log in each_rank(mesh, lambda rank: rank.undo.close() or vars(scratch).pop("log")):
+    for log in each_rank(mesh, lambda rank: rank.undo.close() or vars(swap_file).pop("log")):
         assert set(log) == {"layer", "start_loading"}
         loads = [log[:at].count("start_loading") for at, name in enumerate(log) if name == "layer"]
         assert all(count >= 2 * (number + 2) for number, count in enumerate(loads[:4]))

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.ranks.rank import running_rank
-from fzero.spmd import moves
+from fzero.comm import bucketing
+from fzero.runtime.rank import running_rank
 from tests.support import allocator, models, reference
 from tests.support.checks import assert_close, assert_equal
 from tests.support.launcher import launch
@@ -117,7 +117,7 @@ def test_the_activations_are_freed_before_the_rest_of_a_window_is_served():
     def loss_fn(params, batch, fails):
         rank, h = running_rank("a test"), fz.gathered(models.layer)(params["w0"], params["b0"], batch["x"])
         if fails and rank.index == 1:
-            activation, gather = weakref.ref(h), moves.gather
+            activation, gather = weakref.ref(h), bucketing.gather
             rank.groups_before = rank.transport.groups
 
             def gather_within_a_budget(*args):
@@ -125,8 +125,8 @@ def test_the_activations_are_freed_before_the_rest_of_a_window_is_served():
                     raise torch.OutOfMemoryError("again")
                 return gather(*args)
 
-            moves.gather = gather_within_a_budget
-            rank.cleanup.callback(setattr, moves, "gather", gather)
+            bucketing.gather = gather_within_a_budget
+            rank.cleanup.callback(setattr, bucketing, "gather", gather)
             raise torch.OutOfMemoryError("the first")
         return layered(params, batch | {"x": h})
 

@@ -13,8 +13,8 @@ from fzero.interop.deepspeed.keys import Fate
 from fzero.interop.deepspeed.optimizers import optimizer_from
 from fzero.interop.deepspeed.reading import read_config
 from fzero.interop.deepspeed.settings import Settings
-from fzero.ranks.grid import Grid
-from fzero.ranks.mesh import Mesh, grid_of
+from fzero.runtime.grid import Grid
+from fzero.runtime.mesh import Mesh, grid_of
 from fzero.tables import Shown, Table
 from fzero.training.offload import Offload
 from fzero.training.precision import Precision

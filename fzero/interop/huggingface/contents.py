@@ -10,19 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fzero import rules, torch_private
-from fzero.checkpoint.files import Entry
+from fzero import rules, torch_private, transformers_private
+from fzero.checkpoint.files import TensorInfo
+from fzero.comm.placement import unshard
 from fzero.errors import UsageError, refuse
-from fzero.interop.huggingface import transformers_private
 from fzero.interop.huggingface.unwrap import is_peft_model, unwrapped
-from fzero.interop.module import Apply
-from fzero.spmd.placement import unshard
-from fzero.training.placeholder import Placeholder
+from fzero.nn.functional import Apply
+from fzero.training.params.placeholder import Placeholder
 
 MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """Where a saved tensor comes from: one leaf, or those from which `convert` makes it and its siblings."""
 
     leaves: dict[str, Any]  # plain or sharded
@@ -34,8 +33,8 @@ class Contents(NamedTuple):
 
     subfolder: str
     weights_file: str  # its name, unless the weights take several
-    entries: dict[str, Entry]
-    sources: dict[str, Source]
+    entries: dict[str, TensorInfo]
+    sources: dict[str, TensorSource]
     other_files: dict[str, bytes]
     parameter_count: int = 0
 
@@ -80,8 +79,8 @@ class _Leaves:
         is_full = (tensor.shape, tensor.stride()) == (outline.shape, outline.stride())
         return self._leaves[tensor.position] if is_full else tensor.clone()
 
-    def sources(self, state: Mapping[str, Tensor]) -> dict[str, Source]:
-        return {key: Source({key: self.leaf(tensor)}) for key, tensor in state.items()}
+    def sources(self, state: Mapping[str, Tensor]) -> dict[str, TensorSource]:
+        return {key: TensorSource({key: self.leaf(tensor)}) for key, tensor in state.items()}
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
         with torch_private.plain_operations():
@@ -106,8 +105,8 @@ def _first_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: tensor for key, tensor in state.items() if firsts.setdefault(id(tensor), key) == key}
 
 
-def _entries(state: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, Entry]:
-    return {key: Entry(_cast(tensor.dtype, dtype), tuple(tensor.shape)) for key, tensor in state.items()}
+def _entries(state: Mapping[str, Tensor], dtype: torch.dtype | None) -> dict[str, TensorInfo]:
+    return {key: TensorInfo(_cast(tensor.dtype, dtype), tuple(tensor.shape)) for key, tensor in state.items()}
 
 
 def _cast(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
@@ -140,7 +139,7 @@ def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | No
     keys = {id(outline): key for key, outline in outlines.items()}
     sources = leaves.sources({new: state[keys[id(x)]] for new, x in saved.items() if id(x) in keys})
     for group in transformers_private.converted_together(meta_model, state):
-        source = Source({key: leaves.leaf(state[key]) for key in group}, convert)
+        source = TensorSource({key: leaves.leaf(state[key]) for key in group}, convert)
         sources |= dict.fromkeys(convert({key: outlines[key] for key in group}), source)
     refuse(
         "fzero cannot tell how transformers makes these tensors from the model's weights",

@@ -29,7 +29,7 @@ class Export(NamedTuple):
     """The files of one folder."""
 
     folder: Path
-    weights: dict[str, dict[str, files.Entry]]  # by file, in the order of writing
+    weights: dict[str, dict[str, files.TensorInfo]]  # by file, in the order of writing
     other_files: dict[str, bytes]
     index_metadata: dict[str, int] | None  # None if one file has all the weights
 

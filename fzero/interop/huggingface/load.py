@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fzero import torch_private
+from fzero import torch_private, transformers_private
+from fzero.comm.placement import shard_at
 from fzero.errors import CheckpointError, Error, UsageError, is_out_of_memory, require_callable
-from fzero.interop.huggingface import transformers_private
-from fzero.interop.huggingface.weight_files import Reader, StoredTensor, is_mappable
-from fzero.interop.meta_init.initialise import initialise_in_place
-from fzero.interop.module import Apply, split
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import Mesh, grid_of, run
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Home
-from fzero.spmd.layout import Layout, layout_of
-from fzero.spmd.placement import shard_at
-from fzero.spmd.sharded import Mark, Sharded, from_block, mark_of, marked
-from fzero.spmd.specs import partition
+from fzero.interop.huggingface.weight_files import StoredTensor, WeightReader, is_mappable
+from fzero.nn.functional import Apply, split
+from fzero.nn.meta_init.initialise import initialise_in_place
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import Mesh, grid_of, run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.offload import Home
+from fzero.sharding.sharded import Mark, Sharded, from_block, mark_of, marked
+from fzero.sharding.specs import partition
 from fzero.training.offload import Offload, offload_from
-from fzero.training.placeholder import Placeholder, Source
+from fzero.training.params.placeholder import Placeholder, Source
 
 
 def from_pretrained(
@@ -73,7 +72,7 @@ def from_pretrained(
     stored = {key: x for key, x in params.items() if isinstance(x, Placeholder)}
     mappable = set(filter(is_mappable, paths))
     targets = {
-        key: _Target(source, layout_of(x.shape, specs[key], grid), x.dtype, mark_of(x))
+        key: _WeightToRead(source, layout_of(x.shape, specs[key], grid), x.dtype, mark_of(x))
         for key, x in stored.items()
         if isinstance(source := store.sources[x.position], StoredTensor) and source.file in mappable
     }
@@ -153,7 +152,7 @@ class _Store(Source):
     writable = False
 
     def __init__(self, model: Any, paths: list[Path]) -> None:
-        self._model, self._reader = model, Reader()
+        self._model, self._reader = model, WeightReader()
         self._stored = self._reader.list_tensors(paths)
         self._positions: dict[int, int] = {}  # by the id of the model's tensor
         self._names: list[str] = []
@@ -244,17 +243,17 @@ class _Unread(Placeholder):
         return nn.Parameter(real, self.requires_grad) if isinstance(self, nn.Parameter) else real
 
 
-class _Target(NamedTuple):
+class _WeightToRead(NamedTuple):
     source: StoredTensor
     layout: Layout
     dtype: torch.dtype
     mark: Mark
 
 
-def _read_blocks(rank: Rank, targets: dict[str, _Target], home: Home) -> dict[str, Sharded]:
+def _read_blocks(rank: Rank, targets: dict[str, _WeightToRead], home: Home) -> dict[str, Sharded]:
     facts = [(key, target.layout.shape, target.dtype, target.mark) for key, target in targets.items()]
     rank.agreement.meet(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
-    reader, leaves = Reader(), {}
+    reader, leaves = WeightReader(), {}
     for key, (source, layout, dtype, mark) in sorted(targets.items(), key=lambda item: item[1].source.file):
         mapped = reader.read(source)[layout.slices(rank.index)]
         block = mapped.to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.checkpoint import files
+from fzero.comm.placement import wholes_of
 from fzero.errors import UsageError
-from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, Source, contents_of
+from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, TensorSource, contents_of
 from fzero.interop.huggingface.folder import Export, write_exports
-from fzero.interop.module import Apply
+from fzero.nn.functional import Apply
 from fzero.paths import as_path
-from fzero.ranks import signals
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.spmd.placement import wholes_of
-from fzero.spmd.sharded import Sharded, identity, require_usable
+from fzero.runtime import signals
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import Sharded, identity, require_usable
 
-Sources = dict[Path, dict[str, Source]]  # by folder and key
-Step = tuple[Source, dict[str, files.Entry]]
+Sources = dict[Path, dict[str, TensorSource]]  # by folder and key
+Step = tuple[TensorSource, dict[str, files.TensorInfo]]
 
 
 def save_pretrained(

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fzero import torch_private
-from fzero.interop.huggingface import transformers_private
-from fzero.interop.names import named_tensors
+from fzero import torch_private, transformers_private
+from fzero.nn.names import named_tensors
 
 
 def is_peft_model(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ def is_mappable(file: Path) -> bool:
     return file.suffix == ".safetensors" or zipfile.is_zipfile(file)
 
 
-class Reader:
+class WeightReader:
     """Keeps the latest file open. What it gives may be a view of that file, so copy whatever is to be kept."""
 
     def __init__(self) -> None:

@@ -6,9 +6,9 @@ Most need no check, since their terms show a plain mean. The others are checked 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from fzero.ranks.agreement import digest
-from fzero.training.batch import Share
-from fzero.training.buffers import Buffers
+from fzero.runtime.backend.collective_check import digest
+from fzero.training.batch.results import Output, kept_copy
+from fzero.training.batch.split import Share
 from fzero.training.combine.columns import Column, columns_of
 from fzero.training.combine.findings import LOSS, SEQUENCES, Findings
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
@@ -17,7 +17,7 @@ from fzero.training.combine.terms import LABELS
 from fzero.training.combine.tracing import Tracer
 from fzero.training.combine.weighing import Weighed
 from fzero.training.loss import checked_loss
-from fzero.training.results import Output, kept_copy
+from fzero.training.module_state.buffers import Buffers
 from fzero.tree import Path, Tree
 
 

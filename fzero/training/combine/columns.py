@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
-from fzero.training.batch import is_strings
+from fzero.training.batch.results import Output, Traced
+from fzero.training.batch.split import is_strings
 from fzero.training.combine.findings import Way
 from fzero.training.combine.reductions import Reduction, Sum, is_numeric
 from fzero.training.combine.terms import Terms, label_terms, labels_of, scale_of_labels
 from fzero.training.loss import Loss, as_number, weight_of_rows
-from fzero.training.results import Output, Traced
 from fzero.tree import Flat, Path, Tree
 
 SAME_SCALE = 1e-4  # how far `scale_of_labels` may differ between microbatches

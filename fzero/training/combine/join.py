@@ -10,13 +10,13 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
-from fzero.training.batch import has_rows, is_strings
+from fzero.training.batch.ragged import Rows
+from fzero.training.batch.results import Output, without_terms
+from fzero.training.batch.split import has_rows, is_strings
 from fzero.training.combine.columns import Column, is_scalar, map_columns, require_same_leaves
 from fzero.training.combine.findings import Way
 from fzero.training.combine.reductions import Max, Mean, Min, Reduction, reduce
 from fzero.training.loss import as_number, weight_of_rows
-from fzero.training.ragged import Rows
-from fzero.training.results import Output, without_terms
 from fzero.tree import Path, Tree
 
 _REDUCTIONS: dict[Way | None, type[Reduction]] = {Way.MAX: Max, Way.MIN: Min}

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.training.batch import Piece
+from fzero.training.batch.results import Traced
+from fzero.training.batch.split import Piece
 from fzero.training.combine.reductions import Reduction, as_tensor, is_numeric
 from fzero.training.combine.terms import Term, Terms, label_terms
-from fzero.training.results import Traced
 from fzero.tree import Path, Tree
 
 SUM, MEAN, MAX, MIN = "sum", "mean", "max", "min"

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from fzero import tree as trees
-from fzero.ranks.agreement import digest
-from fzero.ranks.captured import without_side_effects
-from fzero.ranks.rank import Rank
-from fzero.training.batch import Piece, Share
-from fzero.training.buffers import Buffers
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.runtime.serialization.captured import without_side_effects
+from fzero.training.batch.randomness import keeping_rng, python_rng_fingerprint, seed_rng
+from fzero.training.batch.split import Piece, Share
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
 from fzero.training.combine.probe import ALONG_TIME, TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Conditions, Probe
 from fzero.training.combine.tracing import Tracer
-from fzero.training.compiling import eagerly
-from fzero.training.randomness import keeping_rng, python_rng_fingerprint, seed_rng
+from fzero.training.context import Sweep
+from fzero.training.module_state.buffers import Buffers
+from fzero.training.params.compiling import eagerly
 from fzero.training.stages import user_axes
-from fzero.training.sweep import Sweep
 from fzero.tree import Path, Tree
 
 # From what the function returned, its rows, the tracer and the buffers: a copy of what is to be checked.

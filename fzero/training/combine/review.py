@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fzero.errors import UsageError
+from fzero.training.batch.results import without_terms
 from fzero.training.combine import probe
 from fzero.training.combine.columns import Column, is_integer, is_scalar, is_undecided
 from fzero.training.combine.findings import LOSS, SEQUENCES, Findings, Way
@@ -14,7 +15,6 @@ from fzero.training.combine.probe import Claim, kinds_of
 from fzero.training.combine.rerun import Evidence
 from fzero.training.combine.terms import LABELS, Term, is_plain_mean
 from fzero.training.loss import as_number
-from fzero.training.results import without_terms
 from fzero.tree import Path
 
 _SUMMED_LOSS = (

@@ -1,0 +1,152 @@
+"""Checking that values which must be equal across ranks are. A check may raise, but never changes a number."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import MismatchError
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.backend.transport import host_memory
+from fzero.runtime.grid import Axes
+from fzero.runtime.rank import Rank
+
+_INTEGER_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 2**20
+_LARGEST_REHASHED = 2**16  # bytes; a larger value is hashed again only if it shows signs of a change
+_SAMPLED = 256  # elements of a large NumPy array, which keeps no count of its changes
+
+_hashed: dict[int, tuple[Any, Any, weakref.ref[Any]]] = {}  # by id: the stamp, the hash, and the value
+
+
+class SameOnAllProcesses:
+    """Named values of which each launched process has its own, and which must be equal.
+
+    Values on the host are compared at the next meeting. Those on a GPU are hashed and compared there, and a
+    difference is raised at the next read.
+    """
+
+    def __init__(self, rank: Rank, complaint: str) -> None:
+        """`complaint` has a `{}` for the names of the values that differ."""
+        self._rank, self._complaint = rank, complaint
+        self.checksums: dict[str, int | None] = {}  # None for a value on a GPU
+        self._on_device: dict[str, Tensor] = {}
+
+    def add(self, name: str, value: Any) -> None:
+        """Anything but a number, a NumPy array or a tensor is left out."""
+        if isinstance(value, Tensor):
+            if value.is_meta or value.is_nested or type(value) not in (Tensor, torch.nn.Parameter):
+                return
+            with torch_private.plain_operations():
+                self._add_tensor(name, value)
+        elif isinstance(value, np.ndarray):
+            if not value.dtype.hasobject:
+                sample = value.flat[:: max(1, value.size // _SAMPLED)].tobytes()
+                self.checksums[name] = _remembered(checksum, value, (value.shape, sample))
+        elif isinstance(value, bool | int | float | complex | np.number | np.bool_):
+            self.checksums[name] = digest(value.item() if isinstance(value, np.generic) else value)
+
+    def _add_tensor(self, name: str, tensor: Tensor) -> None:
+        if tensor.layout != torch.strided:
+            return
+        stamp = tensor.shape, tensor.dtype, 0 if tensor.is_inference() else torch_private.version(tensor)
+        if _is_on_host(tensor):
+            self.checksums[name] = _remembered(checksum, tensor, stamp)
+        else:
+            self.checksums[name] = None
+            self._on_device[name] = _remembered(_fingerprint, tensor, stamp)
+
+    def compare_at_next_meeting(self) -> None:
+        self._rank.agreement.comparison = self
+
+    def verify(self, everyone: list[dict[str, int | None] | None]) -> None:
+        """All ranks draw the same conclusion from the same checksums."""
+        differing, on_devices = [], []
+        for name in dict.fromkeys(name for each in everyone for name in each or {}):
+            found = {(each or {}).get(name, "missing") for each in everyone}
+            if found == {None}:
+                on_devices.append(name)
+            elif len(found - {None}) > 1:
+                differing.append(name)
+        if differing:
+            raise MismatchError(self._complaint.format(", ".join(differing)))
+        complaints = {self._complaint.format(name): self._on_device[name] for name in on_devices}
+        require_equal(self._rank, complaints, self._rank.grid.names)
+
+
+def compare_consts(rank: Rank, consts: tuple[Any, ...]) -> None:
+    """Have the processes' plain consts compared when they next meet. One inside `fz.local` is left out."""
+    same = SameOnAllProcesses(
+        rank,
+        "The processes passed different values for {}. Build a const from one seed on every process, or fz.shard it, "
+        "which takes rank 0's. If each process is meant to have its own, pass fz.local(const).",
+    )
+    flat = trees.flatten({"consts": consts})
+    for name, leaf in zip(flat.names, flat.leaves, strict=True):
+        same.add(name, leaf)
+        # A module's buffers may follow its own process's data.
+        for path, parameter in leaf.named_parameters(name) if isinstance(leaf, torch.nn.Module) else ():
+            same.add(path, parameter)
+    same.compare_at_next_meeting()
+
+
+def _is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _remembered(hash_of: Callable[[Any], Any], value: Tensor | np.ndarray, stamp: Any) -> Any:
+    """`hash_of(value)`, which for a large value is kept for as long as its `stamp` stays the same."""
+    if value.nbytes <= _LARGEST_REHASHED:
+        return hash_of(value)
+    key = id(value)
+    if key not in _hashed or _hashed[key][0] != (hash_of, stamp):
+        _hashed[key] = (hash_of, stamp), hash_of(value), weakref.ref(value, lambda _: _hashed.pop(key, None))
+    return _hashed[key][1]
+
+
+def require_equal(rank: Rank, complaints: Mapping[str, Tensor], axes: Axes) -> None:
+    """Raise each complaint, at the next read, whose tensor differs along `axes`. Ranks must have agreed."""
+    if rank.grid.size(axes) == 1 or not complaints:
+        return
+    with rank.agreement.committed():
+        prints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
+        highest, inverted_lowest = rank.transport.all_reduce(torch.stack([prints, ~prints]), axes, "max").wait()
+    for complaint, differs in zip(complaints, highest != ~inverted_lowest, strict=True):
+        rank.check_later(differs, complaint)
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """A hash of the values, computed where they are."""
+    values = tensor.detach().resolve_conj().reshape(-1)
+    if values.is_complex():
+        values = torch.view_as_real(values).reshape(-1)
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for start in range(0, len(values), _CHUNK):
+        chunk = values[start : start + _CHUNK]
+        if chunk.is_floating_point() and chunk.itemsize > 1:  # all zeros are equal, and so are all NaNs
+            chunk = torch.where(chunk.isnan(), torch.nan, chunk + 0.0)
+        mixed = chunk.contiguous().view(_INTEGER_OF_WIDTH[chunk.itemsize]).long()
+        mixed = mixed + torch.arange(start, start + len(chunk), device=chunk.device) * 0x2545F4914F6CDD1D
+        for _ in range(2):  # int64 wraps around
+            mixed = (mixed ^ (mixed >> 31)) * 0x5851F42D4C957F2D
+        total += mixed.sum()
+    return total
+
+
+def checksum(value: Any) -> int:
+    """A host-side hash of a leaf that every launched process claims to have."""
+    if isinstance(value, np.ndarray):
+        data = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        return digest((value.shape, str(value.dtype), xxhash.xxh3_64_intdigest(data)))
+    if isinstance(value, Tensor):
+        if value.is_meta:
+            return 0
+        dense = value.detach().to_dense().cpu().resolve_conj().resolve_neg().contiguous()
+        return digest((tuple(value.shape), value.dtype, xxhash.xxh3_64_intdigest(host_memory(dense))))
+    return digest(value) if isinstance(value, bool | int | float | str | list | tuple) else 0

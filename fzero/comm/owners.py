@@ -1,0 +1,158 @@
+"""Work on whole tensors that is done once: its blocks go to one rank, and the results come back as blocks."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero import tree as trees
+from fzero.comm import bucketing
+from fzero.runtime.backend.transport import as_bytes
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout, Shape, layout_of
+from fzero.sharding.offload import Home
+from fzero.sharding.sharded import Sharded, block_of, from_block, layout_of_leaf, stored
+from fzero.sharding.specs import P
+from fzero.tree import Flat, Path, Tree
+
+
+class Job(NamedTuple):
+    inputs: Tree  # with Sharded leaves, which `work` gets whole
+    work: Callable[[Tree], Tree]
+    spec_of: Callable[[Path, Shape], P]  # for each tensor of the result
+    home: Home
+
+
+class _Outline:
+    def __init__(self, tensor: Tensor) -> None:
+        self.shape, self.dtype = tuple(tensor.shape), tensor.dtype
+
+
+class _Transfer(NamedTuple):
+    source: int
+    destination: int
+    memory: Tensor  # what this rank sends, or where it puts what arrives
+
+
+def run_once(rank: Rank, jobs: Sequence[Job]) -> list[Tree]:
+    """Each job's result, sharded. The ranks work at the same time, and each holds only a few whole tensors."""
+    flats = [trees.flatten(job.inputs) for job in jobs]
+    if any(stored(leaf).is_meta for flat in flats for leaf in flat.leaves if isinstance(leaf, Sharded)):
+        return [_abstract(rank, job) for job in jobs]
+    results: dict[int, Tree] = {}
+    for owners in _waves([sum(map(_bytes_of, flat.leaves)) for flat in flats], rank.grid.size()):
+        rank.agreement.meet(f"gathering {len(owners)} leaves for the optimizer")
+        wholes = _collect(rank, {i: flats[i] for i in owners}, owners)
+        made = {i: trees.flatten(jobs[i].work(wholes.pop(i))) for i in list(wholes)}
+        told = {i: f.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in f.leaves) for i, f in made.items()}
+        everyone = rank.agreement.meet("the results of the optimizer", told)
+        outlines = {i: trees.flatten(everyone[owner][i]) for i, owner in owners.items()}
+        results |= _hand_back(rank, jobs, outlines, made, owners)
+    return [results[i] for i in range(len(jobs))]
+
+
+def _bytes_of(leaf: Any) -> int:
+    return leaf.numel() * leaf.dtype.itemsize if isinstance(leaf, Sharded) else 0
+
+
+def _waves(sizes: list[int], ranks: int) -> Iterator[dict[int, int]]:
+    """Each job's owner, a wave at a time. Jobs of like size go together, so that no rank waits long."""
+    loads, wave = [0] * ranks, dict[int, int]()
+    for job in sorted(range(len(sizes)), key=lambda job: -sizes[job]):
+        if min(loads) and min(loads) + sizes[job] > bucketing.BUCKET_BYTES:
+            yield wave
+            loads, wave = [0] * ranks, {}
+        wave[job] = loads.index(min(loads))
+        loads[wave[job]] += sizes[job]
+    if wave:
+        yield wave
+
+
+def _collect(rank: Rank, flats: dict[int, Flat], owners: dict[int, int]) -> dict[int, Tree]:
+    """The inputs of this rank's jobs."""
+    transfers, wholes = [], {}
+    for job, flat in flats.items():
+        owner, leaves = owners[job], list(flat.leaves)
+        for position, leaf in enumerate(flat.leaves):
+            if isinstance(leaf, Sharded):
+                layout = layout_of_leaf(leaf)
+                others = rank.grid.others(layout.axes)
+                if owner == rank.index:
+                    whole = leaves[position] = torch.empty(layout.shape, dtype=leaf.dtype, device=rank.device)
+                    whole[layout.slices(owner)] = block_of(leaf)
+                    peers = (peer for peer in rank.peers(layout.axes) if peer != owner)
+                    transfers += [_Transfer(peer, owner, whole[layout.slices(peer)]) for peer in peers]
+                elif rank.along(others) == rank.grid.index(owner, others):
+                    transfers.append(_Transfer(rank.index, owner, block_of(leaf)))
+        if owner == rank.index:
+            wholes[job] = flat.rebuild(leaves)
+    _exchange(rank, transfers)
+    return wholes
+
+
+def _hand_back(
+    rank: Rank, jobs: Sequence[Job], outlines: dict[int, Flat], made: dict[int, Flat], owners: dict[int, int]
+) -> dict[int, Tree]:
+    transfers, blocks = [], dict[int, dict[int, tuple[Tensor, Layout]]]()
+    for job, flat in outlines.items():
+        blocks[job] = {}
+        for position, outline in enumerate(flat.leaves):
+            if isinstance(outline, _Outline):
+                layout = _layout(rank, jobs[job], flat.paths[position], outline.shape)
+                block = torch.empty(layout.block_shape(rank.index), dtype=outline.dtype, device=rank.device)
+                blocks[job][position] = block, layout
+                if job in made:
+                    whole = made[job].leaves[position].detach().to(rank.device)
+                    block.copy_(whole[layout.slices(rank.index)])
+                    peers = (peer for peer in range(rank.grid.size()) if peer != rank.index)
+                    transfers += [_Transfer(rank.index, peer, whole[layout.slices(peer)]) for peer in peers]
+                else:
+                    transfers.append(_Transfer(owners[job], rank.index, block))
+    _exchange(rank, transfers)
+    return {
+        job: flat.rebuild(
+            from_block(rank, *blocks[job][p], home=jobs[job].home) if p in blocks[job] else leaf
+            for p, leaf in enumerate(flat.leaves)
+        )
+        for job, flat in outlines.items()
+    }
+
+
+def _exchange(rank: Rank, transfers: list[_Transfer]) -> None:
+    """All transfers in one collective. Two ranks must list those between them in the same order."""
+    peers = range(rank.grid.size())
+    sending: list[list[Tensor]] = [[] for _ in peers]
+    receiving: list[list[Tensor]] = [[] for _ in peers]
+    for source, destination, memory in transfers:
+        (sending[destination] if source == rank.index else receiving[source]).append(memory)
+    with rank.agreement.committed():
+        nothing = torch.empty(0, dtype=torch.uint8, device=rank.device)
+        flat = torch.cat([nothing, *(as_bytes(x.resolve_conj().contiguous()) for x in itertools.chain(*sending))])
+        counts = [[sum(x.nbytes for x in each) for each in side] for side in (sending, receiving)]
+        arrived = rank.transport.all_to_all(flat, counts[0], counts[1], rank.grid.names).wait()
+        targets = list(itertools.chain(*receiving))
+        for target, data in zip(targets, arrived.split([x.nbytes for x in targets]) if targets else (), strict=True):
+            if math.prod(target.shape):  # a run of bytes may be misaligned for its dtype
+                aligned = data if data.storage_offset() % target.itemsize == 0 else data.clone()
+                target.copy_(aligned.view(target.dtype).view(target.shape))
+
+
+def _abstract(rank: Rank, job: Job) -> Tree:
+    def whole(leaf: Any) -> Any:
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Sharded) else leaf
+
+    def sharded(path: Path, tensor: Tensor) -> Sharded:
+        layout = _layout(rank, job, path, tuple(tensor.shape))
+        return from_block(rank, tensor.new_empty(layout.block_shape(rank.index), device="meta"), layout, home=job.home)
+
+    flat = trees.flatten(job.work(trees.map_leaves(whole, job.inputs)))
+    return flat.rebuild(
+        sharded(p, x) if isinstance(x, Tensor) else x for p, x in zip(flat.paths, flat.leaves, strict=True)
+    )
+
+
+def _layout(rank: Rank, job: Job, path: Path, shape: Shape) -> Layout:
+    return layout_of(shape, job.spec_of(path, shape), rank.grid)

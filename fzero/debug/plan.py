@@ -1,0 +1,230 @@
+"""What a rank will hold and send, from shapes alone."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+import fzero.kernels.quantize as codec
+from fzero import rules
+from fzero import tree as trees
+from fzero.errors import UsageError, require_int
+from fzero.optim.transform import Fused, Transform, require_transform
+from fzero.runtime.grid import Grid
+from fzero.runtime.mesh import Mesh
+from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.offload import Home
+from fzero.sharding.sharded import Mark, mark_of
+from fzero.sharding.specs import P, axes_of
+from fzero.tables import Shown, Table, in_units
+from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
+from fzero.training.offload import Offload
+from fzero.training.params import placing
+from fzero.training.params.zeropp import ACROSS, WITHIN, bits_for, has_two_hops
+from fzero.training.precision import Precision, at_least_fp32, cast_positions
+from fzero.training.quantize import Quantize
+from fzero.training.stages import STATE_AXIS, Stage, batch_axes, stage_on
+from fzero.training.trainer import checked_options
+from fzero.training.tuning import Tuning, tuning_from
+from fzero.training.update.opt_state import expected_state, state_specs
+from fzero.tree import Flat, Path, Tree
+
+_KINDS = (
+    "master weights",
+    "frozen leaves and buffers",
+    "optimizer state",
+    "compute copies",
+    "gradients",
+    "second state",
+    "updates",
+)
+_TREES_IN_A_CHAIN = 3  # the gradients, and what one part of the optimizer takes and makes
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan(Shown):
+    """Made by `plan`. The bytes are those of the rank that holds the most. It prints as a table."""
+
+    bytes_by_kind: dict[str, int]
+    """On its device."""
+    offloaded_bytes: dict[str, int]
+    """In host memory, under "cpu", and in each folder."""
+    largest_unit: str
+    """The path of the largest block that is gathered at once at stage 3."""
+    largest_unit_bytes: int
+    bytes_sent: int
+    """In one step, if the loss uses each leaf once. From stage 2, a leaf may travel again for each further use."""
+    _title: str
+
+    @property
+    def state_bytes(self) -> int:
+        """The sum of `bytes_by_kind`. Activations and the units in flight come on top."""
+        return sum(self.bytes_by_kind.values())
+
+    def _table(self) -> Table:
+        rows = [(f"  {kind}", size) for kind, size in self.bytes_by_kind.items() if size]
+        rows += [(f"offloaded to {home}", size) for home, size in self.offloaded_bytes.items()]
+        rows = [("state", self.state_bytes), *rows, (f"largest unit, {self.largest_unit}", self.largest_unit_bytes)]
+        return Table(
+            self._title,
+            ("", "a rank"),
+            [(label, in_units(size)) for label, size in [*rows, ("sent in a step", self.bytes_sent)]],
+            "<>",
+            "Activations are not counted, and nor are the few units whose weights or gradients are in flight.",
+        )
+
+
+def plan(
+    params: Tree,
+    optimizer: Transform,
+    *,
+    ranks: int | Mapping[str, int] | Mesh,
+    stage: int = 3,
+    specs: Tree = None,
+    microbatches: int = 1,
+    clip_norm: float | None = None,
+    frozen: rules.Selector = None,
+    buffers: Mapping[str, str] | None = None,
+    precision: str | Precision | None = None,
+    offload: str | Offload | None = None,
+    compile: bool = False,
+    donate: bool = False,
+    seed: int = 0,
+    keep_gathered: float = 0,
+    hpz: bool = False,
+    quantize: Quantize | None = None,
+) -> Plan:
+    """Will it fit? The bytes that a rank of `zero` holds and sends with these options. Activations are not counted.
+
+    `params` may be meta tensors, and no mesh is needed: `ranks` is a number, the sizes of a mesh's axes, or a mesh.
+
+    >>> params = {"w": torch.empty(7_500_000_000, device="meta")}
+    >>> options = {"ranks": 64, "precision": fz.Precision("bf16", grads="bf16"), "donate": True}
+    >>> plans = [fz.plan(params, fz.optim.adamw(), stage=stage, **options) for stage in range(4)]
+    >>> [round(each.state_bytes / 1e9, 1) for each in plans]
+    [120.0, 31.4, 16.6, 1.9]
+    """
+    require_transform("optimizer", optimizer)
+    tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
+    precision, _ = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
+    grid, flat = _grid_of(ranks), trees.flatten(params)
+    buffer_ways(flat, buffer_rules_from(buffers))
+    placement = stage_on(grid, stage, hpz)
+    chosen = {
+        p: spec for p, spec in placing.param_specs(flat, specs, placement, grid).items() if flat.first_places[p] == p
+    }
+    if not chosen:
+        raise UsageError("fz.plan found no tensor in params. For a module, use the params from fz.functional(module).")
+    trainable = placing.trainable_positions(flat, rules.rule_from("frozen", frozen))
+    if precision is not None:
+        rules.require_matches("keep_fp32", precision.keep_fp32, flat.names)
+    trains, cast, axes = set(trainable), cast_positions(precision, flat, among=chosen), batch_axes(grid)
+    stored = {
+        p: at_least_fp32(flat.leaves[p].dtype) if precision and p in trains else flat.leaves[p].dtype for p in chosen
+    }
+
+    held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
+    gathers = crossings = on_use = 0
+    reductions, homes, in_place = 0.0, tuning.offload, isinstance(optimizer, Fused)
+
+    def hold(kind: str, size: int, home: Home = None) -> None:
+        if home is None:
+            held[kind] += size
+        else:
+            away[str(home)] += size
+        if kind in ("master weights", "optimizer state") and not (donate and in_place):
+            hold("second state", size, home)
+
+    for position, spec in chosen.items():
+        leaf, master = flat.leaves[position], stored[position]
+        layout = layout_of(leaf.shape, spec, grid).within(axes, 0)
+        block, whole = layout.row_length, math.prod(layout.shape)
+        compute = precision.compute if precision and position in cast else master
+        is_weight = master.is_floating_point and mark_of(leaf) is not Mark.BUFFER
+        row = _row_bytes(block, compute.itemsize, bits_for(layout, tuning.quantize.weights if is_weight else None))
+        hosts = grid.size(ACROSS) if has_two_hops(layout, tuning) else 1
+        is_copy = bool(layout.axes or compute != master or homes.params)
+        kind = "master weights" if position in trains else "frozen leaves and buffers"
+        hold(kind, block * master.itemsize, homes.params)
+        if placement.shards_params and STATE_AXIS in axes_of(spec):
+            # The ZeRO paper's 16-bit block. A step makes it for each gather, and keeps only hpZ's share.
+            cast_block = block * compute.itemsize * (compute != master and homes.params is None)
+            hold("compute copies", hosts * row if hosts > 1 else cast_block)
+            on_use += whole * compute.itemsize * is_copy
+        elif is_copy:
+            hold("compute copies", whole * compute.itemsize)
+        units[_unit_of(flat.paths[position])] += whole * compute.itemsize
+        crossings, gathers = crossings + (hosts - 1) * row, gathers + (layout.ranks - hosts) * row
+        if position in trains:
+            width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
+            if placement.shards_gradients or homes.optimizer:
+                hold("gradients", block * width, homes.optimizer)
+            if not placement.shards_gradients:
+                hold("gradients", whole * width)
+            if not in_place:  # the first takes the place of the gradients' blocks
+                hold("updates", block * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), homes.optimizer)
+            reductions += _reduced_bytes(layout, width, microbatches if placement.shards_gradients else 1, tuning)
+    hold("compute copies", int(min(tuning.keep_gathered, on_use)))
+    hold(
+        "optimizer state",
+        _optimizer_bytes(optimizer, flat, trainable, stored, chosen, placement, grid),
+        homes.optimizer,
+    )
+
+    passes = 2 * microbatches if tuning.keep_gathered < on_use else 1
+    (unit, size), count = units.most_common(1)[0], sum(flat.leaves[position].numel() for position in chosen)
+    title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
+    return Plan(held, dict(away), trees.dotted(unit), size, round(crossings + gathers * passes + reductions), title)
+
+
+def _row_bytes(length: int, width: int, bits: int | None) -> int:
+    return codec.coded_bytes(length, bits) if bits else length * width
+
+
+def _reduced_bytes(layout: Layout, width: int, times: int, tuning: Tuning) -> float:
+    """What a rank sends of one gradient: to the owners of its blocks `times` a step, and then among their copies."""
+    grid, block, bits = layout.grid, layout.row_length, bits_for(layout, tuning.quantize.grads)
+    scattered = (layout.ranks - 1) * _row_bytes(block, width, bits)
+    if has_two_hops(layout, tuning):
+        hosts = grid.size(ACROSS)
+        scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * block, width, bits)
+        scattered += (hosts - 1) * _row_bytes(block, width, bits)
+    copies = grid.size(batch_axes(grid)) // layout.ranks
+    share = codec.coded_bytes(-(-block // copies), bits) if bits else block * width / copies
+    return scattered * times + 2 * (copies - 1) * share
+
+
+def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
+    sizes = ranks if isinstance(ranks, Mapping) else ranks.shape if isinstance(ranks, Mesh) else {STATE_AXIS: ranks}
+    return Grid.of({axis: require_int("ranks", size, 1) for axis, size in sizes.items()})
+
+
+def _unit_of(path: Path) -> Path:
+    """A guess from the path alone: the innermost numbered block with layers in it, or else the leaf's own layer."""
+    keys = trees.dotted(path).split(".")
+    blocks = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
+    return tuple(keys[: blocks[-1]] if blocks else keys if keys[-1].isdigit() else keys[:-1] or keys)
+
+
+def _optimizer_bytes(
+    optimizer: Transform,
+    params: Flat,
+    trainable: list[int],
+    dtypes: Mapping[int, torch.dtype],
+    specs: Mapping[int, P],
+    stage: Stage,
+    grid: Grid,
+) -> int:
+    outlines = {p: torch.empty(params.leaves[p].shape, dtype=dtypes[p], device="meta") for p in trainable}
+    try:
+        state = trees.flatten(optimizer.init(params.only(outlines)))
+    except Exception as error:
+        raise UsageError(
+            f"The optimizer's init raised {error!r}. For fz.plan, it must work on meta tensors."
+        ) from error
+    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, stage)
+    leaves: dict[int, Tensor] = {position: state.leaves[position] for position in placed}
+    return sum(layout_of(leaf.shape, placed[p], grid).row_length * leaf.itemsize for p, leaf in leaves.items())

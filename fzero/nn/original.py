@@ -1,0 +1,125 @@
+"""Noticing that the module which was given to `functional` has changed since, so that `apply` can follow it."""
+
+import contextlib
+import functools
+import weakref
+from typing import Any
+
+from torch import nn
+
+from fzero import torch_private
+from fzero.errors import refuse
+from fzero.runtime.rank import on_a_rank, running_rank
+from fzero.runtime.serialization import pickling
+
+FIX_AFTER_SURGERY = "Call fz.functional after the last change to the module, or change a copy.deepcopy of it."
+_SETTINGS = (bool, int, float, str, type(None))
+_followed: "weakref.WeakSet[Original]" = weakref.WeakSet()
+
+# On a local worker: the modules that came with this call, by their ids in the program.
+_arrived: "dict[int, Original]" = {}
+
+Kept = dict[str, dict[str, Any]]  # by the path of a module, attributes that keep these values
+
+
+class Original:
+    """The hooks, layers and attributes that a module had at one moment. It keeps neither them nor the module alive."""
+
+    def __init__(self, root: nn.Module, kept: Kept) -> None:
+        """The modes, and what is in `kept`, are not followed."""
+        self._paths, modules = zip(*root.named_modules(), strict=True)
+        self._modules = list(map(weakref.ref, modules))
+        self.kept = {path: {"training": module.training} | kept.get(path, {}) for path, module in root.named_modules()}
+        self._fingerprints = list(map(_fingerprint, modules))
+        self._attributes = [{name: id(value) for name, value in vars(module).items()} for module in modules]
+        self._tables = list(map(_tables, modules))
+        # Held so that no later value can have the same id.
+        self._settings = [value for module in modules for value in vars(module).values() if type(value) in _SETTINGS]
+        self._is_superseded = False
+        _followed.add(self)
+
+    @classmethod
+    def of_new_apply(cls, root: nn.Module) -> "Original":
+        """If the module has changed since an earlier `functional`, the program wants both versions.
+
+        The earlier `apply` then stops following, and the new one keeps the settings in which the two differ.
+        """
+        paths, kept = {id(module): path for path, module in root.named_modules()}, Kept()
+        for earlier in [each for each in _followed if any(id(module()) in paths for module in each._modules)]:
+            for module, names in earlier._changes():
+                earlier._is_superseded = True
+                own = {name: vars(module)[name] for name in names & vars(module).keys()}
+                if id(module) in paths:
+                    kept[paths[id(module)]] = {name: value for name, value in own.items() if type(value) in _SETTINGS}
+        if id(root) not in pickling.ON_ARRIVAL:
+            pickling.ON_ARRIVAL[id(root)] = functools.partial(_note_arrival, id(root))
+            weakref.finalize(root, pickling.ON_ARRIVAL.pop, id(root))
+        return cls(root, kept)
+
+    @property
+    def address(self) -> int | None:
+        """By which a local worker finds its copy of the module, if the call holds one."""
+        root = self._modules[0]()
+        return None if root is None or self._is_superseded else id(root)
+
+    def changed_module(self) -> nn.Module | None:
+        """The module, if it has changed. It must still have the layers that `params` are for."""
+        root = self._modules[0]()
+        if root is None or not self._changes():
+            return None
+        known = {id(module) for reference in self._modules if (module := reference()) is not None}
+        refuse(
+            "These layers were put in the module after fz.functional, so params do not have their weights",
+            [
+                name
+                for name, module in root.named_modules()
+                if id(module) not in known and next(module.parameters(recurse=False), None) is not None
+            ],
+            FIX_AFTER_SURGERY,
+        )
+        return root
+
+    def _changes(self) -> list[tuple[nn.Module, set[str]]]:
+        """Each module that has changed, with the names of its changed attributes."""
+        changes = []
+        for index, reference in enumerate(() if self._is_superseded else self._modules):
+            module = reference()
+            if module is None or _fingerprint(module) == self._fingerprints[index]:
+                continue
+            now = {name: id(value) for name, value in vars(module).items()}
+            names = {name for name, _ in now.items() ^ self._attributes[index].items()} - self.kept[
+                self._paths[index]
+            ].keys()
+            if names or _tables(module) != self._tables[index]:
+                changes.append((module, names))
+            else:
+                self._fingerprints[index] = _fingerprint(module)
+        return changes
+
+
+def _note_arrival(address: int, copy: nn.Module) -> None:
+    """A loss that changes the module changes this copy, so `apply` must follow it here."""
+    with contextlib.suppress(AttributeError):  # reached through a layer's reference to it, so that layer is still empty
+        _arrived[address] = Original(copy, {})
+
+
+def copy_on_this_worker(address: int | None) -> Original | None:
+    if address not in _arrived or not on_a_rank():
+        return None
+    running_rank("apply").cleanup.callback(_arrived.pop, address, None)
+    return _arrived[address]
+
+
+def _fingerprint(module: nn.Module) -> tuple[Any, ...]:
+    """Taken of every module at every step, so it loops only in C."""
+    return *map(id, vars(module).values()), *_tables(module)
+
+
+def _tables(module: nn.Module) -> tuple[Any, ...]:
+    children, buffers = torch_private.module_table(module), torch_private.buffer_table(module)
+    return (
+        type(module).__name__,
+        *map(id, children.values()),
+        *map(id, buffers.values()),
+        *torch_private.hook_ids(module),
+    )

@@ -1,0 +1,266 @@
+"""Ranks agree before data moves.
+
+Each rank posts a header that says what it wants, on one CPU group that spans the mesh. A header is one
+all-reduce of digests; the posts themselves travel only when the digests differ. A rank is then in one of
+three situations, and all ranks draw the same conclusion from the same posts:
+
+- It has failed. All ranks raise.
+- It has a request, such as a gather of weights. All ranks serve the earliest request, and post again.
+- It waits at a meeting, such as an explicit collective. Once all do, they must be at the same one.
+"""
+
+import contextlib
+import hashlib
+import pickle
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+from fzero.errors import (
+    CheckpointError,
+    Error,
+    MeshError,
+    MismatchError,
+    OutOfMemoryError,
+    RankError,
+    UsageError,
+    is_out_of_memory,
+)
+from fzero.runtime import signals
+from fzero.runtime.backend.launch_counts import Stranded
+from fzero.runtime.backend.transport import Transport
+from fzero.runtime.grid import by_value, name_ranks
+from fzero.runtime.serialization import pickling
+from fzero.runtime.user_frames import call_site, users_traceback
+
+_OTHER_FAILURES_SHOWN = 8
+TURN = "turn"  # the request to go from forward to backward, which needs no serving
+
+
+class Request(NamedTuple):
+    """Something that every rank can help with, whether or not it needs it."""
+
+    kind: str
+    items: tuple[int, ...]
+
+    def covers(self, other: Any) -> bool:
+        return isinstance(other, Request) and self.kind == other.kind and set(other.items) <= set(self.items)
+
+
+class Failure(NamedTuple):
+    kind: type[Any]
+    message: str
+    summary: str
+
+
+_STRANDED = Failure(Stranded, "", "")
+
+
+class Withdrawn(RankError):
+    """A call was taken back before it began, so that a signal's handler can run first."""
+
+
+class Post(NamedTuple):
+    want: str | Request | Failure  # a string names a meeting
+    detail: Any = None  # may differ between ranks; for a request, how early it is
+    window: int = 0  # a digest of the requests that this rank expects next
+    where: str = ""
+    hint: str = ""
+    level: int = 0  # of which all ranks learn the highest
+    checksums: Any = None  # see `Comparison`
+
+
+class Server(Protocol):
+    """The part of a step that serves requests: see prefetch.py."""
+
+    def pause(self) -> int: ...
+    def serve(self, request: Request) -> None: ...
+    def resume(self, window_agreed: bool) -> None: ...
+
+
+class Comparison(Protocol):
+    """Values that must be equal on all ranks. Their checksums ride along with a meeting, which saves a header."""
+
+    checksums: Any
+
+    def verify(self, everyone: list[Any]) -> None: ...
+
+
+class Agreement:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.headers = self._highest_level = 0
+        self.reset()
+
+    def reset(self) -> None:
+        """Between calls."""
+        self.server: Server | None = None
+        self.comparison: Comparison | None = None  # for the next meeting; all ranks have one, or none has
+        # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
+        self.verdict: Error | None = None
+        self.level = 0  # the highest at the first turn that had any
+        self.loss_on_failure = ""  # what a failure from here on costs, for its message
+        self._failure: Failure | None = None  # this rank's own
+        self._has_met = False
+
+    def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
+        """Wait until all ranks are here, and return each one's `detail`."""
+        window = self.server.pause() if self.server else 0
+        comparison, self.comparison = self.comparison, None
+        checksums = None if comparison is None else comparison.checksums
+        posts = self.post(Post(name, detail, window, where or call_site(), hint, checksums=checksums))
+        if self.server:
+            self.server.resume(all(post.window == window for post in posts))
+        if comparison is not None:
+            comparison.verify([post.checksums for post in posts])
+        return [post.detail for post in posts]
+
+    def post(self, mine: Post) -> list[Post]:
+        """Serve other ranks until it is this post's turn, and return the posts of that round."""
+        while True:
+            posts = self._exchange(mine)
+            if any(isinstance(post.want, Failure) for post in posts):
+                raise self._conclude_failure(posts)
+            request = earliest(posts)
+            if request is None:
+                if all(post.want == mine.want for post in posts):
+                    self._has_met = True
+                    return posts
+                if self._has_met or not self._some_withdraw():
+                    raise self.conclude(_mismatch_of(posts))
+                continue
+            if request.kind == TURN:
+                self.level = self.level or self._highest_level
+            if request.covers(mine.want):
+                return posts
+            if self.server is None:
+                raise self.conclude(MeshError("Ranks have fallen out of step, which is a bug in fzero."))
+            self.server.serve(request)
+
+    def _some_withdraw(self) -> bool:
+        """A signal may find some ranks at the start of a call, and others before it. The first then take it back."""
+        deadline = time.monotonic() + signals.SPREAD_SECONDS
+        while True:
+            mine = signals.urgency(), signals.expects_warning() and time.monotonic() < deadline
+            posts = self._exchange(Post("whether a signal has arrived", mine))
+            urgencies, still_expected = zip(*(post.detail for post in posts), strict=True)
+            if 0 < mine[0] == max(urgencies):
+                raise self.conclude(Withdrawn("A signal has arrived."))
+            if any(urgencies) or not any(still_expected):
+                return any(urgencies)
+            time.sleep(0.05)
+
+    def fail(self, error: BaseException) -> Error:
+        """Tell the other ranks of `error`, and return the error that all of them raise."""
+        if self.verdict is None and self.server and not isinstance(error, Stranded):
+            self._failure = self._described(error)
+            if is_out_of_memory(error):  # the rest of the window needs room, and the traceback holds all activations
+                traceback.clear_frames(error.__traceback__)
+            with contextlib.suppress(Error):  # which is then the verdict
+                self.server.pause()
+        return self._stop(error)
+
+    def _stop(self, error: BaseException) -> Error:
+        """Launch nothing more, and post the failure. See Note [Stranded ranks]."""
+        if self.verdict is not None:
+            return self.verdict
+        self.transport.launches.has_stopped = True
+        return self._conclude_failure(self._exchange(Post(self._failure or self._described(error))))
+
+    def _described(self, error: BaseException) -> Failure:
+        if isinstance(error, Stranded):
+            return _STRANDED
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        if type(error) in (UsageError, MismatchError, CheckpointError):  # a subclass may have another constructor
+            kind, lines = type(error), [str(error)]
+        elif is_out_of_memory(error):
+            kind, lines = OutOfMemoryError, ["Ran out of memory.", users_traceback(error)]
+        else:
+            kind, lines = RankError, [users_traceback(error)]
+        return Failure(kind, "\n".join(filter(None, [*lines, self.loss_on_failure])), summary)
+
+    def _conclude_failure(self, posts: list[Post]) -> Error:
+        launches = self.transport.launches
+        tallies = [post.detail for post in self._exchange(Post("the end of a failure", launches.tally()))]
+        self.transport.needs_new_groups = launches.end_failure(tallies)
+        return self.conclude(_failure_of(posts))
+
+    def must_raise(self, error: Exception) -> bool:
+        """Whether an error in a trial run of the user's code is one that no trial may pass over."""
+        return self.verdict is not None or isinstance(error, MeshError | Stranded) or is_out_of_memory(error)
+
+    def conclude(self, error: Error) -> Error:
+        """Record an error that every rank is raising at this same point."""
+        self.verdict = error
+        return error
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[None]:
+        """Run agreed collectives. An error here ends the call on all ranks, even if the user's code catches it."""
+        try:
+            yield
+        except MeshError as error:
+            raise self.conclude(error) from error.__cause__
+        except (Exception, signals.Interrupted) as error:
+            if (verdict := self._stop(error)) is error:
+                raise
+            raise verdict from error
+
+    def _exchange(self, mine: Post) -> list[Post]:
+        if self.verdict is not None:
+            raise self.verdict
+        self.headers += 1
+        message = pickling.dumps(mine)
+        # Equal requests need no order.
+        summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
+        summary = summary or digest(pickling.dumps((mine.want, mine.window, mine.detail, mine.checksums)))
+        try:
+            header = [summary, -summary, len(message), mine.level]
+            high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)
+            if high == -negated_low:
+                return [mine] * self.transport.grid.size()
+            messages = self.transport.gather_messages(message, longest)
+        except MeshError as error:
+            raise self.conclude(error) from error.__cause__
+        except Exception as error:  # the others are left inside this header
+            cause = f"Rank {self.transport.rank} failed while the ranks were agreeing, so the mesh is closed"
+            raise self.conclude(MeshError(f"{cause}: {error!r}")) from error
+        if messages is None:
+            size = f"{longest * self.transport.grid.size():,} bytes"
+            raise self.conclude(
+                OutOfMemoryError(f"A rank ran out of memory on the host for all ranks' results, {size}.")
+            )
+        return [pickle.loads(message) for message in messages]
+
+
+def earliest(posts: list[Post]) -> Request | None:
+    requests = [(post.detail, post.want) for post in posts if isinstance(post.want, Request)]
+    return min(requests)[1] if requests else None
+
+
+def digest(value: Any) -> int:
+    """63 bits that are the same in every process for equal bytes, or for values with equal reprs."""
+    data = value if isinstance(value, bytes) else repr(value).encode()
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
+
+
+def _failure_of(posts: list[Post]) -> Error:
+    failures = by_value({rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)})
+    failures.pop(_STRANDED, None)
+    (first, ranks), *others = failures.items()
+    if not issubclass(first.kind, RankError) and len(ranks) == len(posts):
+        return first.kind(first.message)
+    lines = [f"On {name_ranks(ranks)}: {first.message}"]
+    lines += [f"Also, on {name_ranks(r)}: {other.summary}" for other, r in others[:_OTHER_FAILURES_SHOWN]]
+    if rest := [rank for _, ranks in others[_OTHER_FAILURES_SHOWN:] for rank in ranks]:
+        lines.append(f"Further errors were raised on {name_ranks(rest)}.")
+    return first.kind("\n".join(lines))
+
+
+def _mismatch_of(posts: list[Post]) -> Error:
+    lines = ["Ranks disagree on what to do next, so no data was moved:"]
+    for (want, where), ranks in by_value({rank: (post.want, post.where) for rank, post in enumerate(posts)}).items():
+        lines.append(f"  {name_ranks(ranks)}: {want}" + (f", at {where}" if where else ""))
+    lines.append("All ranks must make the same calls, in the same order, with matching arguments.")
+    return MismatchError("\n".join([*lines, *dict.fromkeys(post.hint for post in posts if post.hint)]))

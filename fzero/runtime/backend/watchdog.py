@@ -1,0 +1,158 @@
+"""Finding out why a wait does not end. The backends' own errors name no rank.
+
+A rank that has waited too long, or whose backend has failed, calls the roll. Each rank's lifeline thread answers
+with where its program is, and so all ranks write the same report.
+"""
+
+import contextlib
+import json
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from fzero.errors import MeshError
+from fzero.runtime.backend.failure_detector import DIED, Lifelines, News
+from fzero.runtime.grid import by_value, name_ranks
+from fzero.runtime.user_frames import call_site
+
+T = TypeVar("T")
+
+LEFT, ALARM, WAITING, RUNNING, STOPPED = "left", "alarm", "waiting", "running", "stopped"
+
+ROLL_CALL_SECONDS = 1.0
+# A rank may leave as soon as a job's last header ends for it, which is a moment before it does for the others.
+_LAST_HEADER_SECONDS = 2.0
+_LONGEST_FAREWELL = 8000
+
+
+class Watchdog:
+    def __init__(self, rank: int, size: int, lifelines: Lifelines, timeout: float) -> None:
+        self._rank, self._size, self._lifelines, self.timeout = rank, size, lifelines, timeout
+        self._thread = threading.get_ident()
+        self._call = ""
+        self._waiting_since: float | None = None
+        self._first_loss: float | None = None
+        self._answered = False
+        self.device_waits = False  # the monitor has seen the GPU stand still behind a collective
+        self.stopped: dict[int, dict[int, Any]] = {}  # by failure and by rank: see Note [Stranded ranks]
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self._call)
+
+    def begin(self, call: str) -> None:
+        """Note the call that this rank is in, or "" between calls."""
+        self._thread, self._call = threading.get_ident(), call
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait on the backend, which must call `check` as it goes."""
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._report(f"The backend failed on rank {self._rank}: {error}") from error
+        finally:
+            self._waiting_since = None
+
+    def run_watched(self, work: Callable[[], T]) -> T:
+        """Run on another thread what blocks until all ranks have done it, deaf to deaths and to Ctrl-C."""
+        outcome: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        with self.waiting():
+            threading.Thread(target=run, name="fzero start-up", daemon=True).start()
+            while not wait([outcome], 0.1).done:
+                self.check()
+            return outcome.result()
+
+    def check(self) -> None:
+        assert self._waiting_since is not None
+        if self.is_hopeless(self._waiting_since):
+            raise self._report("")
+
+    def is_hopeless(self, since: float) -> bool:
+        """Whether to give up a wait that began then."""
+        now = time.monotonic()
+        lost = self._first_loss is not None and now - self._first_loss > _LAST_HEADER_SECONDS
+        return lost or self._answered or now - since > self.timeout
+
+    def require_no_alarm(self) -> None:
+        if self._answered:
+            raise self._report("")
+
+    def gone(self) -> set[int]:
+        """The ranks that have died or left."""
+        return {*self._lifelines.heard(DIED), *self._lifelines.heard(LEFT)}
+
+    def announce_stop(self, failure: int, tally: Any) -> None:
+        self._lifelines.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
+
+    def call_the_roll(self, backend_error: str) -> None:
+        if not self._answered:
+            self._lifelines.spread(News(self._rank, ALARM, backend_error))
+            self._answer()
+
+    def react(self, news: News) -> None:
+        """On the lifeline thread."""
+        if news.kind in (DIED, LEFT) and self._first_loss is None:
+            self._first_loss = time.monotonic()
+        if news.kind.startswith(STOPPED):
+            self.stopped.setdefault(int(news.kind.removeprefix(STOPPED)), {})[news.rank] = json.loads(news.text)
+        if news.kind == ALARM:
+            self._answer()
+
+    def leave(self, farewell: str) -> None:
+        self._lifelines.spread(News(self._rank, LEFT, farewell[-_LONGEST_FAREWELL:]))
+        self._lifelines.close()
+
+    def _answer(self) -> None:
+        if not self._answered:
+            self._answered = True
+            site = call_site(frame) if (frame := sys._current_frames().get(self._thread)) else ""
+            place = ", ".join(filter(None, [self._call and f"in {self._call}", site and f"at {site}"]))
+            is_waiting = self._waiting_since is not None or self.device_waits
+            self._lifelines.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
+
+    def _report(self, backend_error: str) -> MeshError:
+        heard = self._lifelines.heard
+        self.call_the_roll(backend_error)
+        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        while time.monotonic() < deadline and self._silent():
+            time.sleep(0.01)
+        time.sleep(0.05)  # a farewell may arrive just after its link has closed
+        waiting, running, left = heard(WAITING), heard(RUNNING), heard(LEFT)
+        left = {rank: farewell for rank, farewell in left.items() if rank not in waiting and rank not in running}
+        dead = [rank for rank in heard(DIED) if rank not in heard(LEFT)]
+        late = [*running, *self._silent()]
+        failure = next(iter(heard(ALARM).values()), backend_error)
+
+        if dead:
+            cause, fix = f"{name_ranks(dead)} died", "See its own output. A silent end often means that memory ran out."
+        elif left:
+            cause = f"{name_ranks(left)} left while others still needed it"
+            fix = "All ranks must make the same calls. One whose data has ended can step on an empty fz.local batch."
+        elif late and not failure:
+            cause = f"{name_ranks(late)} did not arrive within {self.timeout:g} s"
+            fix = "If it was only slow, raise Mesh(timeout=)."
+        else:
+            cause = f"no data arrived within {self.timeout:g} s" if not failure else "the backend failed"
+            fix = f"{failure} Check the network with python -m fzero.doctor.".lstrip()
+        lines = [f"{name_ranks(ranks)}: waited {place}" for place, ranks in by_value(waiting).items()]
+        lines += [f"{name_ranks(ranks)}: still running {place}" for place, ranks in by_value(running).items()]
+        if silent := self._silent():
+            lines.append(f"{name_ranks(silent)}: unresponsive (stopped, cut off, or in one long native call)")
+        lines += [f"{name_ranks(ranks)}: left because {farewell}" for farewell, ranks in by_value(left).items()]
+        return MeshError("\n".join([f"The mesh is closed: {cause}.", *(f"  {line}" for line in lines), fix]))
+
+    def _silent(self) -> list[int]:
+        known = {rank for kind in (DIED, LEFT, WAITING, RUNNING) for rank in self._lifelines.heard(kind)}
+        return [rank for rank in range(self._size) if rank not in known]

@@ -1,0 +1,1 @@
+"""Start-up under a launcher: reading its variables, and finding the other processes."""

@@ -1,0 +1,104 @@
+"""What each process says about itself at start-up, and the conflicts for which a mesh is refused."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fzero import version
+from fzero.runtime.grid import Grid, by_value, name_ranks
+
+
+class Card(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    host: str
+    pid: int
+    mesh: str
+    device: str
+    torch: str
+    fzero: str
+    gpu: str = ""  # its UUID
+    visible_gpus: str = ""  # CUDA_VISIBLE_DEVICES
+    address: str = "127.0.0.1"  # by which the other processes reach this one
+    port: int = 0  # of its lifelines
+    gloo_on_loopback: bool = False
+    problem: str = ""  # one that this process found by itself
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} (host {self.host}, pid {self.pid})"
+
+
+def own_card(rank: int, world_size: int, local_rank: int, grid: Grid, device: torch.device, address: str) -> Card:
+    return Card(
+        *(rank, world_size, local_rank, socket.gethostname(), os.getpid(), str(grid), str(device)),
+        torch=str(torch.__version__),
+        fzero=version.__version__,
+        gpu=str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "",
+        visible_gpus=os.environ.get("CUDA_VISIBLE_DEVICES", "unset"),
+        address=address,
+        gloo_on_loopback="GLOO_SOCKET_IFNAME" not in os.environ and is_loopback(address_of_host()),
+    )
+
+
+def address_of_host() -> str:
+    """Where Gloo listens unless it is told otherwise."""
+    try:
+        return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+    except OSError:
+        return "127.0.0.1"
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def conflicts(cards: Sequence[Card]) -> list[str]:
+    """A line for each conflict, with its fix. `cards` may be those of only some processes."""
+    lines = [f"{card}: {card.problem}" for card in cards if card.problem]
+    for rank in dict.fromkeys(card.rank for card in cards):
+        if len(twins := [f"pid {c.pid} on {c.host}" for c in cards if c.rank == rank]) > 1:
+            lines.append(f"RANK is {rank} in {' and in '.join(twins)}. Give each process its own.")
+
+    sound = {card.rank: card for card in cards if not card.problem}
+    must_match = {
+        "WORLD_SIZE": ({c.rank: str(c.world_size) for c in cards}, "Start all processes as one job."),
+        "The mesh": ({r: c.mesh for r, c in sound.items()}, "Give every process the same axes."),
+        "The device": (
+            {r: c.device.split(":")[0] for r, c in sound.items()},
+            "Check CUDA_VISIBLE_DEVICES, or pass device=.",
+        ),
+        "torch": ({c.rank: c.torch.split("+")[0] for c in cards}, "Install one version on all hosts."),
+        "fzero": ({c.rank: c.fzero for c in cards}, "Install one version on all hosts."),
+    }
+    hosts = {card.rank: card.host for card in cards}
+    for name, (values, fix) in must_match.items():
+        if len(sides := by_value(values)) > 1:
+            told = (f"{value} on {_where(ranks, hosts)}" for value, ranks in sides.items())
+            lines.append(f"{name} is {', but '.join(told)}. {fix}")
+
+    for (host, gpu), ranks in by_value({r: (c.host, c.gpu) for r, c in sound.items() if c.gpu}).items():
+        if len(ranks) > 1:  # NCCL may hang
+            told = (
+                f"LOCAL_RANK={sound[r].local_rank} with CUDA_VISIBLE_DEVICES={sound[r].visible_gpus}" for r in ranks
+            )
+            lines.append(
+                f"{name_ranks(ranks)} share GPU {gpu} on {host}: {'; '.join(told)}. "
+                'Give each rank its own GPU, use fewer ranks, or pass device="cpu".'
+            )
+    # Containers on one machine have different names, and network namespaces different addresses.
+    several_hosts = len({c.host for c in cards}) > 1 and len({c.address for c in cards}) > 1
+    if several_hosts and (cut_off := [card.rank for card in cards if card.gloo_on_loopback]):
+        lines.append(
+            f"The host name resolves to loopback on {_where(cut_off, hosts)}, where other hosts cannot reach it. "
+            "Set GLOO_SOCKET_IFNAME to the network interface."
+        )
+    return lines
+
+
+def _where(ranks: list[int], hosts: dict[int, str]) -> str:
+    return f"{name_ranks(ranks)} ({', '.join(dict.fromkeys(hosts[rank] for rank in ranks))})"

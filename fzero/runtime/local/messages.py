@@ -1,0 +1,48 @@
+"""What a controlling process tells its local workers."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from fzero.runtime.grid import Grid
+from fzero.runtime.local.log_forwarding import Filter
+from fzero.runtime.local.sync.changes import Keep
+from fzero.runtime.serialization.pickling import Key
+
+
+class Start(NamedTuple):
+    grid: Grid
+    rank: int
+    device: torch.device
+    timeout: float
+    store_port: int
+    threads: int
+    seed: int
+    environ: dict[str, str]
+
+
+class CallMessage(NamedTuple):
+    """Two pickles follow: the function with its arguments, and this rank's own argument with what it must put back."""
+
+    name: str
+    settings: list[Any]  # from `settings.current`
+    environment: dict[str, str | None]  # the variables that have changed
+    dropped: list[Key]  # of residents whose handles are gone
+    filters: list[Filter]  # of warnings
+    is_check: bool  # a question of fzero's own, which comes before the call of this name
+
+
+class Settle(NamedTuple):
+    """Follows each call, once the program has heard what all ranks changed. See Note [Carried state]."""
+
+    keep: list[Keep]
+    live_tokens: list[int]
+
+
+class Sent(NamedTuple):
+    """In a result, the reference to one of the call's own objects."""
+
+    position: int
+
+
+MESH = "mesh"  # the reference that stands for the mesh itself in a pickle

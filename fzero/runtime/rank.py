@@ -1,0 +1,225 @@
+"""One rank of a mesh. A local worker and a launched process run the same code from here on."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fzero.errors import Error, MeshError, MismatchError, OutOfMemoryError, UsageError
+from fzero.runtime import memory_reserve, signals
+from fzero.runtime.backend import raw_collectives
+from fzero.runtime.backend.collective_check import Agreement, Withdrawn
+from fzero.runtime.backend.prefetch import History
+from fzero.runtime.backend.transport import Transport
+from fzero.runtime.grid import Axes
+from fzero.runtime.launch.env import use_device
+from fzero.runtime.launch.rank_info import Card
+from fzero.runtime.serialization.pickling import Key
+from fzero.runtime.user_frames import users_traceback
+
+T = TypeVar("T")
+
+FORKED = "This mesh belongs to the parent process. Make a new one after a fork."
+_HISTORIES_KEPT = 16
+_thread = threading.local()  # its `rank`, during a call
+
+
+class Rank:
+    mesh: Any
+
+    def __init__(self, transport: Transport, cards: list[Card], resources: contextlib.ExitStack) -> None:
+        """Made by `job.join`. Closing `resources` undoes that."""
+        self.grid, self.index, self.device = transport.grid, transport.rank, transport.device
+        self.transport, self.cards, self._resources = transport, cards, resources
+        self.agreement = Agreement(transport)
+        self.closed_by: str | None = None
+        self.reports = True  # whether this rank's results reach the program
+        self.calls = 0
+        self.profiler: Any = None  # while `fz.trace` runs one
+        self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
+        self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
+        self.checked_models: dict[Any, tuple[int, Any]] = {}  # each one's steps, and the attributes that may change
+        self._histories: OrderedDict[Any, History] = OrderedDict()
+        self._reset()
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        atexit.register(self._close_at_exit)
+        raw_collectives.intercept(current_rank)
+        memory_reserve.hold()
+
+    def _reset(self) -> None:
+        self.agreement.reset()
+        self.mixed_precision = self.has_compiled = False
+        self.compiler: Callable[[Any], Any] | None = None  # with `compile=True`
+        self.collectives = 0  # explicit ones, so far in this call or microbatch
+        self.coupled: set[str] = set()  # the axes over which they have moved data
+        self.hidden: set[str] = set()  # those over which one ran unseen by autograd
+        self.phase = ""  # of a step; explicit collectives must match in it
+        self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
+        self.in_tree_map = False
+        self.has_time_first = False  # whether a module with batch_first=False has been bound
+        self.module_observer: Any = None  # is shown each module that `apply` binds
+        self.records_backward = False  # whether the step's own backward pass is to be differentiated
+        self._checks: list[tuple[Tensor, str, type[Error]]] = []
+        self._background: list[Future[Any]] = []
+        self._keys = 0
+
+    def call(self, name: str, job: Callable[[], T]) -> T:
+        """Run this rank's part of a call. Either all ranks return, or all raise the same error."""
+        if os.getpid() != self._pid:
+            raise UsageError(FORKED)
+        self._lock.acquire()
+        self.calls += 1
+        _thread.rank = self
+        self.transport.watch.begin(name)
+        try:
+            use_device(self.device)
+            if (recorder := self.transport.recorder) is not None and name != "fz.trace":
+                recorder.begin(name)
+                self.cleanup.callback(recorder.begin, "")
+                self.cleanup.enter_context(torch.profiler.record_function(f"fzero: {name}"))
+            # On CUDA, backward would otherwise run on another thread, which Ctrl-C does not reach.
+            with torch.inference_mode(False), torch.autograd.set_multithreading_enabled(False):
+                return self._run(name, job)
+        except BaseException as error:
+            if isinstance(error, MeshError) or not isinstance(error, Error):
+                self.close(str(error) if isinstance(error, MeshError) else f"{error!r} ended {name}.", broken=True)
+            raise
+        finally:
+            _thread.rank = None
+            self.calls -= isinstance(self.agreement.verdict, Withdrawn)
+            with contextlib.ExitStack() as last:
+                last.callback(self._lock.release)
+                last.callback(self.transport.watch.begin, "")
+                self.after_use.close()
+                self.cleanup.close()
+                torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
+                self._reset()
+                if self.transport.needs_new_groups and self.closed_by is None:  # now that the call's memory is free
+                    self._replace_groups()
+
+    def _replace_groups(self) -> None:
+        try:
+            with memory_reserve.released():
+                self.transport.replace_groups()
+        except BaseException as error:
+            self.close(str(error), broken=True)
+            raise
+
+    def _run(self, name: str, job: Callable[[], T]) -> T:
+        try:
+            result = job()
+            self.read()
+            urgencies = self.agreement.meet(f"the end of {name}", signals.urgency())
+            if len(urgencies) > 1:
+                signals.note_reached_all(all(urgencies))
+        except (MeshError, signals.Abandoned):
+            raise
+        except BaseException as error:  # such as the SystemExit of a loss_fn
+            verdict = self.agreement.fail(error)
+            if not isinstance(verdict, MeshError):
+                self.transport.settle()
+            if isinstance(verdict, OutOfMemoryError):  # whoever catches it needs the memory that its frames hold
+                for each in filter(None, (error, error.__cause__)):
+                    traceback.clear_frames(each.__traceback__)
+            if verdict is error:
+                raise
+            raise verdict from (error.__cause__ if type(error) is type(verdict) else error)
+        self.transport.settle()
+        return result
+
+    @property
+    def places(self) -> list[str]:
+        """Where each rank runs."""
+        return [f"{card.device} on {card.host}" for card in self.cards]
+
+    def along(self, axes: Axes) -> int:
+        return self.grid.index(self.index, axes)
+
+    def peers(self, axes: Axes) -> list[int]:
+        """The ranks that differ from this one only along `axes`, itself included."""
+        return self.grid.groups(axes)[self.along(self.grid.others(axes))]
+
+    def new_key(self) -> Key:
+        self._keys += 1
+        return self.calls, self._keys
+
+    def check_later(self, failed: Tensor, message: str, kind: type[Error] = MismatchError) -> None:
+        """Raise at the next `read` if the 0-dim `failed` is true. Looking now would stall a GPU."""
+        self._checks.append((failed, message, kind))
+
+    def await_later(self, work: Future[Any]) -> None:
+        """The next `read` waits for `work`, and raises its result unless that is None."""
+        self._background.append(work)
+
+    def result_of(self, work: Future[T]) -> T:
+        """Work in the background may be waiting for the GPU, and that for a rank which is lost."""
+        if self.device.type == "cuda" and not work.done():
+            self.transport.poll(work.done)
+        return work.result()
+
+    def read(self, values: Tensor | None = None) -> list[float]:
+        """Bring a float64 vector to the host, along with the outcome of all checks so far."""
+        background, self._background = self._background, []
+        if errors := [error for work in background if (error := self.result_of(work)) is not None]:
+            raise errors[0]
+        checks, self._checks = self._checks, []
+        parts = [failed.double().reshape(1) for failed, _, _ in checks] + ([] if values is None else [values])
+        numbers = self.transport.read(torch.cat(parts)) if parts else []
+        kinds = {message: kind for (_, message, kind), failed in zip(checks, numbers, strict=False) if failed}
+        if kinds:
+            raise next(iter(kinds.values()))("\n".join(kinds))
+        return numbers[len(checks) :]
+
+    def recall(self, program: Any) -> History:
+        return self._histories.get(program, {})
+
+    def remember(self, program: Any, history: History) -> None:
+        self._histories[program] = history
+        self._histories.move_to_end(program)
+        if len(self._histories) > _HISTORIES_KEPT:
+            self._histories.popitem(last=False)
+
+    def close(self, reason: str, broken: bool = False) -> None:
+        """If `broken`, collectives may still be in flight."""
+        if self.closed_by is None and os.getpid() == self._pid:
+            self.closed_by = reason
+            atexit.unregister(self._close_at_exit)
+            self.transport.watch.leave(reason)
+            if broken:
+                self.transport.abort()
+            self._resources.close()
+
+    def _close_at_exit(self) -> None:
+        error = getattr(sys, "last_value", None)
+        self.close("its program ended." if error is None else f"its program raised:\n{users_traceback(error)}")
+
+
+def running_rank(caller: str) -> Rank:
+    if not on_a_rank():
+        raise UsageError(f"fz.{caller} runs on a rank. Call it inside fz.shard_map or a loss_fn.")
+    if _thread.rank.in_tree_map:
+        raise UsageError(f"fz.{caller} cannot run in fz.tree_map, whose function knows no ranks. Use fz.shard_map.")
+    return _thread.rank
+
+
+def current_rank() -> Rank | None:
+    """The rank whose call this thread is running."""
+    return getattr(_thread, "rank", None)
+
+
+def on_a_rank() -> bool:
+    return getattr(_thread, "rank", None) is not None
+
+
+def in_mixed_precision() -> bool:
+    return on_a_rank() and _thread.rank.mixed_precision

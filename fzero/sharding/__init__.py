@@ -1,0 +1,1 @@
+"""Where each leaf lives: partition specs, layouts, and sharded tensors. Nothing here communicates."""

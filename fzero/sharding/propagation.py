@@ -1,0 +1,263 @@
+"""A rank's block under the leaf's global shape, for `tree_map`.
+
+An operation runs on the block if that gives the block of its unsharded result, and is refused otherwise. Nothing is
+ever sent. To decide, each operation is written as labels on the dimensions of its operands and its result, as in
+einsum: a label that is cut across ranks must reach the result.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import UsageError
+from fzero.runtime.grid import Axes
+from fzero.sharding.elementwise import is_pointwise, scalars_in
+
+Labels = Sequence[Any]
+
+
+class Cut(NamedTuple):
+    """How a dimension is split. A reshape may have merged it with others, of which `inner` elements follow it."""
+
+    axes: Axes
+    length: int
+    start: int
+    stop: int
+    inner: int = 1
+
+
+Cuts = tuple[tuple[Cut, ...], ...]  # for each dimension, outermost first
+
+
+class ShardView(Tensor):
+    __torch_function__ = torch_private.no_torch_function
+    local: Tensor
+    cuts: Cuts
+
+    @staticmethod
+    def __new__(cls, local: Tensor, like: Tensor | Sequence[int], cuts: Cuts) -> "ShardView":
+        """`like` is the global shape or, for a view, a meta tensor with the strides that the whole would have."""
+        like = like if isinstance(like, Tensor) else torch.empty(like, dtype=local.dtype, device="meta")
+        self = torch_private.tensor_without_storage(cls, like, local.device)
+        self.local, self.cuts = local, cuts
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+        raise UsageError("This block was kept from an earlier fz.tree_map. Use the tree that it returned.")
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise UsageError("fz.tree_map's function assigns to a leaf's .data. Return the new value instead.")
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
+
+    def _leave_torch(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise needs_other_blocks("takes a leaf out of torch")
+
+    tolist = numpy = data_ptr = __dlpack__ = _leave_torch
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardView({list(self.local.shape)} of {list(self.shape)}, {self.dtype})"
+
+
+def needs_other_blocks(reason: str) -> UsageError:
+    return UsageError(
+        f"fz.tree_map's function {reason}, which needs more than one rank's block. It may work on each element, or "
+        "along dimensions that are not split. Call fz.vdot or fz.global_norm before fz.tree_map, or use fz.shard_map."
+    )
+
+
+def cannot_follow(name: str) -> UsageError:
+    return UsageError(
+        f"fz.tree_map's function calls {name}, which fzero cannot follow on a block. Write it with elementwise "
+        "operations such as torch.where, or with reductions, slices and products, or use fz.shard_map."
+    )
+
+
+class ShardingPropagation(torch_private.DispatchMode):
+    def __init__(self, note_operand: Callable[[Tensor], None]) -> None:
+        """`note_operand` hears of each full tensor that is combined with a block."""
+        super().__init__()
+        self._note_operand = note_operand
+        self.trace: list[Any] = []  # for ranks to compare
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise UsageError(
+                f"fz.tree_map's function draws random numbers ({name}), which would depend on the layout. "
+                "Pass it fz.randn_like(tree, seed) as another tree."
+            )
+        given = trees.flatten((args, kwargs)).leaves
+        if not any(isinstance(x, ShardView) for x in given):
+            written = torch_private.written_arguments(func, args, kwargs)
+            devices = [x.device for x in given if isinstance(x, Tensor) and not x.is_cpu]
+            # Norms come to the function as CPU tensors.
+            if devices and not any(x.is_cpu for x in trees.flatten(written).leaves):
+                args, kwargs = _on_tensors(lambda x: x.to(devices[0]), (args, kwargs))
+            return func(*args, **kwargs)
+        self.trace.append((name, scalars_in(given)))
+        for operand in given:
+            is_traced = isinstance(operand, Tensor) and operand.is_cpu and not operand.ndim
+            if isinstance(operand, Tensor) and not isinstance(operand, ShardView) and not is_traced:
+                self._note_operand(operand)
+        if name.startswith("new_"):
+            return func(args[0].local, *args[1:], **kwargs)
+        if torch.Tag.inplace_view in func.tags:  # as in matmul, which squeezes its result
+            return self._viewed_in_place(func, name, *args, **kwargs)
+        if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
+            return _labelled(func, name, args, kwargs)
+        block = args[0]
+        room = block.storage_offset() + sum((n - 1) * step for n, step in zip(block.shape, block.stride(), strict=True))
+        whole = torch.empty(max(0, room + 1), dtype=block.dtype, device="meta")
+        views = func(whole.as_strided(block.shape, block.stride(), block.storage_offset()), *args[1:], **kwargs)
+        if name in _RESHAPES:
+            return _reshaped(block, views, name)
+        if name == "expand":
+            added = len(args[1]) - block.ndim
+            args = block, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + block.cuts, strict=True)]
+        return _labelled(func, name, args, kwargs, iter(trees.flatten(views).leaves))
+
+    def _viewed_in_place(self, func: Any, name: str, block: ShardView, *args: Any, **kwargs: Any) -> ShardView:
+        if name not in ("squeeze", "unsqueeze", "transpose", "t", "detach"):
+            raise cannot_follow(f"{name}_")
+        with self:
+            view = getattr(block, name)(*args, **kwargs)
+        with torch_private.plain_operations():
+            func(block, *args, **kwargs)
+        block.local, block.cuts = view.local, view.cuts
+        return block
+
+
+def _on_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return trees.map_leaves(lambda x: fn(x) if isinstance(x, Tensor) else x, tree)
+
+
+def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any], views: Iterator[Tensor] | None = None) -> Any:
+    tensors = [x for x in trees.flatten((args, kwargs)).leaves if isinstance(x, Tensor)]
+    labels, labels_of_result = _labels(func, name, tensors, torch_private.named_arguments(func, args, kwargs))
+    cut: dict[Any, tuple[int, tuple[Cut, ...]]] = {}
+    for tensor, its_labels in zip(tensors, labels, strict=True):
+        for label, length, cuts in zip(its_labels, tensor.shape, _cuts_of(tensor), strict=True):
+            if cuts and label is None:
+                raise needs_other_blocks(f"calls {name} along a dimension that is split")
+            if cuts and cut.setdefault(label, (length, cuts)) != (length, cuts):
+                raise needs_other_blocks(f"combines tensors that are not cut in the same way ({name})")
+    named = [axis for _, cuts in cut.values() for each in cuts for axis in each.axes]
+    written = torch_private.written_arguments(func, args, kwargs)
+    if len(set(named)) < len(named) or any(sum(map(bool, _cuts_of(x))) < len(cut) for x in written):
+        raise needs_other_blocks(f"combines tensors that are not cut in the same way ({name})")
+    device, each_labels = next(x.device for x in tensors if isinstance(x, ShardView)), iter(labels)
+
+    def local(tensor: Tensor) -> Tensor:
+        """What is whole along a label that is cut gives up all but this rank's part."""
+        part = tensor.local if isinstance(tensor, ShardView) else tensor.to(device)
+        for dim, (label, cuts) in enumerate(zip(next(each_labels), _cuts_of(tensor), strict=True)):
+            if label in cut and not cuts and tensor.shape[dim] != 1:
+                if tensor.shape[dim] != cut[label][0]:
+                    raise UsageError(
+                        f"fz.tree_map's function gives {name} shapes that do not fit: "
+                        f"{', '.join(str(tuple(x.shape)) for x in tensors)}."
+                    )
+                part = _own_part(part, dim, cut[label][1])
+        return part
+
+    def wrapped(result: Tensor) -> Tensor:
+        pairs = [cut.get(label, (n, ())) for label, n in zip(labels_of_result(result.ndim), result.shape, strict=True)]
+        if views is not None:
+            return ShardView(result, next(views), tuple(cuts for _, cuts in pairs))
+        return ShardView(result.contiguous(), [length for length, _ in pairs], tuple(cuts for _, cuts in pairs))
+
+    local_args, local_kwargs = _on_tensors(local, (args, kwargs))
+    result = func(*local_args, **local_kwargs)
+    if written:
+        return written[0]
+    return _on_tensors(wrapped, result)
+
+
+def _cuts_of(tensor: Tensor) -> Cuts:
+    return tensor.cuts if isinstance(tensor, ShardView) else ((),) * tensor.ndim
+
+
+def _own_part(tensor: Tensor, dim: int, cuts: tuple[Cut, ...]) -> Tensor:
+    for cut in cuts:
+        unfolded = tensor.unflatten(dim, (tensor.shape[dim] // (cut.length * cut.inner), cut.length, cut.inner))
+        tensor = unfolded.narrow(dim + 1, cut.start, cut.stop - cut.start).flatten(dim, dim + 2)
+    return tensor
+
+
+_RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
+_PRODUCTS = {"mm": ("i.", ".j", "ij"), "bmm": ("bi.", "b.j", "bij"), "mv": ("i.", ".", "i"), "dot": (".", ".", "")}
+# These act along their `dim` alone, and may drop it. With none, they act along all.
+_ALONG = {
+    *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm", "norm"),
+    *("amax", "amin", "max", "min", "argmax", "argmin", "median", "any", "all", "count_nonzero"),
+    *("cumsum", "cumprod", "sort", "topk", "kthvalue", "_softmax", "_log_softmax", "flip", "roll"),
+    *("select", "slice", "unbind", "split", "split_with_sizes", "cat", "index_select"),
+}
+
+
+def _labels(
+    func: Any, name: str, tensors: list[Tensor], arguments: dict[str, Any]
+) -> tuple[list[Labels], Callable[[int], Labels]]:
+    """Those of each operand, and those of a result with some number of dimensions. None may not be cut."""
+    first, own = tensors[0], list(range(tensors[0].ndim))
+    if is_pointwise(func) or name == "expand":
+        return [range(-x.ndim, 0) for x in tensors], lambda ndim: range(-ndim, 0)
+    if name in _PRODUCTS:
+        *operands, result = _PRODUCTS[name]
+        return [[None if label == "." else label for label in labels] for labels in operands], lambda ndim: result
+    if name == "permute":
+        return [own], lambda ndim: [own[dim] for dim in arguments["dims"]]
+    if name in ("transpose", "t"):
+        a, b = own[arguments.get("dim0", 0)], own[arguments.get("dim1", -1)]
+        return [own], lambda ndim: [{a: b, b: a}.get(dim, dim) for dim in own]
+    if name == "stack":
+        at = arguments["dim"] % (first.ndim + 1)
+        return [own] * len(tensors), lambda ndim: [*own[:at], None, *own[at:]]
+    if name == "index" and len(tensors) == 2 and tensors[1].ndim == 1:
+        rest = [None if dim == len(arguments["indices"]) - 1 else dim for dim in own]
+        return [rest, [None]], lambda ndim: rest
+    is_masked = name == "index_put" and [(x.dtype, x.shape) for x in tensors[1:-1]] == [(torch.bool, first.shape)]
+    if is_masked and not tensors[-1].ndim:  # x[mask] = number
+        return [own, own, []], lambda ndim: own
+    if name not in _ALONG:
+        raise cannot_follow(name)
+    dims = arguments.get("dim", arguments.get("dims"))
+    along = {own[dim] for dim in ([dims] if isinstance(dims, int) else dims or own)}
+    if name == "slice" and not arguments["start"] and arguments["step"] == 1:
+        along -= {dim for dim in along if arguments["end"] is None or arguments["end"] >= first.shape[dim]}
+    kept = [None if dim in along else dim for dim in own]
+    others = [kept if name == "cat" and x.ndim == first.ndim else [None] * x.ndim for x in tensors[1:]]
+    return [kept, *others], lambda ndim: kept if ndim == first.ndim else [dim for dim in kept if dim is not None]
+
+
+def _reshaped(block: ShardView, like: Tensor, name: str) -> ShardView:
+    """A cut keeps its place in the row-major order, which must fall within one of the new dimensions."""
+    cuts: list[list[Cut]] = [[] for _ in like.shape]
+    shape, local = like.shape, list(like.shape)
+    for old, cut in ((dim, cut) for dim, each in enumerate(block.cuts) for cut in each):
+        following = cut.inner * math.prod(block.shape[old + 1 :])
+        for dim, length in enumerate(shape):
+            after = math.prod(shape[dim + 1 :])
+            if after and following % after == 0 and (length * after) % (cut.length * following) == 0:
+                cuts[dim].append(cut._replace(inner=following // after))
+                local[dim] = local[dim] // cut.length * (cut.stop - cut.start)
+                break
+        else:
+            raise needs_other_blocks(f"breaks up a dimension that is split ({name})")
+    return ShardView(block.local.reshape(local), like, tuple(map(tuple, cuts)))

@@ -1,0 +1,265 @@
+"""A tensor whose blocks live on the ranks of a mesh."""
+
+import enum
+import html
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fzero import torch_private
+from fzero.errors import UsageError, refuse
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import Mesh, run
+from fzero.runtime.rank import Rank
+from fzero.runtime.serialization.pickling import Key, Resident
+from fzero.sharding.layout import Layout
+from fzero.sharding.offload import Block, Home, loaded, stow
+from fzero.sharding.pictures import picture_of
+from fzero.sharding.specs import P
+from fzero.tree import Flat
+
+
+class Mark(enum.Flag):
+    """What a leaf's Python type, or its module, said about it before it was sharded."""
+
+    NONE = 0
+    FROZEN = enum.auto()  # nn.Parameter(requires_grad=False)
+    BUFFER = enum.auto()  # nn.Buffer, which has no other mark
+    NO_FP16 = enum.auto()  # its model keeps it in float32 under fp16
+    NO_BF16 = enum.auto()
+    PACKED = enum.auto()  # a quantised weight, whose bits are not numbers of its dtype
+
+    @property
+    def trains(self) -> bool:
+        return Mark.FROZEN not in self and Mark.BUFFER not in self
+
+    def forbids(self, dtype: torch.dtype) -> bool:
+        """Whether the leaf must not be cast to `dtype`."""
+        if Mark.BUFFER in self or Mark.PACKED in self:
+            return True
+        return Mark.NO_FP16 in self if dtype == torch.float16 else dtype == torch.bfloat16 and Mark.NO_BF16 in self
+
+
+KEPT = Mark.NO_FP16 | Mark.NO_BF16
+_PRECISION_MARK = "_fzero_precision"  # an attribute of a plain tensor; an int, which `torch.load` accepts
+
+
+class Sharded(Resident):
+    """A tensor that is spread over a mesh. It never changes; `fz.unshard` gives its values.
+
+    >>> fz.shard(torch.ones(5, 3), fz.P("data"), mesh)
+    Sharded(float32[5, 3], P('data'))
+    """
+
+    mesh: Mesh
+    dtype: torch.dtype
+    _layout: Layout
+    _mark: Mark
+    _home: Home
+    _block: Block | None  # None in a handle, and once donated
+
+    def __init__(self) -> None:
+        raise UsageError("A Sharded is made by fz.shard or fz.shard_map.")
+
+    @property
+    def shape(self) -> torch.Size:
+        """The global shape."""
+        return torch.Size(self._layout.shape)
+
+    @property
+    def spec(self) -> P:
+        return self._layout.spec
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    def numel(self) -> int:
+        return math.prod(self._layout.shape)
+
+    def __repr__(self) -> str:
+        return f"Sharded({describe(self)}, {self.spec}{whereabouts(self)})"
+
+    def _repr_html_(self) -> str:
+        return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
+
+    def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
+        return _make, (self._layout, self.dtype, self._mark, self._home, None)
+
+    def _release(self) -> None:
+        give_up(self)
+
+    def __deepcopy__(self, memo: Any) -> "Sharded":
+        return run(self.mesh, "copy.deepcopy", _copy, self)
+
+    def __copy__(self) -> "Sharded":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(f"{self!r} lives on its mesh and cannot be pickled. Save fz.unshard(tree) instead.")
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        raise UsageError(
+            f"{getattr(func, '__name__', func)} got a Sharded, which is not a tensor. Use fz.unshard or "
+            "fz.shard_map; a loss_fn must take it as params or as a const, and not close over it."
+        )
+
+
+def _make(
+    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, home: Home, block: Block | None
+) -> Sharded:
+    leaf = object.__new__(Sharded)
+    leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
+    leaf._layout, leaf._mark, leaf._home, leaf._block = layout, mark, home, block
+    return leaf
+
+
+def from_block(rank: Rank, block: Block, layout: Layout, mark: Mark = Mark.NONE, home: Home = None) -> Sharded:
+    """Wrap a contiguous block that nothing else will write to or read: a donating step overwrites it."""
+    return _make(rank.mesh, rank.new_key(), layout, block.dtype, mark, home, stow(rank, block, home))
+
+
+def with_block(rank: Rank, leaf: Sharded, block: Block) -> Sharded:
+    """A successor of `leaf`, with other values."""
+    return rehomed(rank, leaf, block, leaf._home)
+
+
+def rehomed(rank: Rank, leaf: Sharded, block: Block, home: Home) -> Sharded:
+    return from_block(rank, block, leaf._layout, leaf._mark, home)
+
+
+def copy_of(rank: Rank, leaf: Sharded, home: Home) -> Sharded:
+    """It outlives the donation of `leaf`."""
+    block = stored(leaf)
+    if isinstance(block, Tensor):
+        return rehomed(rank, leaf, private_copy(block), home)
+    block.is_shared = True
+    return rehomed(rank, leaf, block, home)
+
+
+def block_of(leaf: Sharded) -> Tensor:
+    """This rank's block, on its device."""
+    return loaded(stored(leaf))
+
+
+def stored(leaf: Sharded) -> Block:
+    """This rank's block, where it lives. `require_usable` gives the better error, with the leaf's path."""
+    if leaf._block is None:
+        raise UsageError(f"{leaf!r} was donated. Use the state that the step returned.")
+    return leaf._block
+
+
+def layout_of_leaf(leaf: Sharded) -> Layout:
+    return leaf._layout
+
+
+def home_of(leaf: Any) -> Home:
+    return leaf._home if isinstance(leaf, Sharded) else None
+
+
+def whereabouts(leaf: Sharded) -> str:
+    """Without the folder's name, which may differ between ranks."""
+    return "" if leaf._home is None else ", in host memory" if leaf._home == "cpu" else ", on disk"
+
+
+def give_up(leaf: Sharded) -> None:
+    leaf._block = None
+
+
+def private_copy(tensor: Tensor) -> Tensor:
+    """A contiguous copy that holds no more memory than it needs, and shares it until either is written."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    storage = tensor.untyped_storage()
+    if tensor.is_contiguous() and storage.resizable() and storage.nbytes() == tensor.nbytes and not tensor.is_meta:
+        return torch_private.copy_on_write(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def mark_of(leaf: Tensor | Sharded) -> Mark:
+    if isinstance(leaf, Sharded):
+        return leaf._mark
+    if isinstance(leaf, nn.Buffer):
+        return Mark.BUFFER
+    mark = Mark.PACKED if is_packed(leaf) else Mark(getattr(leaf, _PRECISION_MARK, 0))
+    return mark | Mark.FROZEN if isinstance(leaf, nn.Parameter) and not leaf.requires_grad else mark
+
+
+def is_packed(leaf: Tensor) -> bool:
+    """Whether `leaf` may be a quantised weight, such as bitsandbytes' `Params4bit`, which any dtype can store."""
+    if not isinstance(leaf, nn.Parameter) or leaf.requires_grad:
+        return False
+    is_subclass = type(leaf) is not nn.Parameter and issubclass(type(leaf), nn.Parameter)
+    has_8_bits = leaf.dtype.itemsize == 1 and leaf.dtype != torch.bool
+    return is_subclass or has_8_bits or hasattr(leaf, "quant_state")
+
+
+def set_precision_mark(tensor: Tensor, mark: Mark) -> None:
+    """Note on a plain tensor the part of `mark` that its type cannot say."""
+    if value := (mark & (KEPT | Mark.PACKED)).value:
+        vars(tensor)[_PRECISION_MARK] = value
+    else:
+        vars(tensor).pop(_PRECISION_MARK, None)
+
+
+def marked(tensor: Tensor, mark: Mark) -> Tensor:
+    if mark is Mark.BUFFER:
+        return nn.Buffer(tensor)
+    if Mark.FROZEN in mark:
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    set_precision_mark(tensor, mark)
+    return tensor
+
+
+def describe(leaf: Any) -> str:
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+
+
+def are_same(a: Any, b: Any) -> bool:
+    """Whether two leaves can stand for one: they are one, or are plain and equal."""
+    if a is b or isinstance(a, Sharded) or isinstance(b, Sharded) or isinstance(a, Tensor) != isinstance(b, Tensor):
+        return a is b
+    return torch.equal(a, b) if isinstance(a, Tensor) else bool(a == b)
+
+
+def distinct(flat: Flat) -> dict[int, Sharded]:
+    """The sharded leaves by position, with a tied one at its first place only."""
+    leaves = flat.leaves
+    return {position: leaves[position] for position in flat.first_places if isinstance(leaves[position], Sharded)}
+
+
+def identity(flat: Flat) -> str:
+    """A short name that is equal on two ranks if they are talking about the same sharded values."""
+    keys = [(position, leaf._key) for position, leaf in enumerate(flat.leaves) if isinstance(leaf, Sharded)]
+    return f"#{digest(keys) % 2**32:08x}"
+
+
+def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False) -> None:
+    """Refuse leaves that are on another mesh, were donated, or have no values."""
+    blocks = [x._block if x.mesh is rank.mesh else None for x in flat.leaves if isinstance(x, Sharded)]
+    if all(block is not None and not block.is_meta for block in blocks):
+        return
+    leaves = {flat.names[position]: leaf for position, leaf in distinct(flat).items()}
+    refuse(
+        f"{name} has leaves that live on another mesh",
+        [path for path, leaf in leaves.items() if leaf.mesh is not rank.mesh],
+        "Move them with fz.unshard and fz.shard.",
+    )
+    refuse(
+        f"{name} has leaves that were donated, so their memory now belongs to a later state",
+        [path for path, leaf in leaves.items() if leaf._block is None],
+        "Use the state that was returned, keep a copy.deepcopy, or leave donate=False.",
+    )
+    refuse(
+        f"{name} has abstract leaves, which came from meta tensors and have no values",
+        [path for path, leaf in leaves.items() if stored(leaf).is_meta and not abstract],
+        "Build the model on a real device.",
+    )
+
+
+def _copy(rank: Rank, leaf: Sharded) -> Sharded:
+    rank.agreement.meet(f"a copy of {leaf!r}, number {leaf._key}")
+    return copy_of(rank, leaf, leaf._home)

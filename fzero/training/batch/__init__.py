@@ -1,0 +1,1 @@
+"""A batch as microbatches: splitting it, seeding each part, and collecting their results."""

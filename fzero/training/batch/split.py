@@ -1,0 +1,246 @@
+"""Cutting a batch into microbatches, and dealing them to the ranks."""
+
+import copy
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fzero import tree as trees
+from fzero.comm.equality import checksum
+from fzero.errors import MismatchError, refuse
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.grid import name_ranks
+from fzero.runtime.mesh import Mesh, grid_of
+from fzero.runtime.rank import Rank
+from fzero.sharding.local import Local, without_local
+from fzero.sharding.sharded import Sharded
+from fzero.training.batch.ragged import Microbatches, Rows
+from fzero.training.stages import batch_axes, user_axes
+from fzero.tree import Flat, Tree
+
+_OTHER_WAYS = (
+    "A list with one entry for each example goes in fz.rows(list). "
+    "A batch that cannot be cut by row, such as packed sequences, goes in fz.microbatches([...])."
+)
+
+
+def is_strings(node: Any) -> bool:
+    return type(node) in (list, tuple) and len(node) > 0 and all(isinstance(item, str) for item in node)
+
+
+def has_rows(leaf: Any) -> bool:
+    return is_strings(leaf) or isinstance(leaf, Rows) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
+
+
+class Piece(NamedTuple):
+    """One microbatch."""
+
+    batch: Tree
+    rows: int | None  # None if it is ready-made, and its tensors do not agree on them
+
+    def on(self, device: torch.device) -> Tree:
+        """A copy that the loss_fn may write to."""
+        return _copy_to(device, self.batch)
+
+    def only(self, rows: Sequence[int]) -> "Piece":
+        """A microbatch of these rows of this one. A row may repeat."""
+
+        def pick(leaf: Any) -> Any:
+            if isinstance(leaf, Rows):
+                return Rows([leaf.entries[row] for row in rows])
+            if is_strings(leaf):
+                return type(leaf)(leaf[row] for row in rows)
+            return leaf[list(rows)] if has_rows(leaf) else leaf
+
+        return Piece(trees.map_leaves(pick, self.batch, is_strings), len(rows))
+
+
+def _copy_to(device: torch.device, batch: Tree) -> Tree:
+    def copy_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            moved = leaf.detach().to(device, copy=True, non_blocking=device.type == "cuda")
+            return moved.requires_grad_(leaf.requires_grad)
+        if isinstance(leaf, Rows):
+            return [_copy_to(device, entry) for entry in leaf.entries]
+        # Such as a graph, or a packed sequence, whose batch_sizes must stay on the CPU.
+        if isinstance(leaf, PackedSequence) or (_hides_tensors(leaf) and callable(getattr(leaf, "to", None))):
+            return copy.deepcopy(leaf).to(device)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return trees.map_leaves(copy_leaf, batch, lambda node: isinstance(node, PackedSequence))
+
+
+class BatchInfo(NamedTuple):
+    """What a process says about the batch that it was given."""
+
+    is_own: bool
+    rows: int  # a ready-made microbatch with no rows of its own counts as one
+    microbatches: int  # of its own that are not empty; processes may cut one batch into different numbers
+    checksum: int
+    has_sequences: bool  # whether a row is more than one number
+
+
+class Share(NamedTuple):
+    """One rank's part of a batch."""
+
+    pieces: list[Piece]
+    claim: BatchInfo
+    is_ready_made: bool = False
+
+
+def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]:
+    """A function from a rank to its share. Under a launcher it runs on that rank, so all hear of an error."""
+    grid = grid_of(mesh)
+    axes, launched = batch_axes(grid), mesh.process_count > 1
+
+    def share(rank: int) -> Share:
+        given, is_own = without_local(batch), _is_local(batch) and launched
+        ranks, index = (1, 0) if is_own else (grid.size(axes), grid.index(rank, axes))
+        if isinstance(given, Microbatches):
+            pieces, rows = _deal(given, ranks, index)
+        else:
+            pieces, rows = _cut(given, ranks, index, microbatches)
+        count = sum(piece.rows != 0 for piece in pieces)
+        has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
+        compared = launched and (not is_own or bool(user_axes(grid)))
+        claim = BatchInfo(is_own, rows, count, _checksum(given) if compared else 0, has_sequences)
+        return Share(pieces, claim, isinstance(given, Microbatches))
+
+    return share
+
+
+def global_size(rank: Rank, claims: list[BatchInfo]) -> tuple[int, int]:
+    """The rows and the microbatches of the global batch, given that the processes' claims are consistent."""
+    grid = rank.grid
+    is_own = all(claim.is_own for claim in claims)
+    batches = [claim._replace(microbatches=0) for claim in claims]
+    for group in grid.groups(user_axes(grid) if is_own else grid.names):
+        if differing := [peer for peer in group if batches[peer] != batches[group[0]]]:
+            fix = (
+                f"Ranks that differ only along {', '.join(user_axes(grid))} must load the same rows."
+                if is_own
+                else "Pass the same global batch on every process, or pass each one's own as fz.local(batch)."
+            )
+            raise MismatchError(f"The batch on {name_ranks(differing)} differs from rank {group[0]}'s. {fix}")
+    counted = [claims[peer] for peer in grid.groups(batch_axes(grid))[0]]
+    rows = sum(claim.rows for claim in counted) if is_own else claims[0].rows
+    return rows, sum(claim.microbatches for claim in counted)
+
+
+def _cut(batch: Tree, ranks: int, index: int, microbatches: int) -> tuple[list[Piece], int]:
+    """The microbatches of the rank at `index`, and the rows of the batch."""
+    flat = _flatten(batch)
+    rows = _count_rows(flat)
+    rows = ranks * microbatches if rows is None else rows  # with nothing to cut, all microbatches count alike
+    pieces = [
+        Piece(flat.rebuild(x[cut.start : cut.stop] if has_rows(x) else x for x in flat.leaves), len(cut))
+        for cut in _split(_split(range(rows), ranks)[index], microbatches)
+    ]
+    return pieces, rows
+
+
+def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Piece], int]:
+    """Likewise for ready-made microbatches."""
+    pieces = []
+    for entry in batch.entries:
+        leaves = _flatten(entry).leaves
+        lengths = {len(leaf) for leaf in leaves if has_rows(leaf)}
+        agree = len(lengths) == 1 and not any(map(_hides_tensors, leaves))
+        pieces.append(Piece(entry, lengths.pop() if agree else None))
+    own = _split(range(len(pieces)), ranks)[index]
+    rows = [1 if piece.rows is None else piece.rows for piece in pieces]
+    return pieces[own.start : own.stop], sum(rows)
+
+
+def _split(rows: range, parts: int) -> list[range]:
+    """As `torch.tensor_split` cuts."""
+    size, extra = divmod(len(rows), parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [rows[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def _checksum(batch: Tree) -> int:
+    leaves = trees.flatten(batch, is_strings).leaves
+    return digest([_checksum(x.entries) if isinstance(x, Rows | Microbatches) else checksum(x) for x in leaves])
+
+
+def _is_local(batch: Tree) -> bool:
+    flat = trees.flatten(batch, is_strings)
+    is_local = any(isinstance(leaf, Local) for leaf in flat.leaves)
+    refuse(
+        "Only part of the batch is marked with fz.local; these leaves are not",
+        [name for name, leaf in zip(flat.names, flat.leaves, strict=True) if is_local and has_rows(leaf)],
+        "Wrap the whole batch in fz.local, or pass these as consts, after the batch.",
+    )
+    return is_local
+
+
+def _flatten(batch: Tree) -> Flat:
+    """Its leaves, of which none may be a thing that no batch holds."""
+    flat = trees.flatten(batch, is_strings)
+    named = list(zip(flat.names, flat.leaves, strict=True))
+    refuse(
+        "The batch has sharded leaves",
+        [name for name, leaf in named if isinstance(leaf, Sharded)],
+        "A batch is cut for you: pass plain tensors. Sharded weights go in consts, after the batch.",
+    )
+    refuse(
+        "The batch has fz.microbatches or fz.local inside it",
+        [name for name, leaf in named if isinstance(leaf, Microbatches | Local)],
+        "They go around the whole batch, as in fz.microbatches([...]) or fz.local(fz.microbatches([...])).",
+    )
+    return flat
+
+
+def _count_rows(flat: Flat) -> int | None:
+    named = list(zip(flat.names, flat.leaves, strict=True))
+    refuse(
+        "The batch has leaves that hold tensors but cannot be cut by row",
+        [f"{name}: {type(leaf).__name__}" for name, leaf in named if _hides_tensors(leaf) or _is_sparse(leaf)],
+        f"Use dense tensors in dicts, tuples or dataclasses, or pass these as consts, after the batch. {_OTHER_WAYS}",
+    )
+    lengths = [(name, len(leaf)) for name, leaf in named if has_rows(leaf)]
+    if len({rows for _, rows in lengths}) > 1:
+        refuse(
+            "The batch's leaves have unequal numbers of rows",
+            [f"{name}: {rows} rows" for name, rows in lengths],
+            f"Dimension 0 must be the batch. Pass what all rows share as consts, after the batch. {_OTHER_WAYS}",
+        )
+    rows = lengths[0][1] if lengths else None
+    if any(not has_rows(leaf) for leaf in flat.leaves):
+        _refuse_plain_columns(flat.rebuild(flat.leaves), rows)
+    return rows
+
+
+def _refuse_plain_columns(batch: Tree, rows: int | None) -> None:
+    """Numbers pass whole, so a list with one for each row would silently fall out of line with the tensors."""
+
+    def is_column(node: Any) -> bool:
+        if type(node) not in (list, tuple) or len(node) < 2:
+            return False
+        fits = len(node) == rows or (rows is None and type(node) is list)
+        return fits and not any(map(has_rows, trees.flatten(node, is_strings).leaves))
+
+    flat = trees.flatten(batch, is_column)
+    refuse(
+        "The batch has lists or tuples that seem to hold a value for each row, but would not be cut",
+        [name for name, leaf in zip(flat.names, flat.leaves, strict=True) if is_column(leaf)],
+        f"If every microbatch needs all of one, pass it as a const, after the batch. {_OTHER_WAYS}",
+    )
+
+
+def _is_sparse(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.layout != torch.strided
+
+
+def _hides_tensors(leaf: Any) -> bool:
+    """Whether `leaf` is an object that holds tensors, and is no pytree."""
+    if isinstance(leaf, Tensor | Rows):
+        return False
+    attributes = trees.flatten(getattr(leaf, "__dict__", None)).leaves if not isinstance(leaf, type) else []
+    return any(isinstance(value, Tensor) and value.ndim > 0 for value in attributes)

@@ -1,0 +1,1 @@
+"""A step's gradients: the backward pass, and the reduce-scatter that follows it."""

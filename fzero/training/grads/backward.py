@@ -1,0 +1,138 @@
+"""One piece's backward pass. It is plain autograd, on leaves that only this step can see."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero.errors import UsageError
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.runtime.signals import interruptible
+from fzero.sharding.sharded import describe
+from fzero.training.context import Sweep
+from fzero.training.grads.axis_types import require_typed
+from fzero.training.loss import Weight, as_number
+from fzero.training.params.autocast import autocast
+from fzero.training.precision import Precision
+from fzero.training.stages import batch_axes, user_axes
+
+_WEIGHT_RANGE = 1e9  # the squares of gradients times such a weight still fit float32
+
+
+def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
+    """What backward starts from: 1, unless the loss is scaled.
+
+    The scale is then shared among the microbatches, so that one value suits any mesh. A power of two rounds nothing.
+    """
+    if precision is None or precision.compute != torch.float16:
+        return 1.0
+    return loss_scale / 2 ** max(0, microbatches - 1).bit_length()
+
+
+class Backward:
+    def __init__(self, rank: Rank, sweep: Sweep, trainable: Collection[int]) -> None:
+        self._rank, self._sweep = rank, sweep
+        self._positions = {}
+        self.outsiders: set[str] = set()  # parameters that the loss reached, and that are not the step's
+        for position in trainable:
+            leaf = sweep.weights.copies[position]
+            self._positions[id(leaf)] = position
+            hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
+            rank.cleanup.callback(hook.remove)
+
+    def usable(self, weight: Weight) -> Weight:
+        """A weight on a GPU stays there if it can multiply the gradients afterwards, as they are added up.
+
+        It cannot if they cross ranks during backward, or if their sums have float16's narrow range.
+        """
+        if isinstance(weight, float):
+            return weight
+        if self._rank.coupled or torch.float16 in self._sweep.gradients.dtypes.values():
+            return as_number(self._rank.transport.read(weight))
+        self._rank.check_later(
+            (weight != 0) & ~((weight >= 1 / _WEIGHT_RANGE) & (weight <= _WEIGHT_RANGE)),
+            f"A Loss's weight must be one finite number of at least 0. On a GPU it must be 0, or between "
+            f"{1 / _WEIGHT_RANGE:g} and {_WEIGHT_RANGE:g}; give any other as a Python float.",
+            UsageError,
+        )
+        return weight
+
+    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float) -> None:
+        """Hand the loss's gradients, times `cotangent * weight / sweep.unit`, to the sweep as backward makes them.
+
+        The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
+        router's penalty, has its true size.
+        """
+        rank, sweep = self._rank, self._sweep
+        axes, known_weight = batch_axes(rank.grid), rows if isinstance(weight, Tensor) else weight
+        # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
+        feeds_others = not rank.coupled.isdisjoint(axes)
+        if not loss.requires_grad or not (known_weight or rank.coupled):
+            sweep.turn(0, 0)
+            return
+        if feeds_others and not known_weight and not loss.isfinite():
+            raise UsageError(
+                "A piece of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
+                "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
+            )
+        for axis in user_axes(rank.grid):
+            require_typed(loss, axis, sweep.weights, self._positions, axis in rank.hidden)
+        graph, strangers = self._survey(loss)
+        self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
+        counts = bool(known_weight) or feeds_others
+        sweep.turn(digest((graph, counts, sweep.is_last)), known_weight)
+        share = weight / sweep.unit
+        factor = share if isinstance(share, Tensor) else None
+        if not isinstance(share, Tensor) and feeds_others:  # gradients cross ranks, and must be weighted by then
+            cotangent *= share
+        elif not isinstance(share, Tensor) and share != 1:
+            factor = torch.full((), share, dtype=torch.float64, device=rank.device)
+
+        saved = [stranger.grad for stranger in strangers]
+        add = functools.partial(sweep.gradients.add, last=sweep.is_last, factor=factor)
+        sweep.weights.collect = add if counts else lambda grads: None
+        rank.varying = axes
+        try:
+            for stranger in strangers:
+                stranger.grad = None
+            with autocast():  # for the checkpoints that recompute
+                self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
+        finally:
+            sweep.weights.collect, rank.varying = None, ()
+            for stranger, grad in zip(strangers, saved, strict=True):
+                stranger.grad = grad
+        sweep.gradients.flush()
+
+    def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
+        interruptible(loss.backward, cotangent)
+
+    @torch_private.without_function_modes
+    def _accumulated(self, position: int, leaf: Tensor) -> None:
+        grad, leaf.grad = leaf.grad, None
+        collect = self._sweep.weights.collect
+        if collect is None:
+            raise UsageError(
+                f"The loss_fn called .backward(), which reached {self._sweep.weights.name(position)}. Return the "
+                "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
+            )
+        if grad is not None:
+            collect({position: grad})
+
+    def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:
+        """The parameters that the graph reaches, in order, and the other leaves, whose `.grad` is not ours."""
+        reached, strangers = [], []
+        waiting, seen = [torch.autograd.graph.get_gradient_edge(loss).node], set()
+        while waiting:
+            node = waiting.pop()
+            leaf = getattr(node, "variable", None) if not node.next_functions else None
+            if leaf is not None and id(leaf) in self._positions:
+                reached.append(self._positions[id(leaf)])
+            if node not in seen:
+                seen.add(node)
+                waiting.extend(following for following, _ in node.next_functions if following is not None)
+                if isinstance(leaf, Tensor) and id(leaf) not in self._positions:
+                    strangers.append(leaf)
+        return reached, strangers

@@ -1,0 +1,103 @@
+"""The numbers that a step brings to the host, with one read: the loss, its weight and the gradient's norm."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import fzero.kernels.norms as kernel
+from fzero.comm import bucketing
+from fzero.runtime.grid import Axes
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Block, loaded
+from fzero.sharding.sharded import layout_of_leaf
+from fzero.training.loss import Weight
+from fzero.training.stages import COPY_TOLERANCE, user_axes
+from fzero.tree import Flat
+
+
+class Totals(NamedTuple):
+    weighted_loss: float
+    weight: float
+    reached: bool  # whether any piece's loss had a graph
+    norms: dict[int, float]  # of each leaf's gradient
+    extra: list[float]
+
+    @property
+    def grad_norm(self) -> float:
+        return math.sqrt(sum(norm * norm for norm in self.norms.values()))
+
+
+class PieceLoss(NamedTuple):
+    value: Tensor
+    weight: Weight
+    has_graph: bool
+
+
+def read_totals(
+    rank: Rank,
+    params: Flat,
+    grads: Mapping[int, Block],
+    losses: Sequence[PieceLoss] = (),
+    buffers: Mapping[int, Tensor] = {},
+    extra: Sequence[Weight] = (),
+) -> Totals:
+    """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy.
+
+    The `extra` numbers are summed like the loss, and come along with the same read.
+    """
+    grid, theirs = rank.grid, user_axes(rank.grid)
+    others = functools.cache(grid.others)
+    is_first = functools.cache(lambda axes: rank.along(axes) == 0)
+    copied_along = {p: others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
+    on_host = [0.0, 0.0, 0.0, *(0.0 if isinstance(number, Tensor) else number for number in extra)]
+    sums = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(rank.device, non_blocking=True)
+    for index, number in enumerate(extra, 3):
+        if isinstance(number, Tensor):
+            sums[index] = number
+    for value, weight, has_graph in losses:
+        counts = weight != 0
+        sums[0] += (value.to(sums).where(counts, 0) if isinstance(counts, Tensor) else value.to(sums)) * weight
+        sums[1] += weight
+        sums[2] += counts & has_graph
+    nothing = torch.empty(0, dtype=torch.float32, device=rank.device)
+    counted = bucketing.streamed(
+        rank, {p: [grad if is_first(copied_along[p]) else nothing] for p, grad in grads.items()}
+    )
+    squares = [kernel.squared_norms([grad for (grad,) in group.values()]) for group in counted]
+
+    with rank.agreement.committed():
+        if theirs:
+            _require_alike(rank, {"The loss": sums[0].abs()}, theirs, "Finish it with fz.psum or fz.pmean.")
+            for subject, blocks, fix in (
+                ("The gradient of", grads, "Use fz.pvary where a shared value meets a split one."),
+                ("The buffer", buffers, "Name the axis in its spec, or join its new value with fz.pmean."),
+            ):
+                for axes in grid.subsets():
+                    norms = {
+                        f"{subject} {params.names[p]}": loaded(block)
+                        .to(torch.complex128 if block.dtype.is_complex else sums.dtype)
+                        .norm()
+                        for p, block in blocks.items()
+                        if grid.active(set(copied_along[p]) & set(theirs)) == axes
+                    }
+                    _require_alike(rank, norms, axes, fix)
+        if rank.along(theirs):
+            sums.zero_()
+        totals = rank.transport.all_reduce(torch.cat([sums, *squares]), grid.names).wait()
+    weighted_loss, weight, graphs, *rest = rank.read(totals)
+    norms_by_leaf = dict(zip(grads, map(math.sqrt, rest[len(extra) :]), strict=True))
+    return Totals(weighted_loss, weight, graphs > 0, norms_by_leaf, rest[: len(extra)])
+
+
+def _require_alike(rank: Rank, sizes: Mapping[str, Tensor], axes: Axes, fix: str) -> None:
+    if not sizes:
+        return
+    mine = torch.stack(list(sizes.values()))
+    high, negated_low = rank.transport.all_reduce(torch.stack([mine, -mine]), axes, "max").wait()
+    apart = high + negated_low > COPY_TOLERANCE * (high + COPY_TOLERANCE * high.max())
+    for name, differs in zip(sizes, apart, strict=True):
+        rank.check_later(differs, f"{name} differs along {', '.join(axes)}, where it must be one value. {fix}")

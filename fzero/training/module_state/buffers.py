@@ -1,0 +1,185 @@
+"""Buffers, such as BatchNorm's statistics: a step hands out copies, reads them back, and combines the ranks'."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fzero import rules
+from fzero.comm import bucketing
+from fzero.comm.placement import block_from
+from fzero.errors import UsageError, refuse
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import Mark, mark_of
+from fzero.sharding.specs import is_array
+from fzero.training.loss import Weight
+from fzero.training.params.weights import Weights
+from fzero.training.stages import batch_axes
+from fzero.tree import Flat
+
+_WAYS = "sum", "mean", "min", "max"
+_OF_BATCH_NORM = "running_mean", "running_var", "num_batches_tracked"  # known to be means
+
+
+def buffer_rules_from(option: Any) -> dict[str, str]:
+    """The `buffers` option, checked."""
+    if option is None:
+        return {}
+    if not isinstance(option, Mapping) or not all(
+        isinstance(glob, str) and isinstance(way, str) and way in _WAYS for glob, way in option.items()
+    ):
+        raise UsageError(
+            f'buffers must map globs to "sum", "mean", "min" or "max", as {{"*.tokens": "sum"}} does, not {option!r}.'
+        )
+    return dict(option)
+
+
+def buffer_ways(params: Flat, buffer_rules: Mapping[str, str]) -> dict[int, str]:
+    """How each buffer that a rule names combines over the ranks. The first rule that matches decides."""
+    buffers = [p for p, leaf in enumerate(params.leaves) if is_array(leaf) and mark_of(leaf) is Mark.BUFFER]
+    ways: dict[int, str] = {}
+    unmatched = []
+    for glob, way in buffer_rules.items():
+        matched = [position for position in buffers if rules.matches(params.names[position], glob)]
+        ways = {params.first_places[position]: way for position in matched} | ways
+        unmatched += [] if matched else [repr(glob)]
+    refuse(
+        "buffers has patterns that match no buffer",
+        unmatched,
+        f"A pattern must match the whole dotted path of an nn.Buffer: {[params.names[p] for p in buffers[:5]]}.",
+    )
+    refuse(
+        "These buffers cannot combine as buffers= says",
+        [
+            f"{params.names[p]}: {params.leaves[p].dtype} has no {way}"
+            for p, way in ways.items()
+            if (params.leaves[p].dtype.is_complex and way in ("min", "max"))
+            or (params.leaves[p].dtype == torch.bool and way == "sum")
+        ],
+        'A flag combines by "max" or "min", and a complex buffer by "sum" or "mean".',
+    )
+    return ways
+
+
+class Buffers:
+    """On a rank, each microbatch sees what the one before it left."""
+
+    def __init__(self, rank: Rank, weights: Weights, positions: list[int], ways: Mapping[int, str] = {}) -> None:
+        self._rank, self._weights, self._ways = rank, weights, ways
+        self._initial = self._kept = {position: weights.copies[position] for position in positions}
+        self._rows: Tensor | int = 0  # of the microbatches that counted
+        self._microbatches: Tensor | int = 0
+        self.unknown = [
+            position
+            for position in positions
+            if position not in ways and weights.name(position).rpartition(".")[2] not in _OF_BATCH_NORM
+        ]
+
+    def hand_out(self) -> None:
+        self._weights.copies.update({p: nn.Buffer(kept.detach().clone()) for p, kept in self._kept.items()})
+
+    def read_back(self, weight: Weight, rows: int) -> None:
+        """Called after forward, so that what a recomputation does to them in backward is dropped.
+
+        A microbatch of weight 0 adds nothing to a mean, which it may have made NaN. It still adds to a count.
+        """
+        if not self._kept:
+            return
+        new = {position: self._weights.copies[position] for position in self._kept}
+        refuse(
+            "The loss_fn changed the shape of these buffers",
+            [self._weights.name(p) for p, old in self._kept.items() if getattr(new[p], "shape", None) != old.shape],
+            "Give each its final shape first, for example by running the module once before fz.functional.",
+        )
+        counts = weight != 0 if isinstance(weight, Tensor) else torch.full((), weight != 0, device=self._rank.device)
+        kept = {}
+        for position, old in self._kept.items():
+            value, is_mean = new[position].detach().to(old), self._ways.get(position, "mean") == "mean"
+            kept[position] = value.where(counts, old) if is_mean else value.clone()
+        self._kept = kept
+        self._rows = self._rows + counts * rows
+        self._microbatches = self._microbatches + counts
+
+    def changes(self) -> dict[str, dict[str, Tensor]]:
+        """For each buffer whose way is not known, its value after the latest call, and what that call added."""
+        changes = {}
+        for position in self.unknown:
+            new, old = _widened(self._weights.copies[position].detach()), _widened(self._kept[position])
+            changes[self._weights.name(position)] = {"value": new.nan_to_num(0, 0, 0), "change": new - old}
+        return changes
+
+    def have_changed(self) -> list[Tensor]:
+        """For each buffer whose way is not known, whether this rank has changed it."""
+        return [(~self._kept[p].isclose(self._initial[p], 0, 0, equal_nan=True)).any() for p in self.unknown]
+
+    def combine(self, *, refuses: bool) -> dict[int, Tensor]:
+        """This rank's shard of each buffer, combined over the ranks. By default that is a mean, weighted by rows."""
+        if not self._initial:
+            return {}
+        rank, axes = self._rank, batch_axes(self._rank.grid)
+        ways = {position: self._ways.get(position, "mean") for position in self._initial}
+        rows, microbatches = (
+            torch.zeros((), dtype=torch.int64, device=rank.device) + count for count in (self._rows, self._microbatches)
+        )
+        parts = {p: _own_part(way, self._kept[p], self._initial[p], rows) for p, way in ways.items()}
+        counts = torch.stack([rows, rows * microbatches])
+        sums: dict[int | None, Tensor] = {p: part for p, part in parts.items() if ways[p] in ("sum", "mean")}
+        bucketing.all_reduce(rank, sums | {None: counts}, axes)
+        bucketing.all_reduce(rank, {p: part for p, part in parts.items() if p not in sums}, axes, "max")
+        if refuses:
+            self._require_equal_integers(parts, rows, microbatches, counts)
+        ranks = rank.grid.size(axes)
+        return {
+            p: block_from(rank, _combined(ways[p], parts[p], old, counts[0], ranks), self._weights.layouts[p])
+            for p, old in self._initial.items()
+        }
+
+    def _require_equal_integers(
+        self, sums: dict[int, Tensor], rows: Tensor, microbatches: Tensor, totals: Tensor
+    ) -> None:
+        """The mean of integers is right only if all ranks made the same change, or the same in each microbatch."""
+        for position in self.unknown:
+            if not sums[position].is_floating_point():
+                own = _widened(self._kept[position]) - _widened(self._initial[position])
+                is_equal = (own * totals[0] == sums[position]).all()
+                is_equal_each_time = (own * totals[1] == sums[position] * microbatches).all()
+                name = self._weights.name(position)
+                self._rank.check_later(
+                    (rows > 0) & ~is_equal & ~is_equal_each_time,
+                    f"The ranks changed the buffer {name} by different whole numbers, as they would a count. Say how "
+                    f"it combines, with fz.zero(..., buffers={{{name!r}: 'sum'}}), or with 'mean', 'min' or 'max'.",
+                    UsageError,
+                )
+
+
+def _widened(buffer: Tensor) -> Tensor:
+    """A contiguous copy in float64 or int64."""
+    buffer = torch.view_as_real(buffer) if buffer.is_complex() else buffer
+    wide = torch.float64 if buffer.is_floating_point() else torch.int64
+    return buffer.to(wide, copy=True, memory_format=torch.contiguous_format)
+
+
+def _own_part(way: str, new: Tensor, old: Tensor, rows: Tensor) -> Tensor:
+    """What this rank sends. Parts are added up, or for "min" and "max" the largest is taken."""
+    new, old = _widened(new), _widened(old)
+    if way in ("min", "max"):
+        return new if way == "max" else -new if new.is_floating_point() else ~new
+    if way == "sum":
+        return (new - old).where(new != old, 0)
+    return (new * rows).where(rows > 0, 0) if new.is_floating_point() else (new - old) * rows
+
+
+def _combined(way: str, total: Tensor, old: Tensor, rows: Tensor, ranks: int) -> Tensor:
+    before = _widened(old)
+    if way in ("min", "max"):
+        after = total if way == "max" else -total if total.is_floating_point() else ~total
+    elif way == "sum":
+        after = before + total
+    elif not total.is_floating_point():
+        after = before + (total + rows // 2) // rows.clamp(min=1)
+    else:
+        # A buffer that no rank changed must not drift by the rounding of its mean.
+        mean, rounding = total / rows, before.abs().nan_to_num(posinf=0) * (ranks + 1) * 2.0**-52
+        after = torch.where((rows == 0) | ((mean - before).abs() <= rounding), before, mean)
+    return (torch.view_as_complex(after) if old.is_complex() else after).to(old.dtype)

@@ -1,0 +1,60 @@
+"""`compile=True`: the code between one gather and the next goes through `torch.compile`, and fzero's own does not.
+
+The compiler therefore sees only real tensors and no collective, and all blocks of one class share their kernels.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+from fzero import torch_private
+from fzero.runtime.rank import Rank, on_a_rank, running_rank
+
+T = TypeVar("T")
+
+# With torch's own random numbers, so that dropout is as it is without compiling.
+compiler = functools.partial(torch.compile, options={"fallback_random": True})
+_WRAPPERS_KEPT = 4  # wrapping takes 2 ms even when nothing is compiled, but a closure may hold activations
+
+
+def prepare_compiler(rank: Rank, compiles: bool) -> None:
+    """For the rest of this call. Even without `compiles`, the program may use `torch.compile` on the weights."""
+    rank.cleanup.enter_context(torch_private.compiling_for_subclasses())
+    if compiles:
+        rank.compiler = functools.lru_cache(_WRAPPERS_KEPT)(compiler)
+        rank.cleanup.enter_context(torch_private.guarding_module_hooks())
+        torch_private.prefer_oldest_compilation()
+
+
+def is_compiling() -> bool:
+    """Whether the running step has `compile=True`."""
+    return on_a_rank() and running_rank("compile").compiler is not None
+
+
+def compiled(f: Callable[..., T]) -> Callable[..., T]:
+    """`f` compiled, if the running step asks for that. Compiled code has no rules for torch.func's transforms."""
+    if not on_a_rank() or (cached := running_rank("compile").compiler) is None:
+        return f
+    if torch_private.in_transform() or torch_private.in_dual_level():
+        return f
+    running_rank("compile").has_compiled = True
+    if isinstance(f, types.MethodType) and isinstance(f.__func__, types.FunctionType):
+        return types.MethodType(cached(f.__func__), f.__self__)
+    return cached(f) if isinstance(f, types.FunctionType) else compiler(f)
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    if not on_a_rank():
+        yield
+        return
+    rank = running_rank("compile")
+    before, rank.compiler = rank.compiler, None
+    try:
+        yield
+    finally:
+        rank.compiler = before

@@ -1,0 +1,175 @@
+"""Gathering a function's weights together, and letting go of them until backward needs them again."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import require_callable
+from fzero.training.params.compiling import compiled, is_compiling
+from fzero.training.params.guarded import Guarded, changed_in_place, guarded
+from fzero.training.params.lazy_casts import Derived, Lent, is_autocasting
+from fzero.training.params.placeholder import Placeholder
+from fzero.training.params.weights import Weights, Wholes
+
+Args = ParamSpec("Args")
+T = TypeVar("T")
+
+
+def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
+    """`f`, with its sharded arguments gathered in one request and freed when it returns.
+
+    Without this, each stage 3 leaf is gathered by the operation that uses it. Inside `f` they are real tensors,
+    which custom kernels can read; under a torch.func transform they stay placeholders. Backward gathers again
+    those that it needs. With plain tensors this is just `f`. A step with `compile=True` compiles `f`.
+
+    >>> layer = fz.gathered(lambda p, x: x @ p["w"] + p["b"])
+    >>> layer({"w": torch.eye(2), "b": torch.ones(2)}, torch.ones(2))
+    tensor([2., 2.])
+    """
+    require_callable("gathered's argument", f)
+
+    @functools.wraps(f, updated=())
+    def call(*args: Any, **kwargs: Any) -> T:
+        return _call_compiled(f, args, kwargs)
+
+    return call
+
+
+@torch_private.uncompiled
+def _call_compiled(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+    return call_gathered(compiled(f), args, kwargs)
+
+
+def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+    found = list(_placeholders((args, kwargs)))
+    if not found:
+        return f(*args, **kwargs)
+    for placeholder in found:
+        placeholder.source.require_open(placeholder.position)
+    weights = cast(Weights, found[0].source)
+    positions = {placeholder.position for placeholder in found}
+    with weights.pinned(positions) as wholes:
+        # A transform's graph cannot be reached from here, so let it save placeholders.
+        if torch_private.in_transform() or torch_private.in_dual_level() or weights.has_tangents:
+            weights.shelf.keep_together(positions)
+            return f(*args, **kwargs)
+        lazy = list({id(placeholder): placeholder for placeholder in found}.values())
+        return _call_with_real(f, args, kwargs, weights, lazy, wholes)
+
+
+def _placeholders(tree: Any) -> Iterator[Placeholder]:
+    for leaf in trees.flatten(tree).leaves:
+        inner = torch.func.debug_unwrap(leaf) if isinstance(leaf, Tensor) else None
+        if isinstance(inner, Placeholder) and not isinstance(inner, Derived):
+            yield inner
+
+
+def _call_with_real(
+    f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], wholes: Wholes
+) -> T:
+    first_node = torch_private.next_node_number()
+    defers_casts = is_autocasting(lazy[0].device) and not is_compiling()
+    if defers_casts:
+        weights.shelf.keep_together(list(wholes))
+    real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, defers_casts, *lazy), strict=True))
+    versions = [torch_private.version(weight) for weight in real.values()]
+
+    def with_real(argument: Any) -> Any:
+        # An argument without weights stays the same object: `f` may be filling it, as with a cache.
+        flat = trees.flatten(argument)
+        return flat.rebuild(real.get(id(x), x) for x in flat.leaves) if real.keys() & map(id, flat.leaves) else argument
+
+    result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
+    if changed := [x for x, was in zip(lazy, versions, strict=True) if torch_private.version(real[id(x)]) != was]:
+        raise changed_in_place(", ".join(weights.name(x.position) for x in changed))
+    made = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
+    _unsave(nodes_since(first_node, made), weights, wholes)
+    return result
+
+
+class _Gather(torch.autograd.Function):
+    """Forward: placeholders become their values. Backward: the gradients go to be reduced, as one unit."""
+
+    @staticmethod
+    @torch_private.without_function_modes
+    def forward(
+        ctx: Any, weights: Weights, wholes: Wholes, defers_casts: bool, *lazy: Placeholder
+    ) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.weights = weights
+        ctx.positions = [
+            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None for x in lazy
+        ]
+        with torch_private.plain_operations():
+            if defers_casts:
+                real: tuple[Tensor, ...] = tuple(Lent.of(x, wholes[x.position]) for x in lazy)
+            else:
+                real = tuple(guarded(x.within(wholes[x.position])) for x in lazy)
+        ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
+        return real
+
+    @staticmethod
+    @torch_private.without_function_modes
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # Left to autograd, a leaf that two forward passes use would hold a whole gradient between them.
+        if ctx.weights.collect is None or not torch_private.backward_accumulates():
+            return None, None, None, *grads
+        pairs = list(zip(ctx.positions, grads, strict=True))
+        ctx.weights.collect({p: grad for p, grad in pairs if p is not None and grad is not None})
+        return None, None, None, *(grad if position is None else None for position, grad in pairs)
+
+
+def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]:
+    """The part of the graph behind `roots` that was made from node number `first_node` on."""
+    waiting, seen = list(roots), set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and torch_private.node_number(node) >= first_node:
+            seen.add(node)
+            waiting.extend(following for following, _ in node.next_functions)
+            yield node
+
+
+@torch_private.without_function_modes
+def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
+    """Swap each weight that autograd has saved for a way to gather it again.
+
+    Hooks around the call would do the same, but torch.func refuses to run under them, and they would displace
+    those of an enclosing checkpoint.
+    """
+    # By id, since the hooks outlive the call and must not hold the storages.
+    owners = {id(whole.untyped_storage()): position for position, whole in wholes.items()}
+    unit: set[int] = set()
+    unused: set[int] = set()  # the handles, by id, that backward has yet to ask for
+
+    def pack(saved: Tensor) -> Placeholder:
+        handle = Placeholder(weights, owners[id(saved.untyped_storage())], saved, saved.device)
+        weights.shelf.claim(handle.position)
+        unused.add(id(handle))
+        return handle
+
+    @torch_private.without_function_modes
+    def unpack(handle: Any) -> Tensor:
+        if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
+            weights.shelf.keep_together(unit)
+            return handle
+        whole = weights.refetch(handle.position, unit)
+        if id(handle) in unused:
+            unused.remove(id(handle))
+            weights.shelf.settle_claim(handle.position)
+        return handle.within(whole)
+
+    for node in nodes:
+        for slot in torch_private.saved_tensors(node):
+            saved = slot.data
+            if type(saved) in (Tensor, Guarded, Lent) and saved.layout == torch.strided:
+                position = owners.get(id(saved.untyped_storage()))
+                if position is not None and saved.dtype == wholes[position].dtype:
+                    unit.add(position)
+                    slot.register_hooks(pack, unpack)

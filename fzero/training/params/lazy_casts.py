@@ -1,0 +1,109 @@
+"""Stage 3 under `torch.autocast`, which casts each weight and has autograd save the cast.
+
+Those casts would add up to the whole model. So a weight's cast is a placeholder too, and is made at each use.
+"""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero.training.params.placeholder import Placeholder, Source
+
+
+def is_autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+class Derived(Placeholder):
+    """It stands for something other than a leaf as the step hands it out, so `gathered` leaves it alone."""
+
+
+class Cast(Derived):
+    source: "_CastSource"
+
+    @classmethod
+    def of(cls, weight: Placeholder, source: Source, dtype: torch.dtype) -> "Cast":
+        """`source` has the leaf of which `weight` is a view."""
+        like = weight.within(torch.empty_like(source.outline(weight.position), dtype=dtype))
+        return cls(_CastSource(source, weight.position, dtype), weight.position, like, weight.device)
+
+    def _prepare_write(self) -> None:
+        self.source.keep()
+
+    _prepare_alias = _prepare_write
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.source.keep().untyped_storage()
+
+    def data_ptr(self) -> int:
+        return self.within(self.source.keep()).data_ptr()
+
+
+class _CastSource(Source):
+    writable = True
+
+    def __init__(self, leaves: Source, position: int, dtype: torch.dtype) -> None:
+        self._leaves, self._position, self._dtype = leaves, position, dtype
+        self._kept: Tensor | None = None
+
+    def keep(self) -> Tensor:
+        """From now on the cast has memory of its own, as it would in plain PyTorch."""
+        self._kept = self.fetch([self._position])[self._position]
+        return self._kept
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
+        if self._kept is not None:
+            return {self._position: self._kept}
+        with torch_private.plain_operations():
+            return {self._position: self._leaves.fetch(positions)[self._position].to(self._dtype)}
+
+    def outline(self, position: int) -> Tensor:
+        return torch.empty_like(self._leaves.outline(position), dtype=self._dtype)
+
+    def name(self, position: int) -> str:
+        return self._leaves.name(position)
+
+    def require_open(self, position: int) -> None:
+        if self._kept is None:
+            self._leaves.require_open(position)
+
+
+class Lent(Derived):
+    """A weight inside `gathered`. It has real memory, which a custom kernel can read, and its cast waits for use."""
+
+    @staticmethod
+    def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Lent":
+        with torch_private.plain_operations():
+            whole = source.fetch([position])[position]
+            self = torch_private.detached_as(cls, whole.as_strided(like.shape, like.stride(), like.storage_offset()))
+        self.source, self.position = source, position
+        return self
+
+    @classmethod
+    def of(cls, weight: Placeholder, whole: Tensor) -> "Lent":
+        return cls(_LentSource(weight.source, whole), weight.position, weight, weight.device)
+
+    data_ptr: Any = Tensor.data_ptr
+    untyped_storage: Any = Tensor.untyped_storage
+
+
+class _LentSource(Source):
+    writable = False
+
+    def __init__(self, leaves: Source, whole: Tensor) -> None:
+        self._leaves, self._whole = leaves, whole
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
+        return dict.fromkeys(positions, self._whole)
+
+    def outline(self, position: int) -> Tensor:
+        return self._leaves.outline(position)
+
+    def name(self, position: int) -> str:
+        return self._leaves.name(position)
+
+    def deferred_cast(self, weight: Placeholder, dtype: torch.dtype) -> Tensor | None:
+        return self._leaves.deferred_cast(weight, dtype)

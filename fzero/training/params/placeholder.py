@@ -1,0 +1,178 @@
+"""A stage 3 leaf, as a loss_fn sees it: a tensor of the global shape that holds no data.
+
+It acts in `__torch_dispatch__`, below autograd and torch.func, which take it for an ordinary tensor. Any
+operation on it gathers it, in forward or in backward. A view of it is a placeholder too, so what autograd
+saves for backward is never the gathered weight.
+"""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from fzero import torch_private
+from fzero import tree as trees
+from fzero.errors import UsageError
+from fzero.training.params.guarded import Guarded, changed_in_place
+
+
+class Source(Protocol):
+    """Where placeholders get their values: see weights.py."""
+
+    writable: bool
+
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]: ...
+    def outline(self, position: int) -> Tensor: ...
+    def name(self, position: int) -> str: ...
+
+    def require_open(self, position: int) -> None:
+        """Raise if the values are gone."""
+        return
+
+    def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
+        """A placeholder for `weight.to(dtype)`, or None to make the cast now."""
+        return None
+
+
+class Placeholder(Guarded):
+    source: Source
+    position: int
+
+    @staticmethod
+    def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Placeholder":
+        """`like` gives the dtype, and where this view lies in the whole leaf."""
+        with torch.inference_mode(False):
+            self = torch_private.tensor_without_storage(cls, like, device)
+        self.source, self.position = source, position
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def within(self, whole: Tensor) -> Tensor:
+        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    @classmethod
+    @torch_private.uncompiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # In inference mode, operations such as `reshape` arrive before they are reduced to views and copies.
+        if torch.is_inference_mode_enabled() and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
+        if func in _VIEWS and isinstance(args[0], Placeholder):
+            return args[0]._viewed(func, args[1:], kwargs)
+        if func is torch_private.to_copy and (cast := args[0]._deferred_cast(kwargs)) is not None:
+            return cast
+        if func in _SIZE_QUERIES:
+            return func(*(x.within(x.source.outline(x.position)) if isinstance(x, Placeholder) else x for x in args))
+        for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
+            if isinstance(written, Placeholder):
+                written._prepare_write()
+        if func.is_view and isinstance(args[0], Placeholder):  # such as one in another dtype
+            args[0]._prepare_alias()
+        flat = trees.flatten((args, kwargs))
+        wanted: dict[Source, set[int]] = {}
+        for leaf in flat.leaves:
+            if isinstance(leaf, Placeholder):
+                leaf.source.require_open(leaf.position)
+                wanted.setdefault(leaf.source, set()).add(leaf.position)
+        wholes = {source: source.fetch(positions) for source, positions in wanted.items()}
+        args, kwargs = flat.rebuild(
+            x.within(wholes[x.source][x.position]) if isinstance(x, Placeholder) else x for x in flat.leaves
+        )
+        return func(*args, **kwargs)
+
+    def _prepare_write(self) -> None:
+        if not self.source.writable:
+            raise changed_in_place(self.source.name(self.position))
+
+    def _prepare_alias(self) -> None:
+        """Before a real tensor becomes a view of this one's values."""
+
+    def _deferred_cast(self, options: dict[str, Any]) -> Tensor | None:
+        """Only a view of the whole leaf has the strides that its cast would have."""
+        is_whole = self.numel() == self.source.outline(self.position).numel() and 0 not in self.stride()
+        changes_dtype = options.keys() == {"dtype"} and options["dtype"] != self.dtype
+        return self.source.deferred_cast(self, options["dtype"]) if is_whole and changes_dtype else None
+
+    def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        def placeholder(like: Tensor) -> Placeholder:
+            return type(self)(self.source, self.position, like, self.device)
+
+        with torch_private.plain_operations():
+            views = func(self.within(self.source.outline(self.position)), *args, **kwargs)
+        return placeholder(views) if isinstance(views, Tensor) else [placeholder(view) for view in views]
+
+    def _replace_data(self, value: Tensor) -> None:
+        self.detach().copy_(value) if self.source.writable else super()._replace_data(value)
+
+    # These read memory without an operation that could gather it.
+
+    def tolist(self) -> Any:
+        return self.detach().clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.clone().__dlpack__(**options)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.detach().clone(), spec)
+
+    # These would reach memory that is not there.
+
+    def data_ptr(self) -> int:
+        raise self._no_memory("for a custom kernel to read")
+
+    def const_data_ptr(self) -> int:
+        return self.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        raise self._no_memory("for its storage to show")
+
+    def share_memory_(self) -> NoReturn:
+        raise self._no_memory("to share")
+
+    def apply_(self, function: Any) -> Tensor:
+        return self.copy_(self.clone().apply_(function))
+
+    def _no_memory(self, purpose: str) -> UsageError:
+        return UsageError(
+            f"{self.source.name(self.position)} is sharded here, so it has no memory {purpose}. "
+            "Wrap the function that takes it in fz.gathered or, under a transform, give it a .clone()."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+@contextlib.contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Native code that asks a placeholder for its address gets an error of torch's, which speaks of the compiler."""
+    try:
+        yield
+    except RuntimeError as error:
+        if any(words in str(error) for words in ("Cannot access data pointer", "data is not allocated yet")):
+            error.add_note("A sharded weight has no memory. Wrap the function that reads it in fz.gathered.")
+        raise
+
+
+def _require_memory(tensor: Tensor, value: Tensor) -> None:
+    if isinstance(value, Placeholder) and not isinstance(tensor, Placeholder):
+        raise value._no_memory("to become another tensor's .data")
+
+
+_data_check = torch_private.before_assigning_data(_require_memory)
+_aten = torch.ops.aten
+_SIZE_QUERIES = {_aten.is_same_size.default, torch_private.same_storage_size}
+# The views that keep the dtype, and need nothing but strides to describe them.
+_VIEWS = {
+    *(_aten.alias.default, _aten.detach.default, _aten.view.default),
+    *(_aten.t.default, _aten.transpose.int, _aten.permute.default, _aten.expand.default),
+    *(_aten.select.int, _aten.slice.Tensor, _aten.diagonal.default, _aten.unfold.default),
+    *(_aten.squeeze.default, _aten.squeeze.dim, _aten.squeeze.dims, _aten.unsqueeze.default),
+    *(_aten.split.Tensor, _aten.split_with_sizes.default, _aten.unbind.int, _aten.as_strided.default),
+}

@@ -1,0 +1,140 @@
+"""Which leaves train, and where the leaves of a state belong."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fzero import rules, torch_private
+from fzero import tree as trees
+from fzero.comm.placement import place
+from fzero.errors import refuse
+from fzero.runtime.grid import Grid
+from fzero.runtime.mesh import Mesh
+from fzero.sharding.offload import Home
+from fzero.sharding.sharded import Sharded, are_same, describe, mark_of
+from fzero.sharding.specs import P, axes_by_dim, axes_of, is_array, keeping, spec_of, specs_for
+from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
+from fzero.tree import Flat, Tree
+
+
+def trainable_positions(params: Flat, frozen_rule: rules.Rule) -> list[int]:
+    """The first place of each leaf that trains. A tied leaf is frozen if any of its paths is."""
+    arrays = [position for position, leaf in enumerate(params.leaves) if is_array(leaf)]
+    rules.require_matches("frozen", frozen_rule, params.names)
+    matched = rules.select(frozen_rule, params.names, params.leaves, lambda leaf: mark_of(leaf).trains)
+    frozen = {params.first_places[position] for position in matched}
+    free = {
+        position: params.leaves[position]
+        for position in arrays
+        if params.first_places[position] == position
+        and position not in frozen
+        and mark_of(params.leaves[position]).trains
+    }
+    refuse(
+        "Complex parameters cannot be trained",
+        [params.names[p] for p, leaf in free.items() if isinstance(leaf, nn.Parameter) and leaf.is_complex()],
+        "Store each as torch.view_as_real(p), or freeze it.",
+    )
+    return [position for position, leaf in free.items() if leaf.dtype.is_floating_point]
+
+
+def refuse_hooks(leaves: Mapping[str, Any]) -> None:
+    refuse(
+        "These parameters have gradient hooks, which their sharded copies would not",
+        [name for name, leaf in leaves.items() if isinstance(leaf, Tensor) and torch_private.has_hooks(leaf)],
+        "Register each hook inside the loss_fn, or edit the result of trainer.gradients.",
+    )
+
+
+def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
+    """Tensors that share memory train as one in torch, and would silently part here."""
+    owners: dict[Any, str] = {}
+    problems = []
+    for name, leaf in leaves.items():
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel() and not leaf.is_meta:
+            first = owners.setdefault((leaf.untyped_storage(), leaf.storage_offset()), name)
+            problems += [f"{name} and {first}"] if first != name else []
+    refuse(
+        "These parameters are different tensors that share memory, as in a tied model's state_dict()",
+        problems,
+        "To tie them, put the same tensor in both places, as fz.functional does. To train them apart, .clone() one.",
+    )
+
+
+def default_spec(ndim: int, stage: Stage) -> P:
+    return P(stage.state_axes) if ndim and stage.shards_state else P()
+
+
+def param_specs(params: Flat, specs: Tree, stage: Stage, grid: Grid) -> dict[int, P]:
+    """Without `specs`, a leaf that is already split stays as it is, and any other gets the default."""
+    if specs is not None:
+        chosen = specs_for(params, specs, grid, "specs")
+    else:
+        chosen = {
+            position: leaf.spec if isinstance(leaf, Sharded) and axes_of(leaf.spec) else default_spec(leaf.ndim, stage)
+            for position, leaf in enumerate(params.leaves)
+            if is_array(leaf)
+        }
+    chosen = {position: _widened(spec, stage) for position, spec in chosen.items()}
+    require_gatherable(params, chosen, grid)
+    if stage.shards_state:
+        return chosen
+    theirs = set(grid.names) - set(BATCH_AXES)
+    return {position: keeping(spec, theirs) for position, spec in chosen.items()}
+
+
+def _widened(spec: P, stage: Stage) -> P:
+    """With the state's axes in the place of `data`, unless it names another of them."""
+    if len(stage.state_axes) == 1 or set(stage.state_axes) & set(axes_of(spec)) != {STATE_AXIS}:
+        return spec
+    wider = {STATE_AXIS: stage.state_axes}
+    return spec_of([sum((wider.get(axis, (axis,)) for axis in axes), ()) for axes in axes_by_dim(spec, len(spec))])
+
+
+def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
+    """Where a dimension is split by both kinds of axis, the batch axes' blocks must make up the user's."""
+    problems = []
+    for position, spec in specs.items():
+        shape = flat.leaves[position].shape
+        for length, axes in zip(shape, axes_by_dim(spec, len(shape)), strict=True):
+            ours = [axis in BATCH_AXES for axis in axes]
+            if len(set(ours)) > 1 and (ours != sorted(ours) or length % grid.size(axes)):
+                problems.append(f"{flat.names[position]}: {spec} on shape {tuple(shape)}")
+    refuse(
+        "These specs split one dimension along both your own axis and a batch axis, in a way that cannot be gathered",
+        problems,
+        'Name your axis first and make the length a multiple of the ranks, or use two dimensions: P("model", "data").',
+    )
+
+
+def place_like(
+    params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str, home: Home = None
+) -> list[Sharded]:
+    """The leaves of `tree`, such as gradients, that belong to the trainable `params`, placed as those are."""
+    given = trees.flatten(tree)
+    by_path, known = dict(zip(given.paths, given.leaves, strict=True)), set(params.paths)
+    problems = [f"{trees.dotted(path)}: unexpected" for path in by_path if path not in known]
+    for position in trainable:
+        leaf, shape = by_path.get(params.paths[position]), params.leaves[position].shape
+        if not isinstance(leaf, Tensor | Sharded):
+            problems.append(f"{params.names[position]}: missing")
+        elif leaf.shape != shape or not leaf.dtype.is_floating_point:
+            problems.append(f"{params.names[position]}: {describe(leaf)}, for {describe(params.leaves[position])}")
+    refuse(complaint, problems, "Give a floating-point leaf of the same shape for each trainable one.")
+    firsts = {position: by_path[params.paths[position]] for position in trainable}
+    refuse(
+        complaint,
+        [
+            f"{params.names[first]} and {params.names[position]}: one parameter, with two values"
+            for position, first in enumerate(params.first_places)
+            if first in firsts
+            and (leaf := by_path.get(params.paths[position])) is not None
+            and not are_same(leaf, firsts[first])
+        ],
+        "Put one leaf in both places, as gradients and fz.randn_like do, or None in the second.",
+    )
+    paths = [params.paths[position] for position in trainable]
+    specs = dict(enumerate(params.leaves[position].spec for position in trainable))
+    return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True, home=home)

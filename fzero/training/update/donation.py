@@ -1,0 +1,58 @@
+"""Making room for an update that overwrites its state, so that it fails before it begins or not at all."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fzero.comm import bucketing
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Block, Stowed, reserve
+from fzero.training.offload import Offload
+
+_SCALARS_BYTES = 2 * 1024**2  # for the kernel's table and its like: the least that CUDA's allocator takes
+
+# A row is a leaf's gradient, its weight, and then its moments.
+Rows = Mapping[int, Sequence[Block]]
+
+
+def make_room(rank: Rank, rows: Rows, is_writable: Sequence[Sequence[bool]], offload: Offload) -> None:
+    """`is_writable` says, of each row's weight and moments, which are not copied before they are updated."""
+    copied = 0
+    for i, (_, *blocks) in rows.items():
+        for block, in_place in zip(blocks, is_writable[i], strict=True):
+            if isinstance(block, Tensor) and in_place:
+                block.data_ptr()  # ends any copy-on-write
+            elif isinstance(block, Tensor):
+                copied += block.nbytes
+    # The allocator keeps this memory, or at least has shown that it can get it.
+    torch.empty(_SCALARS_BYTES + copied + _working_bytes(rows, offload), dtype=torch.uint8, device=rank.device)
+    if offload != Offload():
+        for folder, size in _bytes_on_disk(rows, offload).items():
+            reserve(rank, folder, size)
+    rank.read()  # raises if an earlier write has failed
+
+
+def _working_bytes(rows: Rows, offload: Offload) -> int:
+    """What the update holds on the device beyond its state, at the most."""
+    casts = max((2 * weight.nbytes for grad, weight, *_ in rows.values() if grad.dtype != weight.dtype), default=0)
+    if offload == Offload():
+        return casts
+    turns = bucketing.turns(rows, bounded=True)
+    loaded = [sum(block.nbytes for i in turn for block in rows[i] if isinstance(block, Stowed)) for turn in turns]
+    return casts + max(map(sum, zip(loaded, [*loaded[1:], 0], strict=False)), default=0)
+
+
+def _bytes_on_disk(rows: Rows, offload: Offload) -> dict[Path, int]:
+    """How much each folder may grow. A new block takes the place of the old, if that is in its folder and unshared."""
+    added, largest = Counter[Path](), Counter[Path]()
+    uses = Counter(id(block) for row in rows.values() for block in row)
+    for _, weight, *moments in rows.values():
+        for block, home in [(weight, offload.params), *((moment, offload.optimizer) for moment in moments)]:
+            if isinstance(home, Path):
+                is_freed = isinstance(block, Stowed) and block.home == home and not block.is_shared
+                added[home] += 0 if is_freed and uses[id(block)] == 1 else block.nbytes
+                largest[home] = max(largest[home], block.nbytes)
+    return {folder: added[folder] + largest[folder] for folder in largest}  # one may be written before it is freed

@@ -1,0 +1,232 @@
+"""From an optimizer of tensors to one of sharded leaves. Each of its parts runs where it gives the unsharded result.
+
+An elementwise part runs on every rank's blocks. A per-leaf part runs on one rank for each leaf. Any other may relate
+leaves to one another, so it runs on one rank for the whole tree.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero import tree as trees
+from fzero.comm import bucketing
+from fzero.comm.owners import Job, run_once
+from fzero.errors import UsageError, is_out_of_memory, refuse
+from fzero.optim import trial
+from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, with_parts
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.runtime.signals import interruptible
+from fzero.sharding.elementwise import call_on_blocks
+from fzero.sharding.layout import Layout, Shape, layout_of
+from fzero.sharding.offload import Block, Home, stow
+from fzero.sharding.sharded import Sharded, block_of, from_block, home_of, layout_of_leaf, private_copy, stored
+from fzero.sharding.specs import P
+from fzero.training.batch.randomness import keeping_rng, seed_rng
+from fzero.training.params.placing import default_spec
+from fzero.training.stages import Stage
+from fzero.training.update.opt_state import owners_by_probe
+from fzero.tree import Flat, Path, Tree
+
+Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
+
+
+def lift(optimizer: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> Transform:
+    """What its parts make goes to `home`."""
+
+    def lift_part(part: Transform) -> Transform:
+        lifted = _OnBlocks(part, rank, home) if part.elementwise else _OnOwners(part, rank, stage, home, seed)
+        return Transform(lifted.init, lifted.update)
+
+    return with_parts(optimizer, lift_part)
+
+
+class _OnBlocks:
+    def __init__(self, part: Transform, rank: Rank, home: Home) -> None:
+        self._part, self._rank, self._home = part, rank, home
+
+    def init(self, params: Tree) -> Tree:
+        flat, owners = trees.flatten(params), owners_by_probe(self._part, params)
+        layouts = {path: layout_of_leaf(flat.leaves[owner]) for path, owner in owners.items() if owner is not None}
+        return self._in_turns(self._part.init, (params,), _numbered(flat, 0), layouts, owners, lambda *_: None)
+
+    def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        args, owners = (updates, state, params), dict[Path, int | None]()
+        if self._is_offloaded(trees.flatten(args)):
+            flat, slots = trees.flatten(updates), owners_by_probe(self._part, updates)
+            owners = _numbered(flat, 0) | {(1, *path): owner for path, owner in slots.items()} | _numbered(flat, 2)
+
+        def check(returned: Any, shapes: Mapping[Path, Shape]) -> None:
+            _require_updates(returned, {path[1:]: shape for path, shape in shapes.items() if path[0] == 0})
+            refuse(
+                "The optimizer's update changed the structure of its state",
+                trees.differences(trees.flatten(state).paths, trees.flatten(returned[1]).paths),
+                "Make every leaf in init.",
+            )
+
+        return tuple(self._in_turns(self._part.update, args, owners, _layouts_by_path(args[:2]), owners, check))
+
+    def _is_offloaded(self, args: Flat) -> bool:
+        return self._home is not None or any(map(home_of, args.leaves))
+
+    def _in_turns(
+        self,
+        fn: Any,
+        args: tuple[Tree, ...],
+        owners: Owners,
+        made_layouts: Mapping[Path, Layout],
+        made_owners: Owners,
+        check: Callable[[Any, Mapping[Path, Shape]], None],
+    ) -> Tree:
+        """`fn(*args)` on blocks. Offloaded parameters take turns, and the others' blocks are empty meanwhile."""
+        rank, given = self._rank, trees.flatten(args)
+        sharded = {position: leaf for position, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
+        members: dict[int | None, list[int]] = {}
+        for position in sharded:
+            members.setdefault(owners.get(given.paths[position]), []).append(position)
+        always = {position: block_of(sharded[position]) for position in members.pop(None, [])}
+        rows: dict[Any, Sequence[Block]] = {owner: [stored(sharded[p]) for p in own] for owner, own in members.items()}
+        made, problems = dict[int, Any](), list[str]()
+        for turn in bucketing.streamed(rank, rows, bounded=self._is_offloaded(given)) if rows else [{}]:
+            blocks = always | {p: x for owner, row in turn.items() for p, x in zip(members[owner], row, strict=True)}
+            blocks |= {p: _no_rows(stored(leaf)) for p, leaf in sharded.items() if p not in blocks}
+            waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in turn}
+            shapes = {path: layout.block_shape(rank.index) for path, layout in made_layouts.items()}
+            shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
+            with _explaining_turns(len(turn) < len(members) and not isinstance(self._part, Trusted)):
+                check(returned := self._call(fn, given, blocks), shapes)
+            flat = trees.flatten(returned)
+            for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
+                if isinstance(leaf, Tensor) and leaf.shape != shapes.get(path, ()):
+                    problems.append(flat.names[position])
+                elif position not in made and path not in waiting:
+                    made[position] = self._stowed(leaf) if isinstance(leaf, Tensor) else leaf
+            refuse(
+                "The optimizer is declared elementwise, but these leaves of its state changed shape",
+                problems,
+                "Keep their shapes, or leave out elementwise=True.",
+            )
+        # Only now: ranks cut their turns differently, and must make their leaves in one order.
+        scalar = layout_of((), P(), rank.grid)
+        return flat.rebuild(
+            from_block(rank, made[p], made_layouts.get(path, scalar), home=self._home)
+            if isinstance(made[p], Block)
+            else made[p]
+            for p, path in enumerate(flat.paths)
+        )
+
+    def _call(self, fn: Any, args: Flat, blocks: Mapping[int, Tensor]) -> Tree:
+        if isinstance(self._part, Trusted):
+            return interruptible(fn, *args.rebuild(blocks.get(p, leaf) for p, leaf in enumerate(args.leaves)))
+        # The user's function gets copies, in case it writes to them.
+        given = Flat([private_copy(blocks[p]) if p in blocks else x for p, x in enumerate(args.leaves)], args.structure)
+        layouts = {position: layout_of_leaf(args.leaves[position]) for position in blocks}
+        fix = "Leave out elementwise=True, or write it with fz.optim.per_leaf."
+        subject = "The optimizer is declared elementwise, but"
+        result, operations = call_on_blocks(functools.partial(interruptible, fn), given, layouts, subject, fix)
+        note(checksum_of_operations=operations % 10**9)
+        return result
+
+    def _stowed(self, block: Tensor) -> Block:
+        return stow(self._rank, private_copy(block if block.is_meta else block.to(self._rank.device)), self._home)
+
+
+@contextlib.contextmanager
+def _explaining_turns(some_wait: bool) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, UsageError) as error:
+        if not some_wait or is_out_of_memory(error):
+            raise
+        raise UsageError(
+            f"{error}\nWith offload, an elementwise optimizer gets a few leaves at a time, and the others are empty. "
+            "If it combines different parameters, leave out elementwise=True."
+        ) from error
+
+
+def _numbered(flat: Flat, argument: int) -> dict[Path, int | None]:
+    """A 0-dim leaf cannot be empty, so like a scalar of the state it belongs to no turn."""
+    return {(argument, *path): p if flat.leaves[p].ndim else None for p, path in enumerate(flat.paths)}
+
+
+def _no_rows(block: Block) -> Tensor:
+    return torch.empty(0, *block.shape[1:], dtype=block.dtype, device=block.device)
+
+
+class _OnOwners:
+    def __init__(self, part: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> None:
+        self._part, self._rank, self._stage, self._home, self._seed = part, rank, stage, home, seed
+
+    def init(self, params: Tree) -> Tree:
+        part, flat = self._part, trees.flatten(params)
+        if not isinstance(part, PerLeaf):
+            return run_once(self._rank, [self._job("init", part.init, (params,), {})])[0]
+        pairs = zip(flat.names, flat.leaves, strict=True)
+        return flat.rebuild(
+            run_once(self._rank, [self._job(name, part.init_leaf, (leaf,), {}) for name, leaf in pairs])
+        )
+
+    def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
+        part, flat = self._part, trees.flatten(updates)
+        if not isinstance(part, PerLeaf):
+            self._compare_by_trial(part.update, [(updates, state, params)])
+            return run_once(self._rank, [self._update_job("update", part.update, updates, state, params)])[0]
+        rows = list(zip(flat.names, flat.leaves, *part.per_leaf_of(flat, state, params), strict=True))
+        if part.note_hyperparameters is None:
+            self._compare_by_trial(part.update_leaf, list({row[1].ndim: row[1:] for row in rows}.values()))
+        elif rows:
+            part.note_hyperparameters(rows[0][2])
+        results = run_once(self._rank, [self._update_job(name, part.update_leaf, *row) for name, *row in rows])
+        return flat.rebuild(update for update, _ in results), flat.rebuild(state for _, state in results)
+
+    def _compare_by_trial(self, update: Any, calls: list[tuple[Tree, ...]]) -> None:
+        """A leaf is updated by one rank alone, so nothing else would show that the processes' rates differ."""
+        if self._rank.mesh.process_count > 1 and trial.is_due(self._seed[1]):
+            with self._alone("a trial"):
+                operations = trial.operations_of(update, calls)
+            trial.require_same(self._rank, operations)
+
+    def _update_job(self, name: str, update: Any, *args: Tree) -> Job:
+        layouts = _layouts_by_path(args[0])
+
+        def checked(*wholes: Tree) -> tuple[Tree, Tree]:
+            _require_updates(returned := update(*wholes), {path: layout.shape for path, layout in layouts.items()})
+            return returned[0], returned[1]
+
+        return self._job(name, checked, args, {(0, *path): layout.spec for path, layout in layouts.items()})
+
+    def _job(self, name: str, fn: Any, args: tuple[Tree, ...], specs: Mapping[Path, P]) -> Job:
+        def work(wholes: tuple[Tree, ...]) -> Tree:
+            with self._alone(name):
+                return interruptible(fn, *wholes)
+
+        return Job(args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)), self._home)
+
+    @contextlib.contextmanager
+    def _alone(self, name: str) -> Iterator[None]:
+        """Random numbers do not depend on which rank does the work, and it has nobody to compare notes with."""
+        with keeping_rng(self._rank.device), noting():
+            seed_rng(self._rank.device, digest((self._seed, name)))
+            yield
+
+
+def _layouts_by_path(tree: Tree) -> dict[Path, Layout]:
+    flat = trees.flatten(tree)
+    return {path: layout_of_leaf(x) for path, x in zip(flat.paths, flat.leaves, strict=True) if isinstance(x, Sharded)}
+
+
+def _require_updates(returned: Any, shapes: Mapping[Path, Shape]) -> None:
+    if not (type(returned) in (tuple, list) and len(returned) == 2):
+        raise UsageError(f"The optimizer's update must return (updates, opt_state), not {type(returned).__name__}.")
+    flat = trees.flatten(returned[0])
+    given = dict(zip(flat.paths, flat.leaves, strict=True))
+    problems = trees.differences(shapes, given) or [
+        f"{trees.dotted(path)}: not a tensor shaped like its gradient"
+        for path, shape in shapes.items()
+        if not isinstance(given[path], torch.Tensor) or given[path].shape != shape
+    ]
+    refuse("The optimizer's updates do not match its gradients", problems, "Return one update for each gradient.")
