@@ -19,7 +19,7 @@ def median_seconds(rank: Rank) -> float:
     times = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
-        rank.agreement.meet("a header")
+        rank.checker.barrier("a header")
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

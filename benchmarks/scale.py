@@ -25,7 +25,7 @@ from fzero.runtime.backend.recorder import HEADER, Recorder
 from fzero.runtime.backend.transport import Transport
 from fzero.runtime.backend.watchdog import Watchdog
 from fzero.runtime.grid import Grid
-from fzero.runtime.launch.rank_info import own_card
+from fzero.runtime.launch.rank_info import own_info
 from fzero.runtime.mesh import mesh_of_worker
 from fzero.runtime.rank import Rank
 from fzero.tables import in_units
@@ -45,7 +45,7 @@ def first_rank_of(grid: Grid) -> Iterator[Rank]:
     watch = Watchdog(0, grid.size(), mock.Mock(), timeout=600)
     transport = Transport(grid, 0, META, watch, FakeGroups(grid, 0, torch.device("cpu"), dist.HashStore(), 600))
     transport.native = True
-    cards = [own_card(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
+    cards = [own_info(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
     rank = Rank(transport, cards, contextlib.ExitStack())
     rank.mesh = mesh_of_worker(rank)
     rank.mesh.process_count = grid.size()

@@ -90,11 +90,11 @@ def examine(rank: Rank) -> list[Row]:
     def timed(name: str, action: Callable[[], bool]) -> Row:
         right, seconds = action(), []
         for _ in range(ROUNDS):
-            rank.agreement.meet(f"a round of {name}")
+            rank.checker.barrier(f"a round of {name}")
             start = time.perf_counter()
             right &= action()
             seconds.append(time.perf_counter() - start)
-        everyone = rank.agreement.meet(f"the times of {name}", (right, statistics.median(seconds)))
+        everyone = rank.checker.barrier(f"the times of {name}", (right, statistics.median(seconds)))
         if wrong := [peer for peer, (right, _) in enumerate(everyone) if not right]:
             return name, f"{FAILED}: wrong values on {name_ranks(wrong)}"
         return name, f"ok, {1000 * max(median for _, median in everyone):.2f} ms"
@@ -102,13 +102,13 @@ def examine(rank: Rank) -> list[Row]:
     def check(collective: Callable[[Tensor], Tensor], mean: float) -> Callable[[], bool]:
         return lambda: abs(rank.transport.read(collective(x).double().mean()) - mean) < 1e-3 * mean
 
-    places = by_value({card.rank: f"{card.host} ({card.address}), {card.device} {card.gpu}" for card in rank.cards})
+    places = by_value({info.rank: f"{info.host} ({info.address}), {info.device} {info.gpu}" for info in rank.infos})
     rows = [("Start-up", f"ok, {rank.grid} on {'NCCL' if rank.device.type == 'cuda' else 'Gloo'}")]
     rows += [(name_ranks(ranks).capitalize(), place.strip()) for place, ranks in places.items()]
-    rows.append(timed("header", lambda: len(rank.agreement.meet("a header")) == size))
+    rows.append(timed("header", lambda: len(rank.checker.barrier("a header")) == size))
     x = torch.full((-(-ELEMENTS // size) * size,), rank.index + 1.0, dtype=torch.float32, device=rank.device)
     rows += [timed(f"{name}, 1 MiB", check(*case)) for name, case in collectives(rank.index, size).items()]
-    ways = rank.agreement.meet("its kernels", "Triton" if dispatch.uses_triton(rank.device) else "torch")
+    ways = rank.checker.barrier("its kernels", "Triton" if dispatch.uses_triton(rank.device) else "torch")
     return rows + [timed(f"{name} kernel ({', '.join(sorted(set(ways)))})", run) for name, run in kernels(x).items()]
 
 

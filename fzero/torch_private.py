@@ -115,7 +115,7 @@ def _turned_off(config: Any, name: str) -> Iterator[None]:
 
 
 def guarding_module_hooks() -> Any:
-    """A context in which compiled code checks a module's hooks. By default one block's hooks would pass for all."""
+    """A context in which compiled code checks a module's hooks. By default one layer's hooks would pass for all."""
     return _turned_off(torch._dynamo.config, "skip_nnmodule_hook_guards")
 
 

@@ -1,4 +1,4 @@
-"""`load` and `export`. A block is put together from whichever stored blocks overlap it."""
+"""`load` and `export`. A shard is put together from whichever stored shards overlap it."""
 
 import contextlib
 import os
@@ -23,8 +23,8 @@ from fzero.runtime.launch.env import read_launch
 from fzero.runtime.mesh import Mesh, run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Home
-from fzero.sharding.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
+from fzero.sharding.offload import Location
+from fzero.sharding.sharded import Mark, Sharded, describe, from_shard, layout_of_leaf, location_of, mark_of, marked
 from fzero.tree import Tree
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     """The tree that `save` stored. Without `like` it has plain tensors, and no mesh is needed.
 
     With `like`, the result has its structure and its layouts, on any number of ranks, and each rank reads only its own
-    blocks. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
+    shards. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
     in it gives a plain tensor, and `...` gives all that is stored there. If another job saves to `path` meanwhile, the
     result is the old checkpoint or the new one.
 
@@ -76,7 +76,7 @@ class _DifferentCheckpoints(Exception):
 
 
 def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
-    return any(rank.agreement.meet("whether the checkpoint was replaced", is_replaced))
+    return any(rank.checker.barrier("whether the checkpoint was replaced", is_replaced))
 
 
 def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
@@ -89,7 +89,7 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
         distinct = {p: wanted[p] for p in firsts.values()}
         with contextlib.closing(reader):
             loaded: dict[int, Any] = {
-                p: marked(reader.whole(x.index), reader.leaves[x.index].mark)
+                p: marked(reader.full(x.index), reader.leaves[x.index].mark)
                 for p, x in distinct.items()
                 if not isinstance(x.like, Sharded)
             }
@@ -99,20 +99,20 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
         raise
     if mesh is not None:
         targets = {
-            p: _LoadTarget(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
+            p: _LoadTarget(x.index, layout_of_leaf(x.like), mark_of(x.like), location_of(x.like))
             for p, x in distinct.items()
             if p not in loaded
         }
-        if (blocks := run(mesh, "fz.load", _read_blocks, reader, targets)) is None:
+        if (shards := run(mesh, "fz.load", _read_shards, reader, targets)) is None:
             raise _DifferentCheckpoints
-        loaded |= blocks
+        loaded |= shards
     return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
 
 
 def export(
     checkpoint: str | os.PathLike[str], file: str | os.PathLike[str], subtree: str = "", *, only: rules.Selector = None
 ) -> None:
-    """Write whole tensors from a checkpoint into one new safetensors file. This needs no mesh, and holds one at a time.
+    """Write full tensors from a checkpoint into one new safetensors file. This needs no mesh, and holds one at a time.
 
     `subtree` is a dotted path, such as "params"; tensors are named by the rest of theirs, and a tied one appears once.
     `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
@@ -144,7 +144,7 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
     files.make_folder(target.parent)
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
     with contextlib.closing(reader):
-        files.write_tensors(partial, chosen, {"format": "pt"}, (reader.whole(indices[name]) for name in chosen))
+        files.write_tensors(partial, chosen, {"format": "pt"}, (reader.full(indices[name]) for name in chosen))
     files.rename_durably(partial, target)
 
 
@@ -160,7 +160,7 @@ class _CheckpointReader:
     def entry(self, index: int) -> files.TensorInfo:
         return files.TensorInfo(self.leaves[index].dtype, self.leaves[index].layout.shape)
 
-    def whole(self, index: int) -> Tensor:
+    def full(self, index: int) -> Tensor:
         return self.region(self.leaves[index], tuple(slice(0, n) for n in self.leaves[index].layout.shape))
 
     def region(self, leaf: Leaf, wanted: tuple[slice, ...]) -> Tensor:
@@ -172,7 +172,7 @@ class _CheckpointReader:
                 continue
             file, entry, within = (
                 self._file(writer),
-                files.TensorInfo(leaf.dtype, leaf.layout.block_shape(writer)),
+                files.TensorInfo(leaf.dtype, leaf.layout.shard_shape(writer)),
                 _relative(common, held),
             )
             if held == wanted:
@@ -224,22 +224,22 @@ class _LoadTarget(NamedTuple):
     index: int  # type: ignore[assignment]
     layout: Layout
     mark: Mark
-    home: Home
+    location: Location
 
 
-def _read_blocks(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
+def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
     """None if the ranks have read different manifests."""
-    names = rank.agreement.meet("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
+    names = rank.checker.barrier("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:
         return None
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.load of #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
     )
     loaded = {}
     with contextlib.closing(reader):
-        for key, (index, layout, mark, home) in targets.items():
-            block = reader.region(reader.leaves[index], layout.slices(rank.index))
-            loaded[key] = from_block(rank, block.to(rank.device), layout, mark, home)
+        for key, (index, layout, mark, location) in targets.items():
+            shard = reader.region(reader.leaves[index], layout.slices(rank.index))
+            loaded[key] = from_shard(rank, shard.to(rank.device), layout, mark, location)
     return loaded
 
 

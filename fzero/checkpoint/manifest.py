@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
     layout: Layout
     mark: Mark
-    copy: int  # of the ranks that held each block, which one wrote it
+    copy: int  # of the ranks that held each shard, which one wrote it
 
     def writers(self) -> list[int]:
         grid = self.layout.grid
@@ -49,7 +49,7 @@ class Leaf(NamedTuple):
 
     def is_written_by(self, rank: int) -> bool:
         grid = self.layout.grid
-        return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.block_shape(rank)
+        return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.shard_shape(rank)
 
 
 class Manifest(NamedTuple):

@@ -28,7 +28,7 @@ from fzero.runtime.mesh import Mesh, is_open, launched_mesh, own_rank, run
 from fzero.runtime.rank import Rank, on_a_rank
 from fzero.sharding.layout import layout_of
 from fzero.sharding.local import Local
-from fzero.sharding.offload import Block, Stowed
+from fzero.sharding.offload import OffloadedShard, Shard
 from fzero.sharding.sharded import Sharded, identity, layout_of_leaf, mark_of, require_usable, stored
 from fzero.sharding.specs import P
 from fzero.tree import Tree
@@ -44,7 +44,7 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
     The save is atomic: whatever happens, the folder holds the checkpoint that was there before, or this one. Under a
     launcher all ranks must call it. Values must then be equal on all, unless they are wrapped in `fz.local`.
 
-    With `background=True` it returns once the blocks are copied, and training may go on, donation included. Call
+    With `background=True` it returns once the shards are copied, and training may go on, donation included. Call
     `.wait()` on the result to hear how it ended; the next save, a load from `path`, or closing the mesh waits too.
     If it fails and nothing has waited, the program's exit code is 1.
 
@@ -203,7 +203,7 @@ def _describe(
     return node, leaves, arrays
 
 
-def _blocks(plan: SavePlan, arrays: list[Any]) -> dict[str, Block]:
+def _shards(plan: SavePlan, arrays: list[Any]) -> dict[str, Shard]:
     mine = [(leaf, x) for leaf, x in zip(plan.leaves, arrays, strict=True) if leaf.is_written_by(plan.rank)]
     return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
@@ -213,7 +213,7 @@ def _save_alone(folder: Path, tree: Tree) -> None:
     plan = SavePlan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
     plan.prepare()
     try:
-        plan.write(_blocks(plan, arrays))
+        plan.write(_shards(plan, arrays))
         plan.commit()
     except Exception as error:
         failure = plan.explained(error)
@@ -222,7 +222,7 @@ def _save_alone(folder: Path, tree: Tree) -> None:
 
 
 def _has_own_folder(rank: Rank, folder: Path) -> bool:
-    folders = rank.agreement.meet("fz.save of plain values", folder, hint=_ON_ALL_RANKS)
+    folders = rank.checker.barrier("fz.save of plain values", folder, hint=_ON_ALL_RANKS)
     return len(set(folders)) == len(folders)
 
 
@@ -239,7 +239,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     shared = {
         n: checksum(x) for n, x in zip(flat.names, flat.leaves, strict=True) if launched and not isinstance(x, Local)
     }
-    everyone = rank.agreement.meet(
+    everyone = rank.checker.barrier(
         f"fz.save of {identity(flat)} #{digest((flat.paths, list(own))):x} to {folder}",
         (secrets.token_hex(8), shared, trees.map_leaves(_on_host, own) if launched else None),
         hint=_ON_ALL_RANKS,
@@ -252,20 +252,20 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
 
     node, leaves, arrays = _describe(tree, rank.grid, everyones)
     plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
-    blocks = _blocks(plan, arrays)
-    for key, block in blocks.items() if background else ():
-        if isinstance(block, Stowed):  # it is never overwritten
-            block.is_shared = True
+    shards = _shards(plan, arrays)
+    for key, shard in shards.items() if background else ():
+        if isinstance(shard, OffloadedShard):  # it is never overwritten
+            shard.is_shared = True
         else:
-            blocks[key] = block.to("cpu", copy=True)
+            shards[key] = shard.to("cpu", copy=True)
     try:
         plan.prepare()
-        rank.agreement.meet("the start of writing")
+        rank.checker.barrier("the start of writing")
     except Exception:
         if rank.index == 0:
             manifest.abandon(folder, plan.id)
         raise
-    writer = Writer(plan, blocks)
+    writer = Writer(plan, shards)
     if background:
         _writers[plan.id] = writer
     else:
@@ -278,5 +278,5 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _finish(rank: Rank, save_id: str) -> None:
-    rank.agreement.meet(f"waiting for save {save_id}", hint="All ranks must call .wait(), not only rank 0.")
+    rank.checker.barrier(f"waiting for save {save_id}", hint="All ranks must call .wait(), not only rank 0.")
     _writers.pop(save_id).finish(rank)

@@ -12,7 +12,7 @@ from fzero.errors import CheckpointError, is_out_of_memory
 from fzero.runtime import memory_reserve
 from fzero.runtime.grid import Grid, name_ranks
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block
+from fzero.sharding.offload import Shard
 
 _POLL_SECONDS = 0.25
 
@@ -30,12 +30,12 @@ class SavePlan(NamedTuple):
         if self.rank == 0:
             manifest.claim(self.folder, self.id)
 
-    def write(self, blocks: dict[str, Block]) -> None:
-        """This uses up `blocks`."""
-        entries = files.widest_first({key: files.TensorInfo(x.dtype, tuple(x.shape)) for key, x in blocks.items()})
-        checksums = {key: files.chunk_checksums(blocks[key].cpu()) for key in entries}
+    def write(self, shards: dict[str, Shard]) -> None:
+        """This uses up `shards`."""
+        entries = files.widest_first({key: files.TensorInfo(x.dtype, tuple(x.shape)) for key, x in shards.items()})
+        checksums = {key: files.chunk_checksums(shards[key].cpu()) for key in entries}
         partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
-        files.write_tensors(partial, entries, checksums, (blocks.pop(key).cpu() for key in entries))
+        files.write_tensors(partial, entries, checksums, (shards.pop(key).cpu() for key in entries))
         files.rename_durably(partial, self.folder / manifest.file_name(self.id, self.rank))
 
     def missing(self) -> list[int]:
@@ -47,7 +47,7 @@ class SavePlan(NamedTuple):
     def explained(self, error: Exception) -> CheckpointError:
         """What to raise for an error in `write` or `commit`."""
         if is_out_of_memory(error):
-            cause = "out of memory. A save needs host memory for its largest block, and in the background for all"
+            cause = "out of memory. A save needs host memory for its largest shard, and in the background for all"
         elif self.rank == 0 and manifest.was_overtaken(self.folder, self.id):
             cause = (
                 "another job saved there at the same time, and its checkpoint was kept. Give each job its own folder"
@@ -62,7 +62,7 @@ class SavePlan(NamedTuple):
 class Writer:
     """Writes on a thread. Rank 0's goes on to commit, so that a save in the background needs no further call."""
 
-    def __init__(self, plan: SavePlan, blocks: dict[str, Block]) -> None:
+    def __init__(self, plan: SavePlan, shards: dict[str, Shard]) -> None:
         self._plan = plan
         self._failure = ""
         self._written, self._ended = threading.Event(), threading.Event()
@@ -70,7 +70,7 @@ class Writer:
         self._is_cancelled = False
         try:
             with memory_reserve.released():
-                threading.Thread(target=self._run, args=[blocks], name="fzero save", daemon=True).start()
+                threading.Thread(target=self._run, args=[shards], name="fzero save", daemon=True).start()
         except RuntimeError:  # there is no memory for its stack
             self._end(MemoryError())
 
@@ -85,7 +85,7 @@ class Writer:
         self._is_cancelled = True
         self._none_to_come.set()
         folder, save_id = self._plan.folder, self._plan.id
-        is_abandoned = rank.agreement.meet("a failed save", rank.index == 0 and manifest.abandon(folder, save_id))[0]
+        is_abandoned = rank.checker.barrier("a failed save", rank.index == 0 and manifest.abandon(folder, save_id))[0]
         if is_abandoned:
             with contextlib.suppress(OSError):  # rank 0 may not see this file
                 (folder / manifest.file_name(save_id, rank.index)).unlink()
@@ -95,20 +95,20 @@ class Writer:
     def finish_alone(self, rank: Rank) -> None:
         """Wait for this rank's part, when the others may never come to `finish`."""
         self._written.wait()
-        deadline = time.monotonic() + rank.transport.watch.timeout
+        deadline = time.monotonic() + rank.transport.watchdog.timeout
         while not self._ended.wait(_POLL_SECONDS):
-            gone = rank.transport.watch.gone()
+            gone = rank.transport.watchdog.gone()
             if time.monotonic() > deadline or gone.intersection(self._plan.missing()):
                 self._none_to_come.set()
         if self._failure:
             raise CheckpointError(self._failure)
 
     def _await_all(self, rank: Rank, done: threading.Event, patient: bool = False) -> dict[int, str]:
-        """Each rank's failure, once all are `done`. They meet again and again, so a slow disk cannot close the mesh.
+        """Each rank's failure, once all are `done`. They keep passing barriers, so a slow disk is no timeout.
 
         Unless `patient`, a rank fails when it is slower than the fastest by the mesh's timeout.
         """
-        timeout, deadline = rank.transport.watch.timeout, float("inf")
+        timeout, deadline = rank.transport.watchdog.timeout, float("inf")
         while True:
             done.wait(min(_POLL_SECONDS, timeout / 4))
             outcome = self._failure if done.is_set() else None
@@ -117,20 +117,20 @@ class Writer:
                     f"Cannot write {self._plan.folder}: it took {timeout:g} s longer than on other ranks. "
                     "If the disk was only slow, raise Mesh(timeout=)."
                 )
-            outcomes = rank.agreement.meet("the progress of a save", outcome)
+            outcomes = rank.checker.barrier("the progress of a save", outcome)
             if None not in outcomes:
                 return {index: failure for index, failure in enumerate(outcomes) if failure}
             if not patient and any(each is not None for each in outcomes):
                 deadline = min(deadline, time.monotonic() + timeout)
 
-    def _run(self, blocks: dict[str, Block]) -> None:
+    def _run(self, shards: dict[str, Shard]) -> None:
         try:
-            self._plan.write(blocks)
+            self._plan.write(shards)
             self._written.set()
             if self._plan.rank == 0:
                 self._commit_when_complete()
         except Exception as error:
-            blocks.clear()
+            shards.clear()
             self._end(error)
         else:
             self._end(None)

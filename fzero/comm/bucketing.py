@@ -15,7 +15,7 @@ from fzero.runtime.backend.transport import Pending
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Block, Stowed, loaded, prefetch
+from fzero.sharding.offload import OffloadedShard, Shard, loaded, prefetch
 
 K = TypeVar("K")
 
@@ -25,17 +25,17 @@ MOST_TURNS = 128  # of streaming a tree; each may cost time for every leaf
 
 
 def gather(
-    rank: Rank, blocks: Mapping[K, Block], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
+    rank: Rank, shards: Mapping[K, Shard], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Pending[dict[K, Tensor]]:
-    """The whole of each leaf, in new memory of its own. A cast to any `dtypes` comes first, so that less travels."""
-    parcels = _parcels({key: dtypes.get(key, block.dtype) for key, block in blocks.items()}, layouts)
+    """Each leaf's full tensor, in new memory of its own. A cast to any `dtypes` comes first, so that less travels."""
+    packs = _packs({key: dtypes.get(key, shard.dtype) for key, shard in shards.items()}, layouts)
     buffers, targets, sources = [], list[Tensor](), []
-    for keys, axes, dtype in parcels:
+    for keys, axes, dtype in packs:
         lengths = [layouts[key].row_length for key in keys]
         rows = torch.empty(layouts[keys[0]].ranks, sum(lengths), dtype=dtype, device=rank.device)
         mine = rows[rank.along(axes)]
         targets += mine.split_with_sizes(lengths) if len(keys) > 1 else [mine]
-        sources += [layouts[key].block_to_row(loaded(blocks[key])) for key in keys]
+        sources += [layouts[key].shard_to_row(loaded(shards[key])) for key in keys]
         buffers.append((keys, axes, lengths, rows))
     copies.copy(targets, sources)
     arriving = [
@@ -52,18 +52,20 @@ def gather(
                 packed.update(zip(keys, pending.wait().split_with_sizes(lengths, dim=1), strict=True))
         apart = {key: part.new_empty(part.shape) for key, part in packed.items()}
         copies.copy(list(apart.values()), list(packed.values()))
-        wholes = {key: layouts[key].rows_to_whole(rows) for key, rows in (arrived | apart).items()}
-        rank.transport.note_gathered(whole for key, whole in wholes.items() if layouts[key].axes)
-        return wholes
+        full_tensors = {key: layouts[key].rows_to_full(rows) for key, rows in (arrived | apart).items()}
+        rank.transport.note_gathered(full for key, full in full_tensors.items() if layouts[key].axes)
+        return full_tensors
 
     return Pending(unpack)
 
 
-def reduce_scatter(rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, Layout]) -> Pending[dict[K, Tensor]]:
-    """This rank's block of each leaf's sum over the ranks."""
+def reduce_scatter(
+    rank: Rank, full_tensors: Mapping[K, Tensor], layouts: Mapping[K, Layout]
+) -> Pending[dict[K, Tensor]]:
+    """This rank's shard of each leaf's sum over the ranks."""
     buffers, targets, sources = [], list[Tensor](), []
-    for keys, axes, _ in _parcels({key: whole.dtype for key, whole in wholes.items()}, layouts):
-        parts = [layouts[key].whole_to_rows(wholes[key]) for key in keys]
+    for keys, axes, _ in _packs({key: full.dtype for key, full in full_tensors.items()}, layouts):
+        parts = [layouts[key].full_to_rows(full_tensors[key]) for key in keys]
         lengths = [layouts[key].row_length for key in keys]
         if len(keys) == 1:
             rows = parts[0].contiguous()
@@ -80,7 +82,7 @@ def reduce_scatter(rank: Rank, wholes: Mapping[K, Tensor], layouts: Mapping[K, L
 
     def unpack() -> dict[K, Tensor]:
         return {
-            key: layouts[key].row_to_block(row, rank.index)
+            key: layouts[key].row_to_shard(row, rank.index)
             for keys, lengths, pending in arriving
             for key, row in zip(keys, pending.wait().split_with_sizes(lengths), strict=True)
         }
@@ -93,7 +95,7 @@ def start_all_reduce(
 ) -> Pending[Mapping[K, Tensor]]:
     """Reduce contiguous tensors in place."""
     buffers, packed, parts = [], list[Tensor](), []
-    for keys in (parcels := _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items())):
+    for keys in (packs := _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items())):
         flats = [tensors[key].view(-1) for key in keys]
         buffers.append(flats[0] if len(keys) == 1 else flats[0].new_empty(sum(map(len, flats))))
         if len(keys) > 1:
@@ -102,7 +104,7 @@ def start_all_reduce(
     copies.copy(packed, parts)
     arriving = [
         rank.transport.carrying(keys).all_reduce(buffer, axes, operation)
-        for keys, buffer in zip(parcels, buffers, strict=True)
+        for keys, buffer in zip(packs, buffers, strict=True)
     ]
 
     def unpack() -> Mapping[K, Tensor]:
@@ -122,36 +124,36 @@ def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: s
 
 
 def gather_in_buckets(
-    rank: Rank, blocks: Mapping[K, Block], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
+    rank: Rank, shards: Mapping[K, Shard], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Iterator[tuple[K, Tensor]]:
-    """Each whole leaf in turn, cast to any `dtypes`. A caller that drops them never holds the whole tree."""
-    for key, block in blocks.items():
-        if block.is_meta:
-            yield key, loaded(block).new_empty(layouts[key].shape)
-    sizes = {k: layouts[k].padded_size * b.itemsize for k, b in blocks.items() if not b.is_meta}
+    """Each full leaf in turn, cast to any `dtypes`. A caller that drops them never holds the whole tree."""
+    for key, shard in shards.items():
+        if shard.is_meta:
+            yield key, loaded(shard).new_empty(layouts[key].shape)
+    sizes = {k: layouts[k].padded_size * b.itemsize for k, b in shards.items() if not b.is_meta}
     for bucket in buckets(sizes):
-        with rank.agreement.committed():
-            wholes = gather(rank, {key: blocks[key] for key in bucket}, layouts, dtypes).wait()
+        with rank.checker.committed():
+            full_tensors = gather(rank, {key: shards[key] for key in bucket}, layouts, dtypes).wait()
         for key in bucket:
-            yield key, wholes.pop(key)
+            yield key, full_tensors.pop(key)
 
 
-def streamed(rank: Rank, rows: dict[K, Sequence[Block]], *, bounded: bool = False) -> Iterator[dict[K, list[Tensor]]]:
+def streamed(rank: Rank, rows: dict[K, Sequence[Shard]], *, bounded: bool = False) -> Iterator[dict[K, list[Tensor]]]:
     """The rows on the device, a bucket at a time while the next is on its way. This uses up `rows`.
 
     If none is offloaded they come all at once, unless what is made from them must be `bounded` too.
     """
     groups = turns(rows, bounded)
     for group, following in zip(groups, [*groups[1:], []], strict=False):
-        prefetch(rank, (block for key in (*group, *following) for block in rows[key]))
+        prefetch(rank, (shard for key in (*group, *following) for shard in rows[key]))
         yield (tensors := {key: list(map(loaded, rows.pop(key))) for key in group})
         tensors.clear()
 
 
-def turns(rows: Mapping[K, Sequence[Block]], bounded: bool) -> list[list[K]]:
+def turns(rows: Mapping[K, Sequence[Shard]], bounded: bool) -> list[list[K]]:
     """The keys that `streamed` yields together."""
-    if bounded or any(isinstance(block, Stowed) for row in rows.values() for block in row):
-        sizes = {key: sum(block.nbytes for block in row) for key, row in rows.items()}
+    if bounded or any(isinstance(shard, OffloadedShard) for row in rows.values() for shard in row):
+        sizes = {key: sum(shard.nbytes for shard in row) for key, row in rows.items()}
         return list(buckets(sizes, at_least=sum(sizes.values()) // MOST_TURNS))
     return [list(rows)] if rows else []
 
@@ -169,7 +171,7 @@ def buckets(sizes: Mapping[K, int], at_least: int = 0) -> Iterator[list[K]]:
         yield bucket
 
 
-def _parcels(dtypes: Mapping[K, torch.dtype], layouts: Mapping[K, Layout]) -> list[tuple[list[K], Axes, torch.dtype]]:
+def _packs(dtypes: Mapping[K, torch.dtype], layouts: Mapping[K, Layout]) -> list[tuple[list[K], Axes, torch.dtype]]:
     """A leaf that is not split goes nowhere, so packing would only copy it twice."""
     sizes = {k: layouts[k].padded_size * d.itemsize if layouts[k].axes else math.inf for k, d in dtypes.items()}
     groups = _group((key, (layouts[key].axes, dtypes[key]), size) for key, size in sizes.items())
@@ -178,7 +180,7 @@ def _parcels(dtypes: Mapping[K, torch.dtype], layouts: Mapping[K, Layout]) -> li
 
 def _group(leaves: Iterable[tuple[K, Any, float]]) -> list[list[K]]:
     """From (key, kind, bytes): the keys that share each collective."""
-    parcels: dict[Any, list[K]] = {}
+    packs: dict[Any, list[K]] = {}
     for key, kind, size in leaves:
-        parcels.setdefault((kind,) if size < PACK_BELOW_BYTES else (kind, key), []).append(key)
-    return list(parcels.values())
+        packs.setdefault((kind,) if size < PACK_BELOW_BYTES else (kind, key), []).append(key)
+    return list(packs.values())

@@ -32,7 +32,7 @@ def all_gather(x: Tree, axis: Axis, *, dim: int = 0) -> Tree:
 
 
 def reduce_scatter(x: Tree, axis: Axis, *, dim: int = 0) -> Tree:
-    """Block `i` of `sum(xs)` along `dim`. Its transpose is `all_gather`.
+    """Shard `i` of `sum(xs)` along `dim`. Its transpose is `all_gather`.
 
     >>> on_two_ranks(lambda x: fz.reduce_scatter(x, "data"), torch.tensor([1, 2, 10, 20]))
     tensor([11, 22])
@@ -80,7 +80,7 @@ def broadcast(x: Tree, axis: Axis, *, source: int = 0) -> Tree:
 
 
 def all_to_all(x: Tree, axis: Axis, *, split_dim: int, concat_dim: int) -> Tree:
-    """Block `i` along `split_dim` of each of `xs`, joined along `concat_dim`. Its transpose swaps the two.
+    """Shard `i` along `split_dim` of each of `xs`, joined along `concat_dim`. Its transpose swaps the two.
 
     >>> on_two_ranks(lambda x: fz.all_to_all(x, "data", split_dim=0, concat_dim=0), torch.tensor([1, 2, 3, 4]))
     tensor([1, 3, 2, 4])

@@ -28,7 +28,7 @@ _hashed: dict[int, tuple[Any, Any, weakref.ref[Any]]] = {}  # by id: the stamp, 
 class SameOnAllProcesses:
     """Named values of which each launched process has its own, and which must be equal.
 
-    Values on the host are compared at the next meeting. Those on a GPU are hashed and compared there, and a
+    Values on the host are compared at the next barrier. Those on a GPU are hashed and compared there, and a
     difference is raised at the next read.
     """
 
@@ -62,8 +62,8 @@ class SameOnAllProcesses:
             self.checksums[name] = None
             self._on_device[name] = _remembered(_fingerprint, tensor, stamp)
 
-    def compare_at_next_meeting(self) -> None:
-        self._rank.agreement.comparison = self
+    def compare_at_next_barrier(self) -> None:
+        self._rank.checker.comparison = self
 
     def verify(self, everyone: list[dict[str, int | None] | None]) -> None:
         """All ranks draw the same conclusion from the same checksums."""
@@ -81,7 +81,7 @@ class SameOnAllProcesses:
 
 
 def compare_consts(rank: Rank, consts: tuple[Any, ...]) -> None:
-    """Have the processes' plain consts compared when they next meet. One inside `fz.local` is left out."""
+    """Have the processes' plain consts compared at their next barrier. One inside `fz.local` is left out."""
     same = SameOnAllProcesses(
         rank,
         "The processes passed different values for {}. Build a const from one seed on every process, or fz.shard it, "
@@ -93,7 +93,7 @@ def compare_consts(rank: Rank, consts: tuple[Any, ...]) -> None:
         # A module's buffers may follow its own process's data.
         for path, parameter in leaf.named_parameters(name) if isinstance(leaf, torch.nn.Module) else ():
             same.add(path, parameter)
-    same.compare_at_next_meeting()
+    same.compare_at_next_barrier()
 
 
 def _is_on_host(tensor: Tensor) -> bool:
@@ -114,7 +114,7 @@ def require_equal(rank: Rank, complaints: Mapping[str, Tensor], axes: Axes) -> N
     """Raise each complaint, at the next read, whose tensor differs along `axes`. Ranks must have agreed."""
     if rank.grid.size(axes) == 1 or not complaints:
         return
-    with rank.agreement.committed():
+    with rank.checker.committed():
         prints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
         highest, inverted_lowest = rank.transport.all_reduce(torch.stack([prints, ~prints]), axes, "max").wait()
     for complaint, differs in zip(complaints, highest != ~inverted_lowest, strict=True):

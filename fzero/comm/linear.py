@@ -64,7 +64,7 @@ class Collective:
     def agree(
         self, rank: Rank, title: str, tensors: Sequence[Tensor], free: int | None = None
     ) -> list[list[tuple[Shape, tuple[int, ...] | None]]]:
-        """Meet all ranks, and return each leaf's shape and lengths on every rank along the axes.
+        """Wait for all ranks, and return each leaf's shape and lengths on every rank along the axes.
 
         Shapes must be equal along the axes, except in the dimension `leaf.dims[free]`.
         """
@@ -76,7 +76,7 @@ class Collective:
             for leaf, t in zip(self.leaves, tensors, strict=True)
         )
         title = f"{title} over {', '.join(self.axes)}"
-        everyone = rank.agreement.meet(
+        everyone = rank.checker.barrier(
             f"{title} ({operands}){self.origin}{rank.phase}",
             (self.where, [(tuple(t.shape), leaf.lengths) for leaf, t in zip(self.leaves, tensors, strict=True)]),
             where=self.where,
@@ -102,12 +102,12 @@ class Collective:
         if lines:
             fix = "Pad the tensors to one shape." if free is None else "Only the joined dimension may differ."
             message = "\n".join([f"Ranks disagree on the shapes for {title}, so no data was moved:", *lines, fix])
-            raise rank.agreement.conclude(MismatchError(message))
+            raise rank.checker.conclude(MismatchError(message))
 
 
 _IN_A_LOSS = (
     "A collective in a loss_fn spans one microbatch of each rank, in forward and in backward: "
-    "no piece of the batch may be empty, and the loss must use its result on all ranks or on none."
+    "no microbatch may be empty, and the loss must use its result on all ranks or on none."
 )
 
 

@@ -1,4 +1,4 @@
-"""Work on whole tensors that is done once: its blocks go to one rank, and the results come back as blocks."""
+"""Work on full tensors that is done once: its shards go to one rank, and the results come back as shards."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ from fzero.comm import bucketing
 from fzero.runtime.backend.transport import as_bytes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, Shape, layout_of
-from fzero.sharding.offload import Home
-from fzero.sharding.sharded import Sharded, block_of, from_block, layout_of_leaf, stored
+from fzero.sharding.offload import Location
+from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, shard_of, stored
 from fzero.sharding.specs import P
 from fzero.tree import Flat, Path, Tree
 
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     inputs: Tree  # with Sharded leaves, which `work` gets whole
     work: Callable[[Tree], Tree]
     spec_of: Callable[[Path, Shape], P]  # for each tensor of the result
-    home: Home
+    location: Location
 
 
 class _Outline:
@@ -38,17 +38,17 @@ class _Transfer(NamedTuple):
 
 
 def run_once(rank: Rank, jobs: Sequence[Job]) -> list[Tree]:
-    """Each job's result, sharded. The ranks work at the same time, and each holds only a few whole tensors."""
+    """Each job's result, sharded. The ranks work at the same time, and each holds only a few full tensors."""
     flats = [trees.flatten(job.inputs) for job in jobs]
     if any(stored(leaf).is_meta for flat in flats for leaf in flat.leaves if isinstance(leaf, Sharded)):
         return [_abstract(rank, job) for job in jobs]
     results: dict[int, Tree] = {}
     for owners in _waves([sum(map(_bytes_of, flat.leaves)) for flat in flats], rank.grid.size()):
-        rank.agreement.meet(f"gathering {len(owners)} leaves for the optimizer")
-        wholes = _collect(rank, {i: flats[i] for i in owners}, owners)
-        made = {i: trees.flatten(jobs[i].work(wholes.pop(i))) for i in list(wholes)}
+        rank.checker.barrier(f"gathering {len(owners)} leaves for the optimizer")
+        full_tensors = _collect(rank, {i: flats[i] for i in owners}, owners)
+        made = {i: trees.flatten(jobs[i].work(full_tensors.pop(i))) for i in list(full_tensors)}
         told = {i: f.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in f.leaves) for i, f in made.items()}
-        everyone = rank.agreement.meet("the results of the optimizer", told)
+        everyone = rank.checker.barrier("the results of the optimizer", told)
         outlines = {i: trees.flatten(everyone[owner][i]) for i, owner in owners.items()}
         results |= _hand_back(rank, jobs, outlines, made, owners)
     return [results[i] for i in range(len(jobs))]
@@ -73,7 +73,7 @@ def _waves(sizes: list[int], ranks: int) -> Iterator[dict[int, int]]:
 
 def _collect(rank: Rank, flats: dict[int, Flat], owners: dict[int, int]) -> dict[int, Tree]:
     """The inputs of this rank's jobs."""
-    transfers, wholes = [], {}
+    transfers, full_tensors = [], {}
     for job, flat in flats.items():
         owner, leaves = owners[job], list(flat.leaves)
         for position, leaf in enumerate(flat.leaves):
@@ -81,40 +81,40 @@ def _collect(rank: Rank, flats: dict[int, Flat], owners: dict[int, int]) -> dict
                 layout = layout_of_leaf(leaf)
                 others = rank.grid.others(layout.axes)
                 if owner == rank.index:
-                    whole = leaves[position] = torch.empty(layout.shape, dtype=leaf.dtype, device=rank.device)
-                    whole[layout.slices(owner)] = block_of(leaf)
+                    full = leaves[position] = torch.empty(layout.shape, dtype=leaf.dtype, device=rank.device)
+                    full[layout.slices(owner)] = shard_of(leaf)
                     peers = (peer for peer in rank.peers(layout.axes) if peer != owner)
-                    transfers += [_Transfer(peer, owner, whole[layout.slices(peer)]) for peer in peers]
+                    transfers += [_Transfer(peer, owner, full[layout.slices(peer)]) for peer in peers]
                 elif rank.along(others) == rank.grid.index(owner, others):
-                    transfers.append(_Transfer(rank.index, owner, block_of(leaf)))
+                    transfers.append(_Transfer(rank.index, owner, shard_of(leaf)))
         if owner == rank.index:
-            wholes[job] = flat.rebuild(leaves)
+            full_tensors[job] = flat.rebuild(leaves)
     _exchange(rank, transfers)
-    return wholes
+    return full_tensors
 
 
 def _hand_back(
     rank: Rank, jobs: Sequence[Job], outlines: dict[int, Flat], made: dict[int, Flat], owners: dict[int, int]
 ) -> dict[int, Tree]:
-    transfers, blocks = [], dict[int, dict[int, tuple[Tensor, Layout]]]()
+    transfers, shards = [], dict[int, dict[int, tuple[Tensor, Layout]]]()
     for job, flat in outlines.items():
-        blocks[job] = {}
+        shards[job] = {}
         for position, outline in enumerate(flat.leaves):
             if isinstance(outline, _Outline):
                 layout = _layout(rank, jobs[job], flat.paths[position], outline.shape)
-                block = torch.empty(layout.block_shape(rank.index), dtype=outline.dtype, device=rank.device)
-                blocks[job][position] = block, layout
+                shard = torch.empty(layout.shard_shape(rank.index), dtype=outline.dtype, device=rank.device)
+                shards[job][position] = shard, layout
                 if job in made:
-                    whole = made[job].leaves[position].detach().to(rank.device)
-                    block.copy_(whole[layout.slices(rank.index)])
+                    full = made[job].leaves[position].detach().to(rank.device)
+                    shard.copy_(full[layout.slices(rank.index)])
                     peers = (peer for peer in range(rank.grid.size()) if peer != rank.index)
-                    transfers += [_Transfer(rank.index, peer, whole[layout.slices(peer)]) for peer in peers]
+                    transfers += [_Transfer(rank.index, peer, full[layout.slices(peer)]) for peer in peers]
                 else:
-                    transfers.append(_Transfer(owners[job], rank.index, block))
+                    transfers.append(_Transfer(owners[job], rank.index, shard))
     _exchange(rank, transfers)
     return {
         job: flat.rebuild(
-            from_block(rank, *blocks[job][p], home=jobs[job].home) if p in blocks[job] else leaf
+            from_shard(rank, *shards[job][p], location=jobs[job].location) if p in shards[job] else leaf
             for p, leaf in enumerate(flat.leaves)
         )
         for job, flat in outlines.items()
@@ -128,7 +128,7 @@ def _exchange(rank: Rank, transfers: list[_Transfer]) -> None:
     receiving: list[list[Tensor]] = [[] for _ in peers]
     for source, destination, memory in transfers:
         (sending[destination] if source == rank.index else receiving[source]).append(memory)
-    with rank.agreement.committed():
+    with rank.checker.committed():
         nothing = torch.empty(0, dtype=torch.uint8, device=rank.device)
         flat = torch.cat([nothing, *(as_bytes(x.resolve_conj().contiguous()) for x in itertools.chain(*sending))])
         counts = [[sum(x.nbytes for x in each) for each in side] for side in (sending, receiving)]
@@ -141,14 +141,16 @@ def _exchange(rank: Rank, transfers: list[_Transfer]) -> None:
 
 
 def _abstract(rank: Rank, job: Job) -> Tree:
-    def whole(leaf: Any) -> Any:
+    def full(leaf: Any) -> Any:
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Sharded) else leaf
 
     def sharded(path: Path, tensor: Tensor) -> Sharded:
         layout = _layout(rank, job, path, tuple(tensor.shape))
-        return from_block(rank, tensor.new_empty(layout.block_shape(rank.index), device="meta"), layout, home=job.home)
+        return from_shard(
+            rank, tensor.new_empty(layout.shard_shape(rank.index), device="meta"), layout, location=job.location
+        )
 
-    flat = trees.flatten(job.work(trees.map_leaves(whole, job.inputs)))
+    flat = trees.flatten(job.work(trees.map_leaves(full, job.inputs)))
     return flat.rebuild(
         sharded(p, x) if isinstance(x, Tensor) else x for p, x in zip(flat.paths, flat.leaves, strict=True)
     )

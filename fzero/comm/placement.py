@@ -15,15 +15,15 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, layout_of
-from fzero.sharding.offload import Home
+from fzero.sharding.offload import Location
 from fzero.sharding.sharded import (
     Mark,
     Sharded,
     distinct,
-    from_block,
-    home_of,
+    from_shard,
     identity,
     layout_of_leaf,
+    location_of,
     mark_of,
     marked,
     require_usable,
@@ -46,9 +46,9 @@ def shard(tree: Tree, specs: Tree, mesh: Mesh) -> Tree:
     return shard_at(tree, specs, mesh, None)
 
 
-def shard_at(tree: Tree, specs: Tree, mesh: Mesh, home: Home) -> Tree:
+def shard_at(tree: Tree, specs: Tree, mesh: Mesh, location: Location) -> Tree:
     flat = trees.flatten(tree)
-    return place(flat, specs_for(flat, specs, grid_of(mesh), "specs"), mesh, "fz.shard", home=home)
+    return place(flat, specs_for(flat, specs, grid_of(mesh), "specs"), mesh, "fz.shard", location=location)
 
 
 def unshard(tree: Tree) -> Tree:
@@ -64,46 +64,46 @@ def unshard(tree: Tree) -> Tree:
     plain: dict[int, Tensor] = {}
     for mesh, leaves in by_mesh.items():
         names = {position: flat.names[position] for position in leaves}
-        wholes = run(mesh, "fz.unshard", _unshard, leaves, names)
-        plain |= {position: marked(whole, mark_of(leaves[position])) for position, whole in wholes.items()}
+        full_tensors = run(mesh, "fz.unshard", _unshard, leaves, names)
+        plain |= {position: marked(full, mark_of(leaves[position])) for position, full in full_tensors.items()}
     return flat.replacing(plain)
 
 
 def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> dict[int, Tensor]:
     flat = _named(leaves, names)
     require_usable(rank, flat, "The tree")
-    rank.agreement.meet(f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0.")
+    rank.checker.barrier(f"fz.unshard of {identity(flat)}", hint="All ranks must call fz.unshard, not only rank 0.")
     rank.transport.name_leaves(names.__getitem__)
-    return {position: rank.transport.to_host(whole) for position, whole in wholes_of(rank, leaves) if rank.reports}
+    return {position: rank.transport.to_host(full) for position, full in full_tensors_of(rank, leaves) if rank.reports}
 
 
-def wholes_of(rank: Rank, leaves: Mapping[int, Sharded]) -> Iterator[tuple[int, Tensor]]:
-    blocks = {position: stored(leaf) for position, leaf in leaves.items()}
-    return bucketing.gather_in_buckets(rank, blocks, {p: layout_of_leaf(leaf) for p, leaf in leaves.items()})
+def full_tensors_of(rank: Rank, leaves: Mapping[int, Sharded]) -> Iterator[tuple[int, Tensor]]:
+    shards = {position: stored(leaf) for position, leaf in leaves.items()}
+    return bucketing.gather_in_buckets(rank, shards, {p: layout_of_leaf(leaf) for p, leaf in leaves.items()})
 
 
-def block_from(rank: Rank, whole: Tensor, layout: Layout) -> Tensor:
-    return _on_device(rank, whole.detach()[layout.slices(rank.index)])
+def shard_from(rank: Rank, full: Tensor, layout: Layout) -> Tensor:
+    return _on_device(rank, full.detach()[layout.slices(rank.index)])
 
 
-def _on_device(rank: Rank, block: Tensor) -> Tensor:
-    device = block.device if block.is_meta else rank.device
-    return block.resolve_conj().resolve_neg().to(device, copy=True, memory_format=torch.contiguous_format)
+def _on_device(rank: Rank, shard: Tensor) -> Tensor:
+    device = shard.device if shard.is_meta else rank.device
+    return shard.resolve_conj().resolve_neg().to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 class Target(NamedTuple):
     name: str
     layout: Layout
     mark: Mark
-    home: Home
+    location: Location
 
 
 def place(
-    flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_match: bool = False, home: Home = None
+    flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_match: bool = False, location: Location = None
 ) -> Tree:
     """The tree with its arrays in these specs. A leaf that is already there is not copied.
 
-    Leaves that move go to `home`, if one is given, and otherwise stay at their own.
+    Leaves that move go to `location`, if one is given, and otherwise stay at their own.
     `must_match` refuses plain tensors that differ between launched processes, instead of using rank 0's.
     """
     _require_dense(flat, name)
@@ -116,7 +116,8 @@ def place(
             destination[position] = seen.setdefault((id(leaf), spec), position)
             layout = layout_of(leaf.shape, spec, grid_of(mesh))
             targets.setdefault(
-                destination[position], Target(flat.names[position], layout, mark_of(leaf), home or home_of(leaf))
+                destination[position],
+                Target(flat.names[position], layout, mark_of(leaf), location or location_of(leaf)),
             )
     if not targets:
         return flat.rebuild(flat.leaves)
@@ -124,7 +125,7 @@ def place(
     plain = {p: flat.leaves[p].detach() for p in targets if p not in moving}
 
     def own(index: int) -> dict[int, Tensor]:
-        # Launched processes compare their whole tensors; a local worker is sent only its blocks.
+        # Launched processes compare their full tensors; a local worker is sent only its shards.
         return plain if mesh.process_count > 1 else {p: t[targets[p].layout.slices(index)] for p, t in plain.items()}
 
     placed = run(mesh, name, _place, moving, targets, name, must_match, own=own)
@@ -143,10 +144,10 @@ def _place(
     require_usable(rank, flat, f"The tree given to {name}", abstract=True)
     launched = rank.mesh.process_count > 1
     facts = [(t.name, t.layout.shape, t.layout.spec, t.mark) for t in targets.values()]
-    sums = rank.agreement.meet(
+    sums = rank.checker.barrier(
         f"{name} of {len(targets)} leaves #{digest((facts, [(t.dtype, t.is_meta) for t in plain.values()])):x}"
         f" {identity(flat)}",
-        {position: checksum(whole) for position, whole in plain.items() if launched},
+        {position: checksum(full) for position, full in plain.items() if launched},
         hint="The leaves' paths, shapes, dtypes and specs must be the same on all ranks.",
     )
     unequal = {position for position in sums[0] if any(other[position] != sums[0][position] for other in sums)}
@@ -157,20 +158,20 @@ def _place(
     )
     placed = {}
 
-    def put(position: int, block: Tensor) -> None:
-        placed[position] = from_block(rank, block, *targets[position][1:])
+    def put(position: int, shard: Tensor) -> None:
+        placed[position] = from_shard(rank, shard, *targets[position][1:])
 
     rank.transport.name_leaves(lambda position: targets[position].name)
     for position, tensor in plain.items():
         if position in unequal:
-            with rank.agreement.committed():
+            with rank.checker.committed():
                 tensor = (
                     rank.transport.carrying([position]).broadcast(_on_device(rank, tensor), rank.grid.names, 0).wait()
                 )
-        put(position, block_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor))
-    with rank.agreement.committed():
-        for position, whole in wholes_of(rank, moving):
-            put(position, block_from(rank, whole, targets[position].layout))
+        put(position, shard_from(rank, tensor, targets[position].layout) if launched else _on_device(rank, tensor))
+    with rank.checker.committed():
+        for position, full in full_tensors_of(rank, moving):
+            put(position, shard_from(rank, full, targets[position].layout))
     return placed
 
 

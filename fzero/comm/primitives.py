@@ -20,7 +20,7 @@ from fzero.comm.equality import require_equal
 from fzero.comm.linear import Collective, Operand
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
-from fzero.sharding.layout import block_lengths, padded
+from fzero.sharding.layout import padded, shard_lengths
 
 
 class AllGather(Collective):
@@ -28,7 +28,7 @@ class AllGather(Collective):
         peers = self.agree(rank, "all_gather", tensors, free=0)
         lengths = [tuple(s[leaf.dims[0]] for s, _ in seen) for leaf, seen in zip(self.leaves, peers, strict=True)]
         self.joined = lengths
-        with rank.agreement.committed():
+        with rank.checker.committed():
             arriving = []
             for leaf, tensor, each in zip(self.leaves, tensors, lengths, strict=True):
                 front = tensor.movedim(leaf.dims[0], 0)
@@ -37,12 +37,12 @@ class AllGather(Collective):
                 arriving.append((rows, rank.transport.all_gather(rows.flatten(1), self.axes)))
             for _, pending in arriving:
                 pending.wait()
-        wholes = [
+        full_tensors = [
             torch.cat([row[:n].movedim(0, leaf.dims[0]) for row, n in zip(rows, each, strict=True)], leaf.dims[0])
             for leaf, (rows, _), each in zip(self.leaves, arriving, lengths, strict=True)
         ]
-        rank.transport.note_gathered(wholes)
-        return wholes
+        rank.transport.note_gathered(full_tensors)
+        return full_tensors
 
     def transpose(self, rank: Rank, leaves: Sequence[Operand]) -> list[Collective]:
         return [self.turned(ReduceScatter, leaves)]
@@ -51,11 +51,11 @@ class AllGather(Collective):
 class ReduceScatter(Collective):
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.agree(rank, "reduce_scatter", tensors)
-        with rank.agreement.committed():
+        with rank.checker.committed():
             arriving = []
             for leaf, tensor in zip(self.leaves, tensors, strict=True):
                 front = _summable(tensor).movedim(leaf.dims[0], 0)
-                pieces = front.split(list(leaf.lengths or block_lengths(len(front), rank.grid.size(self.axes))))
+                pieces = front.split(list(leaf.lengths or shard_lengths(len(front), rank.grid.size(self.axes))))
                 shape = (max(map(len, pieces)), *front.shape[1:])
                 rows = _as_real(torch.stack([padded(piece, shape) for piece in pieces]).contiguous())
                 pending = rank.transport.reduce_scatter(rows.flatten(1), self.axes)
@@ -113,7 +113,7 @@ class Broadcast(Collective):
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.agree(rank, f"broadcast from {self.source}", tensors)
-        with rank.agreement.committed():
+        with rank.checker.committed():
             copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
             arriving = [rank.transport.broadcast(copy, self.axes, self.source) for copy in copies]
             return [pending.wait() for pending in arriving]
@@ -144,10 +144,10 @@ class AllToAll(Collective):
         peers = self.agree(rank, "all_to_all", tensors, free=1)
         me, count = rank.along(self.axes), rank.grid.size(self.axes)
         arriving = []
-        with rank.agreement.committed():
+        with rank.checker.committed():
             for leaf, tensor, seen in zip(self.leaves, tensors, peers, strict=True):
                 split = leaf.dims[0]
-                cuts = [list(lengths or block_lengths(shape[split], count)) for shape, lengths in seen]
+                cuts = [list(lengths or shard_lengths(shape[split], count)) for shape, lengths in seen]
                 shapes = [(*s[:split], cut[me], *s[split + 1 :]) for (s, _), cut in zip(seen, cuts, strict=True)]
                 pieces = [piece.reshape(-1) for piece in tensor.split(cuts[me], split)]
                 sizes = [len(piece) for piece in pieces], [math.prod(shape) for shape in shapes]
@@ -172,7 +172,7 @@ class Ppermute(Collective):
         self.agree(rank, f"ppermute by {sorted(self.pairs)}", tensors)
         me, peers = rank.along(self.axes), range(rank.grid.size(self.axes))
         sends, receives = [(me, p) in self.pairs for p in peers], [(p, me) in self.pairs for p in peers]
-        with rank.agreement.committed():
+        with rank.checker.committed():
             arriving = [
                 rank.transport.all_to_all(
                     t.contiguous().view(-1)[: t.numel() * any(sends)],
@@ -198,7 +198,7 @@ def _split(rank: Rank, axes: Axes) -> tuple[Axes, Axes]:
 
 
 def _sums(rank: Rank, tensors: Sequence[Tensor], axes: Axes) -> list[Tensor]:
-    with rank.agreement.committed():
+    with rank.checker.committed():
         sums = [_summable(tensor).clone(memory_format=torch.contiguous_format) for tensor in tensors]
         bucketing.all_reduce(rank, dict(enumerate(map(_as_real, sums))), axes)
     return [_restored(total, like) for total, like in zip(sums, tensors, strict=True)]

@@ -1,4 +1,4 @@
-"""Running a function on each rank's blocks."""
+"""Running a function on each rank's shards."""
 
 import functools
 from collections.abc import Callable
@@ -10,20 +10,20 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.comm.collectives import all_gather
 from fzero.comm.equality import require_equal
-from fzero.comm.placement import block_from, place
+from fzero.comm.placement import place, shard_from
 from fzero.errors import refuse, require_callable
 from fzero.runtime.grid import Axes
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
 from fzero.sharding.layout import Layout, Shape, layout_of
-from fzero.sharding.sharded import block_of, distinct, from_block, identity, private_copy, require_usable
+from fzero.sharding.sharded import distinct, from_shard, identity, private_copy, require_usable, shard_of
 from fzero.sharding.specs import P, axes_by_dim, specs_for
 from fzero.tree import Tree
 
 
 def shard_map(f: Callable[..., Tree], mesh: Mesh, *, in_specs: Tree, out_specs: Tree) -> Callable[..., Tree]:
-    """Turn `f`, which works on one rank's blocks, into a function of global tensors.
+    """Turn `f`, which works on one rank's shards, into a function of global tensors.
 
     The result takes `Sharded` or plain tensors, cut as `in_specs` says: one spec for all arguments, or a tuple
     with a prefix for each. It returns `Sharded` tensors: the ranks' outputs, concatenated as `out_specs` says.
@@ -49,13 +49,13 @@ def shard_map(f: Callable[..., Tree], mesh: Mesh, *, in_specs: Tree, out_specs: 
 def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: Tree) -> Tree:
     given = trees.flatten(args)
     require_usable(rank, given, "shard_map's input")
-    rank.agreement.meet(f"fz.shard_map on {identity(given)}")
-    blocks = given.replacing({position: private_copy(block_of(leaf)) for position, leaf in distinct(given).items()})
+    rank.checker.barrier(f"fz.shard_map on {identity(given)}")
+    shards = given.replacing({position: private_copy(shard_of(leaf)) for position, leaf in distinct(given).items()})
 
     def as_tensor(leaf: Any) -> Any:
         return torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf
 
-    flat = trees.flatten(trees.map_leaves(as_tensor, interruptible(f, *blocks)))
+    flat = trees.flatten(trees.map_leaves(as_tensor, interruptible(f, *shards)))
     refuse(
         "shard_map's function returned leaves that are not dense tensors",
         [
@@ -69,7 +69,7 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
     outputs = [leaf.detach().to(rank.device) for leaf in flat.leaves]
     listed = ", ".join(f"{flat.names[i]}: {x.dtype} of {x.ndim} dims as {specs[i]}" for i, x in enumerate(outputs))
     shapes, ties = zip(
-        *rank.agreement.meet(
+        *rank.checker.barrier(
             f"the end of shard_map's function, which returned ({listed})",
             ([tuple(x.shape) for x in outputs], flat.first_places),
         ),
@@ -84,23 +84,23 @@ def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: T
         if first != i and specs[first] == specs[i] and all(places[i] == first for places in ties):
             results.append(results[first])
             continue
-        if any(each[i] != layout.block_shape(peer) for peer, each in enumerate(shapes)):
-            output = block_from(rank, _concatenated(output, specs[i]), layout)
-        results.append(from_block(rank, private_copy(output), layout))
+        if any(each[i] != layout.shard_shape(peer) for peer, each in enumerate(shapes)):
+            output = shard_from(rank, _concatenated(output, specs[i]), layout)
+        results.append(from_shard(rank, private_copy(output), layout))
     return flat.rebuild(results)
 
 
 def _layouts(rank: Rank, names: list[str], specs: dict[int, P], shapes: tuple[list[Shape], ...]) -> list[Layout]:
-    """The layout of each output, whose blocks must fit together like tiles."""
+    """The layout of each output, whose shards must fit together like tiles."""
     layouts, problems = [], []
     for i, name in enumerate(names):
-        blocks = [each[i] for each in shapes]
+        shards = [each[i] for each in shapes]
         lengths = [
-            {(rank.grid.index(peer, axes), block[dim]) for peer, block in enumerate(blocks)}
-            for dim, axes in enumerate(axes_by_dim(specs[i], len(blocks[0])))
+            {(rank.grid.index(peer, axes), shard[dim]) for peer, shard in enumerate(shards)}
+            for dim, axes in enumerate(axes_by_dim(specs[i], len(shards[0])))
         ]
         if any(len(dict(along)) < len(along) for along in lengths):
-            problems.append(f"{name}: {specs[i]}, with shapes {', '.join(map(str, blocks))} on the ranks")
+            problems.append(f"{name}: {specs[i]}, with shapes {', '.join(map(str, shards))} on the ranks")
         layouts.append(layout_of([sum(n for _, n in along) for along in lengths], specs[i], rank.grid))
     refuse(
         "shard_map's outputs do not fit together as out_specs says",
@@ -122,9 +122,9 @@ def _require_copies_equal(rank: Rank, names: list[str], outputs: list[Tensor], l
         require_equal(rank, named, axes)
 
 
-def _concatenated(block: Tensor, spec: P) -> Tensor:
-    """The whole, from blocks of any lengths."""
-    for dim, axes in enumerate(axes_by_dim(spec, block.ndim)):
+def _concatenated(shard: Tensor, spec: P) -> Tensor:
+    """The full tensor, from shards of any lengths."""
+    for dim, axes in enumerate(axes_by_dim(spec, shard.ndim)):
         for axis in reversed(axes):
-            block = all_gather(block, axis, dim=dim)
-    return block
+            shard = all_gather(shard, axis, dim=dim)
+    return shard

@@ -16,7 +16,7 @@ from fzero.optim.transform import Fused, Transform, require_transform
 from fzero.runtime.grid import Grid
 from fzero.runtime.mesh import Mesh
 from fzero.sharding.layout import Layout, layout_of
-from fzero.sharding.offload import Home
+from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Mark, mark_of
 from fzero.sharding.specs import P, axes_of
 from fzero.tables import Shown, Table, in_units
@@ -53,7 +53,7 @@ class Plan(Shown):
     offloaded_bytes: dict[str, int]
     """In host memory, under "cpu", and in each folder."""
     largest_unit: str
-    """The path of the largest block that is gathered at once at stage 3."""
+    """The path of the largest layer that is gathered at once at stage 3."""
     largest_unit_bytes: int
     bytes_sent: int
     """In one step, if the loss uses each leaf once. From stage 2, a leaf may travel again for each further use."""
@@ -66,7 +66,7 @@ class Plan(Shown):
 
     def _table(self) -> Table:
         rows = [(f"  {kind}", size) for kind, size in self.bytes_by_kind.items() if size]
-        rows += [(f"offloaded to {home}", size) for home, size in self.offloaded_bytes.items()]
+        rows += [(f"offloaded to {location}", size) for location, size in self.offloaded_bytes.items()]
         rows = [("state", self.state_bytes), *rows, (f"largest unit, {self.largest_unit}", self.largest_unit_bytes)]
         return Table(
             self._title,
@@ -128,50 +128,50 @@ def plan(
 
     held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
     gathers = crossings = on_use = 0
-    reductions, homes, in_place = 0.0, tuning.offload, isinstance(optimizer, Fused)
+    reductions, locations, in_place = 0.0, tuning.offload, isinstance(optimizer, Fused)
 
-    def hold(kind: str, size: int, home: Home = None) -> None:
-        if home is None:
+    def hold(kind: str, size: int, location: Location = None) -> None:
+        if location is None:
             held[kind] += size
         else:
-            away[str(home)] += size
+            away[str(location)] += size
         if kind in ("master weights", "optimizer state") and not (donate and in_place):
-            hold("second state", size, home)
+            hold("second state", size, location)
 
     for position, spec in chosen.items():
         leaf, master = flat.leaves[position], stored[position]
         layout = layout_of(leaf.shape, spec, grid).within(axes, 0)
-        block, whole = layout.row_length, math.prod(layout.shape)
+        shard, full = layout.row_length, math.prod(layout.shape)
         compute = precision.compute if precision and position in cast else master
         is_weight = master.is_floating_point and mark_of(leaf) is not Mark.BUFFER
-        row = _row_bytes(block, compute.itemsize, bits_for(layout, tuning.quantize.weights if is_weight else None))
+        row = _row_bytes(shard, compute.itemsize, bits_for(layout, tuning.quantize.weights if is_weight else None))
         hosts = grid.size(ACROSS) if has_two_hops(layout, tuning) else 1
-        is_copy = bool(layout.axes or compute != master or homes.params)
+        is_copy = bool(layout.axes or compute != master or locations.params)
         kind = "master weights" if position in trains else "frozen leaves and buffers"
-        hold(kind, block * master.itemsize, homes.params)
+        hold(kind, shard * master.itemsize, locations.params)
         if placement.shards_params and STATE_AXIS in axes_of(spec):
-            # The ZeRO paper's 16-bit block. A step makes it for each gather, and keeps only hpZ's share.
-            cast_block = block * compute.itemsize * (compute != master and homes.params is None)
-            hold("compute copies", hosts * row if hosts > 1 else cast_block)
-            on_use += whole * compute.itemsize * is_copy
+            # The ZeRO paper's 16-bit shard. A step makes it for each gather, and keeps only hpZ's share.
+            cast_shard = shard * compute.itemsize * (compute != master and locations.params is None)
+            hold("compute copies", hosts * row if hosts > 1 else cast_shard)
+            on_use += full * compute.itemsize * is_copy
         elif is_copy:
-            hold("compute copies", whole * compute.itemsize)
-        units[_unit_of(flat.paths[position])] += whole * compute.itemsize
+            hold("compute copies", full * compute.itemsize)
+        units[_unit_of(flat.paths[position])] += full * compute.itemsize
         crossings, gathers = crossings + (hosts - 1) * row, gathers + (layout.ranks - hosts) * row
         if position in trains:
             width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
-            if placement.shards_gradients or homes.optimizer:
-                hold("gradients", block * width, homes.optimizer)
+            if placement.shards_gradients or locations.optimizer:
+                hold("gradients", shard * width, locations.optimizer)
             if not placement.shards_gradients:
-                hold("gradients", whole * width)
-            if not in_place:  # the first takes the place of the gradients' blocks
-                hold("updates", block * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), homes.optimizer)
+                hold("gradients", full * width)
+            if not in_place:  # the first takes the place of the gradients' shards
+                hold("updates", shard * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), locations.optimizer)
             reductions += _reduced_bytes(layout, width, microbatches if placement.shards_gradients else 1, tuning)
     hold("compute copies", int(min(tuning.keep_gathered, on_use)))
     hold(
         "optimizer state",
         _optimizer_bytes(optimizer, flat, trainable, stored, chosen, placement, grid),
-        homes.optimizer,
+        locations.optimizer,
     )
 
     passes = 2 * microbatches if tuning.keep_gathered < on_use else 1
@@ -185,15 +185,15 @@ def _row_bytes(length: int, width: int, bits: int | None) -> int:
 
 
 def _reduced_bytes(layout: Layout, width: int, times: int, tuning: Tuning) -> float:
-    """What a rank sends of one gradient: to the owners of its blocks `times` a step, and then among their copies."""
-    grid, block, bits = layout.grid, layout.row_length, bits_for(layout, tuning.quantize.grads)
-    scattered = (layout.ranks - 1) * _row_bytes(block, width, bits)
+    """What a rank sends of one gradient: to the owners of its shards `times` a step, and then among their copies."""
+    grid, shard, bits = layout.grid, layout.row_length, bits_for(layout, tuning.quantize.grads)
+    scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
     if has_two_hops(layout, tuning):
         hosts = grid.size(ACROSS)
-        scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * block, width, bits)
-        scattered += (hosts - 1) * _row_bytes(block, width, bits)
+        scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * shard, width, bits)
+        scattered += (hosts - 1) * _row_bytes(shard, width, bits)
     copies = grid.size(batch_axes(grid)) // layout.ranks
-    share = codec.coded_bytes(-(-block // copies), bits) if bits else block * width / copies
+    share = codec.coded_bytes(-(-shard // copies), bits) if bits else shard * width / copies
     return scattered * times + 2 * (copies - 1) * share
 
 
@@ -203,10 +203,10 @@ def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
 
 
 def _unit_of(path: Path) -> Path:
-    """A guess from the path alone: the innermost numbered block with layers in it, or else the leaf's own layer."""
+    """A guess from the path alone: the innermost numbered module with others in it, or else the leaf's own."""
     keys = trees.dotted(path).split(".")
-    blocks = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
-    return tuple(keys[: blocks[-1]] if blocks else keys if keys[-1].isdigit() else keys[:-1] or keys)
+    depths = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
+    return tuple(keys[: depths[-1]] if depths else keys if keys[-1].isdigit() else keys[:-1] or keys)
 
 
 def _optimizer_bytes(

@@ -63,11 +63,11 @@ def _start(rank: Rank, folder: Path | None) -> None:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"fz.trace cannot make {folder}: {error.strerror}. Give profile= a folder.") from None
-    rank.agreement.meet(f"fz.trace{'' if folder is None else ' with a profile'}")
+    rank.checker.barrier(f"fz.trace{'' if folder is None else ' with a profile'}")
     if folder is not None:
         rank.profiler = torch.profiler.profile()
         rank.profiler.start()
-        rank.agreement.meet("the start of the profilers")  # which takes each rank a different time
+        rank.checker.barrier("the start of the profilers")  # which takes each rank a different time
     rank.transport.recorder = Recorder(rank.index)
 
 
@@ -82,7 +82,7 @@ def _stop(rank: Rank, folder: Path | None) -> Log:
 
 
 def _collect(rank: Rank, folder: Path | None) -> list[Log]:
-    return rank.agreement.meet("the end of the trace", _stop(rank, folder))
+    return rank.checker.barrier("the end of the trace", _stop(rank, folder))
 
 
 class Trace(Shown):

@@ -101,11 +101,11 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, seed: int = 0, **optio
 
 
 def state_bytes(state: fz.State, mesh: fz.Mesh) -> tuple[int, int]:
-    """The memory behind the blocks of the rank that holds most, and the size of the whole."""
+    """The memory behind the shards of the rank that holds most, and the size of the whole."""
     leaves = [leaf for leaf in trees.flatten(state).leaves if isinstance(leaf, fz.Sharded)]
 
-    def held(*blocks: Any) -> Tensor:
-        return torch.tensor([sum(block.untyped_storage().nbytes() for block in blocks)])
+    def held(*shards: Any) -> Tensor:
+        return torch.tensor([sum(shard.untyped_storage().nbytes() for shard in shards)])
 
     measure = fz.shard_map(held, mesh, in_specs=tuple(leaf.spec for leaf in leaves), out_specs=fz.P(tuple(mesh.shape)))
     return int(fz.unshard(measure(*leaves)).max()), sum(leaf.numel() * leaf.dtype.itemsize for leaf in leaves)

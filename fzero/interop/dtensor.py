@@ -1,7 +1,7 @@
 """Sharded trees as DTensors, and back.
 
 A dimension that several axes split is cut once here. DTensor cuts it along one axis, and then each part along the
-next, so 6 rows on 2 by 2 ranks are 2, 2, 2, 0 here and 2, 1, 2, 1 there. Where blocks differ, ranks trade the overlap.
+next, so 6 rows on 2 by 2 ranks are 2, 2, 2, 0 here and 2, 1, 2, 1 there. Where shards differ, ranks trade the overlap.
 """
 
 import weakref
@@ -20,19 +20,19 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.grid import Axes, Grid
 from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
 from fzero.runtime.rank import Rank
-from fzero.sharding.layout import Layout, Shape, block_range, layout_of
+from fzero.sharding.layout import Layout, Shape, layout_of, shard_range
 from fzero.sharding.sharded import (
     Sharded,
-    block_of,
     describe,
     distinct,
-    from_block,
+    from_shard,
     identity,
     layout_of_leaf,
     mark_of,
     marked,
     private_copy,
     require_usable,
+    shard_of,
 )
 from fzero.sharding.specs import axes_by_dim, spec_of
 from fzero.tree import Flat, Tree
@@ -148,7 +148,7 @@ def _to_dtensors(rank: Rank, flat: Flat, device_mesh: "DeviceMesh | None") -> di
     from torch.distributed.tensor import DeviceMesh, DTensor, Replicate, Shard
 
     require_usable(rank, flat, "The tree given to fz.to_dtensor", abstract=True)
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.to_dtensor of {identity(flat)}{'' if device_mesh is None else ' to a given DeviceMesh'}",
         hint="All ranks must call fz.to_dtensor.",
     )
@@ -164,10 +164,10 @@ def _to_dtensors(rank: Rank, flat: Flat, device_mesh: "DeviceMesh | None") -> di
         split = list(enumerate(axes_by_dim(leaf.spec, leaf.ndim)))
         dims = [next((dim for dim, named in split if set(named) & set(axes)), None) for axes in mesh_axes]
         cuts = [_MeshSplit(axes, dim) for axes, dim in zip(mesh_axes, dims, strict=True) if dim is not None]
-        ours, theirs = _blocks(layout_of_leaf(leaf)), _nested_blocks(tuple(leaf.shape), cuts, rank.grid)
-        block = private_copy(_recut(rank, position, block_of(leaf), ours, theirs))
+        ours, theirs = _shards(layout_of_leaf(leaf)), _nested_shards(tuple(leaf.shape), cuts, rank.grid)
+        shard = private_copy(_recut(rank, position, shard_of(leaf), ours, theirs))
         dtensor = DTensor.from_local(
-            block,
+            shard,
             device_mesh,
             [Replicate() if dim is None else Shard(dim) for dim in dims],
             shape=leaf.shape,
@@ -184,7 +184,7 @@ def _from_dtensors(rank: Rank, leaves: "dict[int, DTensor]", names: list[str]) -
         (names[p], describe(x), str(x.placements), x.is_meta, mark_of(x), numbers[id(x.device_mesh)])
         for p, x in leaves.items()
     ]
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.from_dtensor of {len(leaves)} leaves #{digest(facts):x}",
         hint="The leaves' paths, shapes, dtypes and placements must be the same on all ranks.",
     )
@@ -197,13 +197,13 @@ def _from_dtensors(rank: Rank, leaves: "dict[int, DTensor]", names: list[str]) -
     )
     known = {p: each for p, each in cuts.items() if each is not None}
     locals_ = {p: x.to_local().detach() for p, x in leaves.items()}
-    theirs = {p: _nested_blocks(tuple(x.shape), known[p], rank.grid) for p, x in leaves.items()}
+    theirs = {p: _nested_shards(tuple(x.shape), known[p], rank.grid) for p, x in leaves.items()}
     refuse(
         "These DTensors have local tensors of other shapes than their placements give",
         [f"{names[p]}: {tuple(x.shape)}" for p, x in locals_.items() if x.shape != _shape_of(theirs[p][rank.index])],
         "Make each with distribute_tensor, or give from_local its shape and stride.",
     )
-    rank.agreement.meet("the blocks of fz.from_dtensor")  # only some ranks may have found one wrong
+    rank.checker.barrier("the shards of fz.from_dtensor")  # only some ranks may have found one wrong
     rank.transport.name_leaves(names.__getitem__)
     results, copies = {}, dict[Axes, dict[str, Tensor]]()
     for p, leaf in leaves.items():
@@ -212,7 +212,7 @@ def _from_dtensors(rank: Rank, leaves: "dict[int, DTensor]", names: list[str]) -
         local = local.to(
             local.device if local.is_meta else rank.device, copy=True, memory_format=torch.contiguous_format
         )
-        results[p] = from_block(rank, _recut(rank, p, local, theirs[p], _blocks(layout)), layout, mark_of(leaf))
+        results[p] = from_shard(rank, _recut(rank, p, local, theirs[p], _shards(layout)), layout, mark_of(leaf))
         if not local.is_meta:
             complaint = f"{names[p]} differs between ranks that should hold copies of it. Make it equal, or Shard it."
             copies.setdefault(rank.grid.others(layout.axes), {})[complaint] = local
@@ -227,7 +227,7 @@ def _axes_of(rank: Rank, device_meshes: "Sequence[DeviceMesh]") -> list[list[Axe
     A slice of a larger DeviceMesh knows only its own ranks, so each rank says where it is.
     """
     grid, mine = rank.grid, [(each.shape, each.mesh_dim_names, each.get_coordinate()) for each in device_meshes]
-    everyones = rank.agreement.meet(f"DeviceMeshes of shapes {[tuple(each.shape) for each in device_meshes]}", mine)
+    everyones = rank.checker.barrier(f"DeviceMeshes of shapes {[tuple(each.shape) for each in device_meshes]}", mine)
     found = []
     for views in zip(*everyones, strict=True):
         shape, names, _ = views[0]
@@ -270,36 +270,36 @@ def _cuts_of(leaf: "DTensor", mesh_axes: list[Axes], grid: Grid) -> list[_MeshSp
     return cuts
 
 
-def _blocks(layout: Layout) -> list[Box]:
+def _shards(layout: Layout) -> list[Box]:
     return [layout.slices(index) for index in range(layout.grid.size())]
 
 
-def _nested_blocks(shape: Shape, cuts: list[_MeshSplit], grid: Grid) -> list[Box]:
-    def block(index: int) -> Box:
+def _nested_shards(shape: Shape, cuts: list[_MeshSplit], grid: Grid) -> list[Box]:
+    def shard(index: int) -> Box:
         box = [slice(0, length) for length in shape]
         for axes, dim in cuts:
             start = box[dim].start
-            part = block_range(box[dim].stop - start, grid.size(axes), grid.index(index, axes))
+            part = shard_range(box[dim].stop - start, grid.size(axes), grid.index(index, axes))
             box[dim] = slice(start + part.start, start + part.stop)
         return tuple(box)
 
-    return [block(index) for index in range(grid.size())]
+    return [shard(index) for index in range(grid.size())]
 
 
-def _recut(rank: Rank, position: int, block: Tensor, held: list[Box], wanted: list[Box]) -> Tensor:
-    """This rank's wanted block, from the held blocks of all. It is `block` itself if nothing need move."""
+def _recut(rank: Rank, position: int, shard: Tensor, held: list[Box], wanted: list[Box]) -> Tensor:
+    """This rank's wanted shard, from the held shards of all. It is `shard` itself if nothing need move."""
     me, count = rank.index, len(held)
     if held == wanted:
-        return block
-    result = torch.empty(_shape_of(wanted[me]), dtype=block.dtype, device="meta" if block.is_meta else rank.device)
-    if block.is_meta:
+        return shard
+    result = torch.empty(_shape_of(wanted[me]), dtype=shard.dtype, device="meta" if shard.is_meta else rank.device)
+    if shard.is_meta:
         return result
     holders: dict[str, list[int]] = {}
     for index, box in enumerate(held):
         holders.setdefault(repr(box), []).append(index)
 
-    def parcel(sender: int, receiver: int, within: Box) -> Box:
-        """Of the ranks that hold one block, the receiver is its own sender if it can be."""
+    def part_for(sender: int, receiver: int, within: Box) -> Box:
+        """Of the ranks that hold one shard, the receiver is its own sender if it can be."""
         peers = holders[repr(held[sender])]
         is_sender = sender == (receiver if receiver in peers else peers[receiver % len(peers)])
         overlap = [
@@ -311,10 +311,10 @@ def _recut(rank: Rank, position: int, block: Tensor, held: list[Box], wanted: li
             slice(start - at.start, stop - at.start) for (start, stop), at in zip(overlap, within, strict=True)
         )
 
-    leaving = [block[parcel(me, other, held[me])].reshape(-1).to(rank.device) for other in range(count)]
-    places = [result[parcel(other, me, wanted[me])] for other in range(count)]
+    leaving = [shard[part_for(me, other, held[me])].reshape(-1).to(rank.device) for other in range(count)]
+    places = [result[part_for(other, me, wanted[me])] for other in range(count)]
     sending, receiving = [part.numel() for part in leaving], [place.numel() for place in places]
-    with rank.agreement.committed():
+    with rank.checker.committed():
         transport = rank.transport.carrying([position])
         arrived = transport.all_to_all(torch.cat(leaving), sending, receiving, rank.grid.names).wait()
     for place, part in zip(places, arrived.split(receiving), strict=True):

@@ -61,7 +61,7 @@ def functional(
     if not isinstance(module, nn.Module):
         raise UsageError(f"fz.functional takes an nn.Module, not {type(module).__name__}. A pytree needs no wrapping.")
     require_int("seed", seed)
-    home = offload_from(offload).params
+    location = offload_from(offload).params
     params, apply = split(module)
     if mesh is None:
         if specs is not None or offload is not None:
@@ -80,11 +80,11 @@ def functional(
             name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in (params | constants).items()
         }
         ties = check_constructors(module, apply._skeleton)
-        arguments = apply._skeleton, outlines, targets, blank, ties, seed, home
+        arguments = apply._skeleton, outlines, targets, blank, ties, seed, location
         born, made = run(mesh, "fz.functional", initialise_sharded, *arguments)
         params |= born
         constants |= made
-    return shard_at(params, specs, mesh, home), apply
+    return shard_at(params, specs, mesh, location), apply
 
 
 def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:

@@ -25,7 +25,7 @@ class ParameterSlot(NamedTuple):
 def find_units(root: nn.Module) -> dict[int, list[ParameterSlot]]:
     """The modules whose `forward` gathers, each with the parameters that it gathers.
 
-    A unit is a repeated block, less any blocks inside it such as experts, or else a single layer.
+    A unit is a repeated layer, less any repeated layers inside it such as experts, or else a module without children.
     """
     index = {module: position for position, module in enumerate(root.modules())}
     units: dict[int, list[ParameterSlot]] = {}
@@ -37,8 +37,8 @@ def find_units(root: nn.Module) -> dict[int, list[ParameterSlot]]:
         visited.add(module)
         children = list(module.children())
         if type(module).forward is not nn.Module.forward:
-            is_block = repeated and children and not (unit is not None and isinstance(module, _CONTAINERS))
-            if is_block or (unit is None and not children):
+            is_layer = repeated and children and not (unit is not None and isinstance(module, _CONTAINERS))
+            if is_layer or (unit is None and not children):
                 unit = units[index[module]] = []
         if unit is not None:
             unit += [ParameterSlot(index[module], name) for name, _ in module.named_parameters("", False, False)]
@@ -53,16 +53,16 @@ def find_units(root: nn.Module) -> dict[int, list[ParameterSlot]]:
 def gathering(unit: nn.Module, modules: list[nn.Module], slots: list[ParameterSlot]) -> Callable[..., Any]:
     """The unit's `forward`, with real weights in the slots while it runs."""
     # One of torch's own layers is a single kernel already.
-    is_block = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
+    is_layer = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
     tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
-    return functools.update_wrapper(functools.partial(_call, unit, unit.forward, is_block, tables), unit.forward)
+    return functools.update_wrapper(functools.partial(_call, unit, unit.forward, is_layer, tables), unit.forward)
 
 
 @torch_private.uncompiled
 def _call(
     unit: nn.Module,
     forward: Callable[..., Any],
-    is_block: bool,
+    is_layer: bool,
     tables: list[tuple[dict[str, Any], str]],
     /,
     *args: Any,
@@ -77,12 +77,12 @@ def _call(
     def run(weights: list[Tensor]) -> Any:
         install(weights)
         try:
-            chosen = compiled(forward) if is_block else forward
+            chosen = compiled(forward) if is_layer else forward
             result = chosen(*args, **kwargs)
             if chosen is not forward:
                 catch_up(unit)
             return result
-        finally:  # a checkpoint inside the block recomputes with the placeholders
+        finally:  # a checkpoint inside the layer recomputes with the placeholders
             install(sharded)
 
     return call_gathered(run, (sharded,), {})

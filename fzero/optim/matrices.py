@@ -1,4 +1,4 @@
-"""Optimizers that need a whole leaf at a time: Muon, LAMB and Adafactor."""
+"""Optimizers that need a full leaf at a time: Muon, LAMB and Adafactor."""
 
 import math
 from collections.abc import Sequence

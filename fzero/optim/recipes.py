@@ -108,8 +108,8 @@ def _adam(
         def overwrite(rows: Mapping[int, Sequence[Tensor]]) -> None:
             for decays, own in ((True, step), (False, step._replace(weight_decay=0.0))):
                 if group := [row for i, row in rows.items() if (paths[i] in decaying) == decays]:
-                    grads, blocks, mus, nus = zip(*group, strict=True)
-                    kernel.update(blocks, grads, mus, nus, own)
+                    grads, shards, mus, nus = zip(*group, strict=True)
+                    kernel.update(shards, grads, mus, nus, own)
 
         slots = zip(_in_order(state.mu, paths), _in_order(state.nu, paths), strict=True)
         return InPlace(state._replace(count=count), list(slots), overwrite)

@@ -21,9 +21,9 @@ class Transform:
     The updates are added to the parameters. The trees have the structure of the parameters, with None for
     frozen leaves and for the repeats of a tied one.
 
-    Both functions see whole leaves, so any norm or product is right, at the cost of gathering the whole tree on one
+    Both functions see full leaves, so any norm or product is right, at the cost of gathering the whole tree on one
     rank; `per_leaf` spreads the work. If each element's update depends on that element alone, say `elementwise=True`:
-    they then see each rank's blocks, nothing is gathered, and an operation that is not elementwise raises.
+    they then see each rank's shards, nothing is gathered, and an operation that is not elementwise raises.
 
     >>> sign_descent = fz.optim.Transform(
     ...     lambda params: (),
@@ -75,7 +75,7 @@ def with_parts(transform: Transform, replace: Callable[[Transform], Transform]) 
 class InPlace(NamedTuple):
     opt_state: Tree  # with the next counts
     slots: list[tuple[Any, ...]]  # for each parameter, the leaves of the state that belong to it
-    overwrite: Callable[[Mapping[int, Sequence[Tensor]]], None]  # some parameters, by index: (grad, block, *slots)
+    overwrite: Callable[[Mapping[int, Sequence[Tensor]]], None]  # some parameters, by index: (grad, shard, *slots)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +111,7 @@ def per_leaf(
     *,
     uses_params: bool = True,
 ) -> Transform:
-    """A transform of one whole leaf: `init(param) -> state`, and `update(grad, state, param) -> (update, state)`.
+    """A transform of one full leaf: `init(param) -> state`, and `update(grad, state, param) -> (update, state)`.
 
     The leaves are dealt out to the ranks, and each is worked on once. With `uses_params=False` the parameter is not
     sent along, and `update` gets None for it.

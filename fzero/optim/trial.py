@@ -43,7 +43,7 @@ def operations_of(update: Callable[..., Any], calls: Sequence[tuple[Tree, ...]])
 
 
 def require_same(rank: Rank, operations: list[str] | None) -> None:
-    everyone = rank.agreement.meet("a comparison of the optimizer's hyperparameters", operations)
+    everyone = rank.checker.barrier("a comparison of the optimizer's hyperparameters", operations)
     if any(each is None for each in everyone):
         return
     for peer, theirs in enumerate(everyone):

@@ -1,4 +1,4 @@
-"""Joining the other processes of a job: the start-up checks, the lifelines, and torch's default process group."""
+"""Joining the other processes of a job: the start-up checks, the failure detector and the default process group."""
 
 import contextlib
 import functools
@@ -13,62 +13,66 @@ import torch.distributed as dist
 
 from fzero.errors import Error, MeshError
 from fzero.runtime.backend.cuda_monitor import Monitor
-from fzero.runtime.backend.failure_detector import Lifelines, neighbours
+from fzero.runtime.backend.failure_detector import FailureDetector, neighbours
 from fzero.runtime.backend.process_groups import GroupMaker
 from fzero.runtime.backend.transport import Transport
 from fzero.runtime.backend.watchdog import Watchdog
 from fzero.runtime.grid import Grid, name_ranks
 from fzero.runtime.launch.env import Launch, choose_device, require_rank, use_device
-from fzero.runtime.launch.rank_info import Card, is_loopback, own_card
-from fzero.runtime.launch.rendezvous import Roll, muster
+from fzero.runtime.launch.rank_info import RankInfo, is_loopback, own_info
+from fzero.runtime.launch.rendezvous import Membership, rendezvous
 from fzero.runtime.launch.store import PortTaken, launched_address, launchers_store
 from fzero.runtime.rank import Rank
 
 _SHORTEST_START_SECONDS = 10.0  # processes import at different speeds, however short the timeout
 _COURTESY_SECONDS = 5.0  # how long a process that cannot start tries to tell the others why
 
-# Given how long to try, a store, and whether this process leads the muster on it.
+# Given how long to try, a store, and whether this process leads the rendezvous on it.
 OpenStore = Callable[[float], tuple[dist.Store, bool]]
 
 _meshes_on_our_group = 0  # if fzero made the default process group, it ends with the last of them
 
 
-def join(card: Card, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
+def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
     """This process's rank, once all processes have been admitted and connected."""
     with contextlib.ExitStack() as resources:
-        lifelines = resources.enter_context(contextlib.closing(Lifelines(card.address)))
+        detector = resources.enter_context(contextlib.closing(FailureDetector(info.address)))
         patience = max(timeout, _SHORTEST_START_SECONDS)
-        store, roll = _admitted(card._replace(port=lifelines.port), open_store, patience)
-        peers = [roll.cards[peer] for peer in neighbours(card.rank, card.world_size)]
-        reachable = [p for p in peers if p.host == card.host or p.address == card.address or not is_loopback(p.address)]
-        watch = Watchdog(card.rank, card.world_size, lifelines, patience)
-        watch.begin("fz.Mesh")
-        if unlinked := lifelines.connect({p.rank: (p.address, p.port) for p in reachable}, roll.name, watch.react):
-            message = f"Rank {card.rank} has no direct link to {name_ranks(unlinked)}, so a death may be named late."
+        store, membership = _admitted(info._replace(port=detector.port), open_store, patience)
+        peers = [membership.infos[peer] for peer in neighbours(info.rank, info.world_size)]
+        reachable = [p for p in peers if p.host == info.host or p.address == info.address or not is_loopback(p.address)]
+        watchdog = Watchdog(info.rank, info.world_size, detector, patience)
+        watchdog.begin("fz.Mesh")
+        if unlinked := detector.connect(
+            {p.rank: (p.address, p.port) for p in reachable}, membership.name, watchdog.react
+        ):
+            message = f"Rank {info.rank} has no direct link to {name_ranks(unlinked)}, so a death may be named late."
             warnings.warn(message, stacklevel=4)
-        device = torch.device(card.device)
+        device = torch.device(info.device)
 
         def connect() -> tuple[Transport, contextlib.ExitStack]:
             with contextlib.ExitStack() as groups:
                 use_device(device)
-                own_store = dist.PrefixStore(roll.name, store)
-                groups.enter_context(_default_group(own_store, card, patience))
-                maker = GroupMaker(grid, card.rank, device, own_store, patience)
-                transport = groups.enter_context(contextlib.closing(Transport(grid, card.rank, device, watch, maker)))
+                own_store = dist.PrefixStore(membership.name, store)
+                groups.enter_context(_default_group(own_store, info, patience))
+                maker = GroupMaker(grid, info.rank, device, own_store, patience)
+                transport = groups.enter_context(
+                    contextlib.closing(Transport(grid, info.rank, device, watchdog, maker))
+                )
                 return transport, groups.pop_all()
 
         try:
-            transport, groups = watch.run_watched(connect)
+            transport, groups = watchdog.run_watched(connect)
             resources.enter_context(groups)
             use_device(device)
         except BaseException as error:
-            watch.leave(f"it could not start: {error}")
+            watchdog.leave(f"it could not start: {error}")
             raise
-        watch.timeout = timeout
-        watch.begin("")
+        watchdog.timeout = timeout
+        watchdog.begin("")
         if transport.groups.is_nccl and transport.groups:
             resources.callback(Monitor(transport).close)
-        return Rank(transport, roll.cards, resources.pop_all())
+        return Rank(transport, membership.infos, resources.pop_all())
 
 
 def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: float) -> Rank:
@@ -85,39 +89,39 @@ def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: floa
         problem = error
     else:
         try:
-            card = own_card(*launch, grid, device, address)
-            return join(card, grid, timeout, functools.partial(launchers_store, launch.rank == 0))
+            info = own_info(*launch, grid, device, address)
+            return join(info, grid, timeout, functools.partial(launchers_store, launch.rank == 0))
         except PortTaken as error:
             problem, may_host = MeshError(str(error)), False
-    card = own_card(*launch, grid, torch.device("cpu"), address)._replace(problem=str(problem))
+    info = own_info(*launch, grid, torch.device("cpu"), address)._replace(problem=str(problem))
     with contextlib.suppress(MeshError, PortTaken):  # tell the others, if they can be reached, so that they do not wait
-        _admitted(card, functools.partial(launchers_store, launch.rank == 0 and may_host), _COURTESY_SECONDS)
-    raise type(problem)(f"The mesh cannot start on {card}: {problem}")
+        _admitted(info, functools.partial(launchers_store, launch.rank == 0 and may_host), _COURTESY_SECONDS)
+    raise type(problem)(f"The mesh cannot start on {info}: {problem}")
 
 
-def _admitted(card: Card, open_store: OpenStore, patience: float) -> tuple[dist.Store, Roll]:
+def _admitted(info: RankInfo, open_store: OpenStore, patience: float) -> tuple[dist.Store, Membership]:
     deadline = time.monotonic() + patience
     while True:
         try:
             store, leads = open_store(patience)
-            return store, muster(store, card, leads, patience)
+            return store, rendezvous(store, info, leads, patience)
         except dist.DistError as error:  # this may have been the store of a mesh that rank 0 was closing
             if time.monotonic() > deadline:
-                raise MeshError(f"Rank {card.rank} lost the job's store during start-up: {error}") from error
+                raise MeshError(f"Rank {info.rank} lost the job's store during start-up: {error}") from error
             time.sleep(0.1)
 
 
 @contextlib.contextmanager
-def _default_group(store: dist.Store, card: Card, patience: float) -> Iterator[None]:
+def _default_group(store: dist.Store, info: RankInfo, patience: float) -> Iterator[None]:
     global _meshes_on_our_group
     if dist.is_initialized() and not _meshes_on_our_group:  # the program's own
         yield
         return
     if not dist.is_initialized():
-        backend = "gloo" if card.device == "cpu" else "cpu:gloo,cuda:nccl"
+        backend = "gloo" if info.device == "cpu" else "cpu:gloo,cuda:nccl"
         # The program may use it too, for as long as a rank may wait.
         dist.init_process_group(
-            backend, store=store, rank=card.rank, world_size=card.world_size, timeout=timedelta(seconds=patience)
+            backend, store=store, rank=info.rank, world_size=info.world_size, timeout=timedelta(seconds=patience)
         )
     _meshes_on_our_group += 1
     try:

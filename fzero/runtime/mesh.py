@@ -151,7 +151,7 @@ def run(
     """Call `fn(rank, *args)` on every rank, and return this process's result, or the first worker's.
 
     With `own`, it is `fn(rank, own(rank.index), *args)`, and a local worker is sent only its own value.
-    `fn` must meet the other ranks before it moves data. `less_memory` gives the advice for an `OutOfMemoryError`.
+    `fn` must pass a barrier before it moves data. `less_memory` gives the advice for an `OutOfMemoryError`.
     """
     ranks = mesh._ranks
     if on_a_rank():
@@ -167,7 +167,7 @@ def run(
 
     comparison = None
     if isinstance(ranks, Rank):  # it is for this call, and not for one that a signal's handler makes first
-        comparison, ranks.agreement.comparison = ranks.agreement.comparison, None
+        comparison, ranks.checker.comparison = ranks.checker.comparison, None
     try:
         with signals.held():
             if isinstance(ranks, Rank):
@@ -182,7 +182,7 @@ def run(
 def _call_launched(rank: Rank, name: str, job: Callable[[], T], comparison: Comparison | None) -> T:
     """If other processes are in a signal's handler and not in this call, run the handler here too, and try again."""
     while rank.closed_by is None:
-        rank.agreement.comparison = comparison
+        rank.checker.comparison = comparison
         with contextlib.suppress(Withdrawn):
             return rank.call(name, job)
         signals.handle_waiting()

@@ -17,12 +17,12 @@ from torch import Tensor
 from fzero.errors import Error, MeshError, MismatchError, OutOfMemoryError, UsageError
 from fzero.runtime import memory_reserve, signals
 from fzero.runtime.backend import raw_collectives
-from fzero.runtime.backend.collective_check import Agreement, Withdrawn
+from fzero.runtime.backend.collective_check import CollectiveChecker, Withdrawn
 from fzero.runtime.backend.prefetch import History
 from fzero.runtime.backend.transport import Transport
 from fzero.runtime.grid import Axes
 from fzero.runtime.launch.env import use_device
-from fzero.runtime.launch.rank_info import Card
+from fzero.runtime.launch.rank_info import RankInfo
 from fzero.runtime.serialization.pickling import Key
 from fzero.runtime.user_frames import users_traceback
 
@@ -36,11 +36,11 @@ _thread = threading.local()  # its `rank`, during a call
 class Rank:
     mesh: Any
 
-    def __init__(self, transport: Transport, cards: list[Card], resources: contextlib.ExitStack) -> None:
+    def __init__(self, transport: Transport, infos: list[RankInfo], resources: contextlib.ExitStack) -> None:
         """Made by `job.join`. Closing `resources` undoes that."""
         self.grid, self.index, self.device = transport.grid, transport.rank, transport.device
-        self.transport, self.cards, self._resources = transport, cards, resources
-        self.agreement = Agreement(transport)
+        self.transport, self.infos, self._resources = transport, infos, resources
+        self.checker = CollectiveChecker(transport)
         self.closed_by: str | None = None
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
@@ -57,7 +57,7 @@ class Rank:
         memory_reserve.hold()
 
     def _reset(self) -> None:
-        self.agreement.reset()
+        self.checker.reset()
         self.mixed_precision = self.has_compiled = False
         self.compiler: Callable[[Any], Any] | None = None  # with `compile=True`
         self.collectives = 0  # explicit ones, so far in this call or microbatch
@@ -80,7 +80,7 @@ class Rank:
         self._lock.acquire()
         self.calls += 1
         _thread.rank = self
-        self.transport.watch.begin(name)
+        self.transport.watchdog.begin(name)
         try:
             use_device(self.device)
             if (recorder := self.transport.recorder) is not None and name != "fz.trace":
@@ -96,10 +96,10 @@ class Rank:
             raise
         finally:
             _thread.rank = None
-            self.calls -= isinstance(self.agreement.verdict, Withdrawn)
+            self.calls -= isinstance(self.checker.verdict, Withdrawn)
             with contextlib.ExitStack() as last:
                 last.callback(self._lock.release)
-                last.callback(self.transport.watch.begin, "")
+                last.callback(self.transport.watchdog.begin, "")
                 self.after_use.close()
                 self.cleanup.close()
                 torch.clear_autocast_cache()  # an autocast around the call would keep its casts of the weights
@@ -119,13 +119,13 @@ class Rank:
         try:
             result = job()
             self.read()
-            urgencies = self.agreement.meet(f"the end of {name}", signals.urgency())
+            urgencies = self.checker.barrier(f"the end of {name}", signals.urgency())
             if len(urgencies) > 1:
                 signals.note_reached_all(all(urgencies))
         except (MeshError, signals.Abandoned):
             raise
         except BaseException as error:  # such as the SystemExit of a loss_fn
-            verdict = self.agreement.fail(error)
+            verdict = self.checker.fail(error)
             if not isinstance(verdict, MeshError):
                 self.transport.settle()
             if isinstance(verdict, OutOfMemoryError):  # whoever catches it needs the memory that its frames hold
@@ -140,7 +140,7 @@ class Rank:
     @property
     def places(self) -> list[str]:
         """Where each rank runs."""
-        return [f"{card.device} on {card.host}" for card in self.cards]
+        return [f"{info.device} on {info.host}" for info in self.infos]
 
     def along(self, axes: Axes) -> int:
         return self.grid.index(self.index, axes)
@@ -194,7 +194,7 @@ class Rank:
         if self.closed_by is None and os.getpid() == self._pid:
             self.closed_by = reason
             atexit.unregister(self._close_at_exit)
-            self.transport.watch.leave(reason)
+            self.transport.watchdog.leave(reason)
             if broken:
                 self.transport.abort()
             self._resources.close()

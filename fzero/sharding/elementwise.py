@@ -1,4 +1,4 @@
-"""Running a function on blocks, and refusing it unless that gives what it would on whole tensors."""
+"""Running a function on shards, and refusing it unless that gives what it would on full tensors."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -40,29 +40,29 @@ _SIZES = {"__len__", "nbytes", "nelement", "numel", "shape", "size"}
 _UNIFORM = object()  # the layout of a tensor that is filled with one number, and so fits any
 
 
-def call_on_blocks(
+def call_on_shards(
     fn: Callable[..., Tree], args: Flat, layouts: Mapping[int, Layout], subject: str, fix: str
 ) -> tuple[Tree, int]:
-    """`fn(*args)`, where the leaves at `layouts` are blocks, and a digest of what it did, for ranks to compare."""
+    """`fn(*args)`, where the leaves at `layouts` are shards, and a digest of what it did, for ranks to compare."""
 
     def refuse(reason: str) -> NoReturn:
-        raise UsageError(f"{subject} {reason}. On one rank's block, that would differ from the unsharded result. {fix}")
+        raise UsageError(f"{subject} {reason}. On one rank's shard, that would differ from the unsharded result. {fix}")
 
     def run(leaves: list[Any]) -> tuple[Tree, _Operations, bool]:
         operations = _Operations({leaves[p]: layout for p, layout in layouts.items() if layout.shape}, refuse)
         with _Reads(operations.layouts, refuse) as reads, operations:
             return fn(*args.rebuild(leaves)), operations, reads.saw_sizes
 
-    result, on_blocks, saw_sizes = run(args.leaves)
+    result, on_shards, saw_sizes = run(args.leaves)
     if saw_sizes:  # that is harmless if it does the same with the global ones
         outlines = [_outline(x, layouts[p]) if p in layouts else x for p, x in enumerate(args.leaves)]
         same = False
         with contextlib.suppress(Exception):
-            rehearsed, on_wholes, _ = run(outlines)
-            same = (on_wholes.trace, scalars_in(rehearsed)) == (on_blocks.trace, scalars_in(result))
+            rehearsed, on_full_tensors, _ = run(outlines)
+            same = (on_full_tensors.trace, scalars_in(rehearsed)) == (on_shards.trace, scalars_in(result))
         if not same:
             refuse("depends on the shape of a leaf")
-    return result, digest(on_blocks.trace)
+    return result, digest(on_shards.trace)
 
 
 def is_pointwise(func: Any) -> bool:
@@ -71,8 +71,8 @@ def is_pointwise(func: Any) -> bool:
     return torch.Tag.pointwise in func.tags or name in _UNTAGGED or name in _FILLS
 
 
-def _outline(block: Tensor, layout: Layout) -> Tensor:
-    return block.new_empty(layout.shape, device="meta") if block.ndim else block.clone()
+def _outline(shard: Tensor, layout: Layout) -> Tensor:
+    return shard.new_empty(layout.shape, device="meta") if shard.ndim else shard.clone()
 
 
 def scalars_in(tree: Tree) -> list[str]:
@@ -82,23 +82,23 @@ def scalars_in(tree: Tree) -> list[str]:
 
 
 class _Operations(torch_private.DispatchMode):
-    """Follows the tensors that come from blocks, and lets only pointwise operations touch them."""
+    """Follows the tensors that come from shards, and lets only pointwise operations touch them."""
 
     def __init__(self, layouts: Mapping[Tensor, Any], refuse: Callable[[str], NoReturn]) -> None:
         super().__init__()
         self.layouts, self._refuse = WeakTensorKeyDictionary(layouts), refuse
         self.trace: list[Any] = []
-        self._on_meta = any(block.is_meta for block in layouts)
+        self._on_meta = any(shard.is_meta for shard in layouts)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_")
         given = trees.flatten((args, kwargs)).leaves
         tensors = [x for x in given if isinstance(x, Tensor)]
         is_foreach = name.startswith("_foreach_") and name not in _FOREACH_REDUCTIONS
-        touches_blocks = any(x in self.layouts for x in tensors)
-        if torch.Tag.nondeterministic_seeded in func.tags and (touches_blocks or not tensors):
+        touches_shards = any(x in self.layouts for x in tensors)
+        if torch.Tag.nondeterministic_seeded in func.tags and (touches_shards or not tensors):
             self._refuse(f"draws random numbers ({name})")
-        if touches_blocks and not (is_foreach or is_pointwise(func)):
+        if touches_shards and not (is_foreach or is_pointwise(func)):
             self._refuse(f"calls {name}, which is not elementwise")
         if name in _FILLS and self._on_meta and not tensors and args[0]:
             kwargs = (kwargs or {}) | {"device": torch.device("meta")}
@@ -106,7 +106,7 @@ class _Operations(torch_private.DispatchMode):
         if name in _FILLS and result.ndim:
             self.layouts[result] = _UNIFORM
             self.trace.append((name, [x for x in args if isinstance(x, int | float)]))
-        elif touches_blocks:
+        elif touches_shards:
             self.trace.append((name, scalars_in(given)))
             if not is_foreach:
                 self._follow(name, tensors, result)
@@ -117,7 +117,7 @@ class _Operations(torch_private.DispatchMode):
     def _follow(self, name: str, inputs: list[Tensor], result: Any) -> None:
         layouts = {self.layouts.get(x) for x in inputs if x in self.layouts or x.numel() != 1} - {_UNIFORM}
         if None in layouts or len({(layout.shape, layout.spec) for layout in layouts}) > 1:
-            self._refuse(f"combines a block with a tensor that is not cut in the same way ({name})")
+            self._refuse(f"combines a shard with a tensor that is not cut in the same way ({name})")
         for output in trees.flatten(result).leaves:
             if isinstance(output, Tensor):
                 self.layouts[output] = next(iter(layouts), _UNIFORM)
@@ -126,13 +126,13 @@ class _Operations(torch_private.DispatchMode):
 class _Reads(TorchFunctionMode):
     """Sees the ways of looking at a tensor that are not operations."""
 
-    def __init__(self, blocks: Any, refuse: Callable[[str], NoReturn]) -> None:
+    def __init__(self, shards: Any, refuse: Callable[[str], NoReturn]) -> None:
         super().__init__()
-        self._blocks, self._refuse, self.saw_sizes = blocks, refuse, False
+        self._shards, self._refuse, self.saw_sizes = shards, refuse, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _TO_HOST and args[0] in self._blocks:
-            self._refuse(f"takes a block out of torch ({name}), where it cannot be checked")
-        self.saw_sizes = self.saw_sizes or (name in _SIZES and args[0] in self._blocks)
+        if name in _TO_HOST and args[0] in self._shards:
+            self._refuse(f"takes a shard out of torch ({name}), where it cannot be checked")
+        self.saw_sizes = self.saw_sizes or (name in _SIZES and args[0] in self._shards)
         return func(*args, **(kwargs or {}))

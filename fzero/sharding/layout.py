@@ -1,4 +1,4 @@
-"""The geometry of one leaf on a mesh: its blocks, and the padded rows in which they travel."""
+"""The geometry of one leaf on a mesh: its shards, and the padded rows in which they travel."""
 
 import functools
 import math
@@ -13,14 +13,14 @@ from fzero.sharding.specs import P, axes_by_dim, axes_of, keeping
 Shape = tuple[int, ...]
 
 
-def block_range(length: int, parts: int, index: int) -> slice:
+def shard_range(length: int, parts: int, index: int) -> slice:
     """Blocks are DTensor's: ceil(length / parts) long, with the last ones short or empty."""
     step = -(-length // parts)
     return slice(min(index * step, length), min((index + 1) * step, length))
 
 
-def block_lengths(length: int, parts: int) -> list[int]:
-    return [(cut := block_range(length, parts, index)).stop - cut.start for index in range(parts)]
+def shard_lengths(length: int, parts: int) -> list[int]:
+    return [(cut := shard_range(length, parts, index)).stop - cut.start for index in range(parts)]
 
 
 def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -37,62 +37,62 @@ class Layout:
 
     def __init__(self, shape: Shape, spec: P, grid: Grid) -> None:
         self.shape, self.spec, self.grid = shape, spec, grid
-        self.axes = grid.active(axes_of(spec))  # those along which blocks differ
+        self.axes = grid.active(axes_of(spec))  # those along which shards differ
         self.ranks = grid.size(self.axes)
         self._dims = [tuple(a for a in axes if a in self.axes) for axes in axes_by_dim(spec, len(shape))]
-        self.padded_block = tuple(-(-n // grid.size(axes)) for n, axes in zip(shape, self._dims, strict=True))
-        self.row_length = math.prod(self.padded_block)
+        self.padded_shard = tuple(-(-n // grid.size(axes)) for n, axes in zip(shape, self._dims, strict=True))
+        self.row_length = math.prod(self.padded_shard)
         self.padded_size = self.ranks * self.row_length
 
-        # Seen with each dimension unfolded into (its axes..., block), rows are a permutation of the whole.
+        # Seen with each dimension unfolded into (its axes..., shard), rows are a permutation of the full tensor.
         labels: list[Any] = [label for dim, axes in enumerate(self._dims) for label in (*axes, dim)]
-        self._unfolded = [grid.size([x]) if isinstance(x, str) else self.padded_block[x] for x in labels]
+        self._unfolded = [grid.size([x]) if isinstance(x, str) else self.padded_shard[x] for x in labels]
         self._to_rows = [labels.index(label) for label in (*self.axes, *range(len(shape)))]
         self._from_rows = [self._to_rows.index(position) for position in range(len(labels))]
-        self._padded = tuple(n * grid.size(a) for n, a in zip(self.padded_block, self._dims, strict=True))
-        # The usual case, which needs no permuting or padding: the rows, end to end, are the whole.
+        self._padded = tuple(n * grid.size(a) for n, a in zip(self.padded_shard, self._dims, strict=True))
+        # The usual case, which needs no permuting or padding: the rows, end to end, are the full tensor.
         self._is_flat = self._padded == shape and self._dims[:1] in ([], [self.axes])
 
     def slices(self, rank: int) -> tuple[slice, ...]:
-        """Where the block of `rank` lies in the whole."""
+        """Where the shard of `rank` lies in the full tensor."""
         return tuple(
-            block_range(length, self.grid.size(axes), self.grid.index(rank, axes))
+            shard_range(length, self.grid.size(axes), self.grid.index(rank, axes))
             for length, axes in zip(self.shape, self._dims, strict=True)
         )
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019 (as bounded as the cache of layouts)
-    def block_shape(self, rank: int) -> Shape:
+    def shard_shape(self, rank: int) -> Shape:
         return tuple(cut.stop - cut.start for cut in self.slices(rank))
 
     @functools.lru_cache(maxsize=4096)  # noqa: B019
     def within(self, axes: Axes, rank: int) -> "Layout":
         """The layout along `axes` alone, of the part of the leaf that the other axes give to `rank`."""
         rest = layout_of(self.shape, keeping(self.spec, set(self.axes) - set(axes)), self.grid)
-        return layout_of(rest.block_shape(rank), keeping(self.spec, axes), self.grid)
+        return layout_of(rest.shard_shape(rank), keeping(self.spec, axes), self.grid)
 
-    def whole_to_rows(self, whole: Tensor) -> Tensor:
+    def full_to_rows(self, full: Tensor) -> Tensor:
         """A row for each rank along `axes`. This is a view if dimension 0 splits evenly."""
         if self._is_flat:
-            return whole.reshape(self.ranks, self.row_length)
-        return self.whole_to_grid(whole).reshape(self.ranks, self.row_length)
+            return full.reshape(self.ranks, self.row_length)
+        return self.full_to_grid(full).reshape(self.ranks, self.row_length)
 
-    def whole_to_grid(self, whole: Tensor) -> Tensor:
-        """The padded blocks, behind a dimension for each of `axes`."""
-        return padded(whole, self._padded).reshape(self._unfolded).permute(self._to_rows)
+    def full_to_grid(self, full: Tensor) -> Tensor:
+        """The padded shards, behind a dimension for each of `axes`."""
+        return padded(full, self._padded).reshape(self._unfolded).permute(self._to_rows)
 
-    def rows_to_whole(self, rows: Tensor) -> Tensor:
+    def rows_to_full(self, rows: Tensor) -> Tensor:
         """The inverse, as a contiguous tensor. This is a view if only dimension 0 is split."""
         if self._is_flat:
             return rows.reshape(self.shape).contiguous()
         unfolded = rows.reshape([self._unfolded[position] for position in self._to_rows])
         return _corner(unfolded.permute(self._from_rows).reshape(self._padded), self.shape)
 
-    def block_to_row(self, block: Tensor) -> Tensor:
-        return (block if self._is_flat else padded(block, self.padded_block)).reshape(self.row_length)
+    def shard_to_row(self, shard: Tensor) -> Tensor:
+        return (shard if self._is_flat else padded(shard, self.padded_shard)).reshape(self.row_length)
 
-    def row_to_block(self, row: Tensor, rank: int) -> Tensor:
-        block = row.view(self.padded_block)
-        return block if self._is_flat else _corner(block, self.block_shape(rank))
+    def row_to_shard(self, row: Tensor, rank: int) -> Tensor:
+        shard = row.view(self.padded_shard)
+        return shard if self._is_flat else _corner(shard, self.shard_shape(rank))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.shape, self.spec, self.grid)

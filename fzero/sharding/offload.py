@@ -1,8 +1,8 @@
-"""Where a rank keeps a block: on its device, in host memory, or in a folder.
+"""Where a rank keeps a shard: on its device, in host memory, or in a folder.
 
-Note [Offload]. A block that is away from the device is `Stowed`, and never changes. It leaves in the background, and
-`prefetch` starts its way back early. A write that fails is reported by the next `rank.read`, so that no rank drops
-out of a collective for it; until then its block reads as zeros.
+Note [Offload]. A shard that is away from the device is an `OffloadedShard`, and never changes. It leaves in the
+background, and `prefetch` starts its way back early. A write that fails is reported by the next `rank.read`, so that
+no rank drops out of a collective for it; until then its shard reads as zeros.
 """
 
 import ctypes
@@ -24,23 +24,23 @@ from fzero.errors import CheckpointError
 from fzero.runtime.backend.transport import host_memory
 from fzero.runtime.launch.env import use_device
 from fzero.runtime.rank import Rank
-from fzero.sharding.swap_file import Extent, scratch_in
+from fzero.sharding.swap_file import Extent, swap_file_in
 
-Home = Literal["cpu"] | Path | None  # None is the rank's device
+Location = Literal["cpu"] | Path | None  # None is the rank's device
 
 UNWRITTEN_BYTES = 8 * 1024**2  # how far a rank may get ahead of its disk
-DEPARTING_BYTES = 512 * 1024**2  # and of its GPU, whose memory is in use until a block has left
-ARRIVING_BYTES = 512 * 1024**2  # the same for blocks that have come back, until it has worked on them
+DEPARTING_BYTES = 512 * 1024**2  # and of its GPU, whose memory is in use until a shard has left
+ARRIVING_BYTES = 512 * 1024**2  # the same for shards that have come back, until it has worked on them
 _M_MMAP_THRESHOLD = -3  # in malloc.h
 
 
-class Stowed:
+class OffloadedShard:
     is_meta = False
     is_shared = False  # by two leaves, or with a save: donating it may free nothing
 
-    def __init__(self, block: Tensor, home: Home) -> None:
-        self.home, self.device, self.shape, self.dtype = home, block.device, block.shape, block.dtype
-        self.nbytes, self.itemsize = block.nbytes, block.itemsize
+    def __init__(self, shard: Tensor, location: Location) -> None:
+        self.location, self.device, self.shape, self.dtype = location, shard.device, shard.shape, shard.dtype
+        self.nbytes, self.itemsize = shard.nbytes, shard.itemsize
         self.arriving: Callable[[], Tensor] | None = None
 
     def start_loading(self) -> Callable[[], Tensor]:
@@ -52,23 +52,23 @@ class Stowed:
         raise NotImplementedError
 
 
-Block = Tensor | Stowed
+Shard = Tensor | OffloadedShard
 
 
-class _InHost(Stowed):
+class _InHost(OffloadedShard):
     """A GPU copies to and from pinned memory on a stream for each direction, while it computes."""
 
-    def __init__(self, rank: Rank, block: Tensor) -> None:
-        super().__init__(block, "cpu")
-        self._rank, self._memory, self._left = rank, block, None
-        if block.is_cuda:
+    def __init__(self, rank: Rank, shard: Tensor) -> None:
+        super().__init__(shard, "cpu")
+        self._rank, self._memory, self._left = rank, shard, None
+        if shard.is_cuda:
             _keep_up(rank, _departures, DEPARTING_BYTES)
-            block = block.clone()  # record_stream does nothing for memory that is copy-on-write
+            shard = shard.clone()  # record_stream does nothing for memory that is copy-on-write
             self._memory, side = _host_like(self), _side_stream(self.device, "out")
             side.wait_stream(torch.cuda.current_stream(self.device))
             with torch.cuda.stream(side):
-                self._memory.copy_(block, non_blocking=True)
-            block.record_stream(side)
+                self._memory.copy_(shard, non_blocking=True)
+            shard.record_stream(side)
             self._left = side.record_event()
             _departures.append((self._left, self.nbytes))
 
@@ -84,15 +84,15 @@ class _InHost(Stowed):
         return self._memory
 
 
-class _InFolder(Stowed):
-    def __init__(self, rank: Rank, block: Tensor, folder: Path) -> None:
-        super().__init__(block, folder)
-        if block.is_cpu:
+class _InFolder(OffloadedShard):
+    def __init__(self, rank: Rank, shard: Tensor, folder: Path) -> None:
+        super().__init__(shard, folder)
+        if shard.is_cpu:
             _return_freed_memory()
         while _writes and (_writes[0][0].done() or _bytes_in(_writes) > UNWRITTEN_BYTES):
             rank.result_of(_writes.popleft()[0])
         self._rank, self._extent = rank, Extent(folder, self.nbytes)
-        self._written = self._extent.scratch.thread.submit(_write, self._extent, _InHost(rank, block))
+        self._written = self._extent.swap_file.thread.submit(_write, self._extent, _InHost(rank, shard))
         _writes.append((self._written, self.nbytes))
         rank.await_later(self._written)
 
@@ -104,7 +104,7 @@ class _InFolder(Stowed):
             use_device(device)  # or leaving a stream's context would return this thread to GPU 0, and open it
             return _start_upload(self._read(memory), device)
 
-        reading = self._extent.scratch.thread.submit(upload, _host_like(self))
+        reading = self._extent.swap_file.thread.submit(upload, _host_like(self))
         return lambda: rank.result_of(reading)()
 
     def cpu(self) -> Tensor:
@@ -116,7 +116,7 @@ class _InFolder(Stowed):
         try:
             self._extent.read(host_memory(into))
         except OSError as error:
-            raise CheckpointError(f"Cannot read what was offloaded to {self.home}: {error}.") from error
+            raise CheckpointError(f"Cannot read what was offloaded to {self.location}: {error}.") from error
         return into
 
 
@@ -145,24 +145,24 @@ def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Ca
     with torch.cuda.stream(side := _side_stream(device, "in")):
         if after is not None:
             side.wait_event(after)
-        block = memory.to(device, non_blocking=True)
+        shard = memory.to(device, non_blocking=True)
     arrived = side.record_event()
 
     def finish() -> Tensor:
         (main := torch.cuda.current_stream(device)).wait_event(arrived)
-        block.record_stream(main)
-        _arrivals.append((main.record_event(), block.nbytes))
-        return block
+        shard.record_stream(main)
+        _arrivals.append((main.record_event(), shard.nbytes))
+        return shard
 
     return finish
 
 
-def _write(extent: Extent, block: Stowed) -> CheckpointError | None:
-    """An error that was raised would keep the block alive, in its traceback."""
+def _write(extent: Extent, shard: OffloadedShard) -> CheckpointError | None:
+    """An error that was raised would keep the shard alive, in its traceback."""
     try:
-        extent.write(host_memory(block.cpu()))
+        extent.write(host_memory(shard.cpu()))
     except OSError as error:
-        return _cannot_offload(extent.scratch.folder, error)
+        return _cannot_offload(extent.swap_file.folder, error)
     return None
 
 
@@ -177,13 +177,13 @@ def _cannot_offload(folder: Path, error: OSError) -> CheckpointError:
 def reserve(rank: Rank, folder: Path, size: int) -> None:
     """Make sure that, until this call ends, `size` more bytes fit in `folder`, beyond any that are freed there."""
     try:
-        rank.cleanup.enter_context(scratch_in(folder).reserved(size))
+        rank.cleanup.enter_context(swap_file_in(folder).reserved(size))
     except OSError as error:
         raise _cannot_offload(folder, error) from error
 
 
-def _host_like(block: Stowed) -> Tensor:
-    return torch.empty(block.shape, dtype=block.dtype, device="cpu", pin_memory=block.device.type == "cuda")
+def _host_like(shard: OffloadedShard) -> Tensor:
+    return torch.empty(shard.shape, dtype=shard.dtype, device="cpu", pin_memory=shard.device.type == "cuda")
 
 
 @functools.cache
@@ -198,34 +198,34 @@ def _side_stream(device: torch.device, direction: Literal["in", "out"]) -> Any:
     return torch.cuda.Stream(device)
 
 
-def stow(rank: Rank, block: Block, home: Home) -> Block:
-    """`block`, at `home`. Nothing may write to it afterwards."""
-    if block.is_meta or home == (block.home if isinstance(block, Stowed) else None):
-        return block
-    tensor = loaded(block)
-    if home is None:
+def move_to(rank: Rank, shard: Shard, location: Location) -> Shard:
+    """`shard`, at `location`. Nothing may write to it afterwards."""
+    if shard.is_meta or location == (shard.location if isinstance(shard, OffloadedShard) else None):
+        return shard
+    tensor = loaded(shard)
+    if location is None:
         return tensor
-    if home == "cpu":  # a background save must not find memory that is still copy-on-write
+    if location == "cpu":  # a background save must not find memory that is still copy-on-write
         own = tensor.contiguous() if tensor.is_cuda else tensor.clone(memory_format=torch.contiguous_format)
         return _InHost(rank, own)
-    return _InFolder(rank, tensor.contiguous(), home)
+    return _InFolder(rank, tensor.contiguous(), location)
 
 
-def loaded(block: Block) -> Tensor:
-    """The block on its device. That of a stowed one is a copy, which may be written to."""
-    if isinstance(block, Tensor):
-        return block
-    arriving, block.arriving = block.arriving, None
-    return (arriving or block.start_loading())()
+def loaded(shard: Shard) -> Tensor:
+    """The shard on its device. That of an offloaded one is a copy, which may be written to."""
+    if isinstance(shard, Tensor):
+        return shard
+    arriving, shard.arriving = shard.arriving, None
+    return (arriving or shard.start_loading())()
 
 
-def prefetch(rank: Rank, blocks: Iterable[Block]) -> None:
-    for block in blocks:
-        if isinstance(block, Stowed) and block.arriving is None:
-            block.arriving = block.start_loading()
-            rank.cleanup.callback(_discard, weakref.ref(block))
+def prefetch(rank: Rank, shards: Iterable[Shard]) -> None:
+    for shard in shards:
+        if isinstance(shard, OffloadedShard) and shard.arriving is None:
+            shard.arriving = shard.start_loading()
+            rank.cleanup.callback(_discard, weakref.ref(shard))
 
 
-def _discard(reference: "weakref.ref[Stowed]") -> None:
-    if (block := reference()) is not None:
-        block.arriving = None
+def _discard(reference: "weakref.ref[OffloadedShard]") -> None:
+    if (shard := reference()) is not None:
+        shard.arriving = None

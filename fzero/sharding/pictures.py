@@ -15,13 +15,13 @@ def picture_of(layout: Layout) -> str:
     parts = [grid.size(axes) for axes in axes_by_dim(layout.spec, len(shape))]
     drawn = sorted(sorted(range(len(shape)), key=lambda dim: parts[dim] == 1)[:2])
     if layout.ranks > _MOST_BLOCKS or 0 in shape:
-        return f"{layout.ranks} blocks" if 0 not in shape else "empty"
+        return f"{layout.ranks} shards" if 0 not in shape else "empty"
     down, across = ([None, None, *drawn])[-2:]
     height = _ROW * min(parts[down], 8) if down is not None else _ROW
     width = max(_LONG_SIDE, _COLUMN * min(parts[across], 16) if across is not None else 0)
     holders: dict[tuple[float, ...], list[int]] = {}
     for rank in range(grid.size()):
-        if 0 not in layout.block_shape(rank):
+        if 0 not in layout.shard_shape(rank):
             cuts = layout.slices(rank)
             x, y = (
                 (0.0, 1.0) if d is None else (cuts[d].start / shape[d], cuts[d].stop / shape[d]) for d in (across, down)
@@ -29,11 +29,11 @@ def picture_of(layout: Layout) -> str:
             holders.setdefault((x[0] * width, y[0] * height, (x[1] - x[0]) * width, (y[1] - y[0]) * height), []).append(
                 rank
             )
-    blocks = []
+    shards = []
     for (left, top, wide, high), ranks in holders.items():
         everyone = len(ranks) == grid.size() > 1
         label, colour = ("all", "#777777") if everyone else (name_ranks(ranks).split(" ", 1)[1], colour_of(ranks[0]))
-        blocks.append(
+        shards.append(
             f'<g><title>{name_ranks(ranks)}</title><rect x="{left:.4g}" y="{top:.4g}" width="{wide:.4g}" '
             f'height="{high:.4g}" fill="{colour}" stroke="white"/>'
             + f'<text x="{left + wide / 2:.4g}" y="{top + high / 2 + 3.5:.4g}">{label}</text>'
@@ -41,4 +41,4 @@ def picture_of(layout: Layout) -> str:
             + "</g>"
         )
     style = 'font-size="10" font-family="sans-serif" text-anchor="middle" fill="white" style="display:block"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>{"".join(blocks)}</svg>'
+    return f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" {style}>{"".join(shards)}</svg>'

@@ -1,6 +1,6 @@
-"""A rank's block under the leaf's global shape, for `tree_map`.
+"""A rank's shard under the leaf's global shape, for `tree_map`.
 
-An operation runs on the block if that gives the block of its unsharded result, and is refused otherwise. Nothing is
+An operation runs on the shard if that gives the shard of its unsharded result, and is refused otherwise. Nothing is
 ever sent. To decide, each operation is written as labels on the dimensions of its operands and its result, as in
 einsum: a label that is cut across ranks must reach the result.
 """
@@ -41,7 +41,7 @@ class ShardView(Tensor):
 
     @staticmethod
     def __new__(cls, local: Tensor, like: Tensor | Sequence[int], cuts: Cuts) -> "ShardView":
-        """`like` is the global shape or, for a view, a meta tensor with the strides that the whole would have."""
+        """`like` is the global shape or, for a view, a meta tensor with the strides that the full tensor would have."""
         like = like if isinstance(like, Tensor) else torch.empty(like, dtype=local.dtype, device="meta")
         self = torch_private.tensor_without_storage(cls, like, local.device)
         self.local, self.cuts = local, cuts
@@ -52,7 +52,7 @@ class ShardView(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
-        raise UsageError("This block was kept from an earlier fz.tree_map. Use the tree that it returned.")
+        raise UsageError("This shard was kept from an earlier fz.tree_map. Use the tree that it returned.")
 
     @property
     def data(self) -> Tensor:
@@ -66,7 +66,7 @@ class ShardView(Tensor):
         return self.clone()
 
     def _leave_torch(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise needs_other_blocks("takes a leaf out of torch")
+        raise needs_other_shards("takes a leaf out of torch")
 
     tolist = numpy = data_ptr = __dlpack__ = _leave_torch
 
@@ -74,23 +74,23 @@ class ShardView(Tensor):
         return f"ShardView({list(self.local.shape)} of {list(self.shape)}, {self.dtype})"
 
 
-def needs_other_blocks(reason: str) -> UsageError:
+def needs_other_shards(reason: str) -> UsageError:
     return UsageError(
-        f"fz.tree_map's function {reason}, which needs more than one rank's block. It may work on each element, or "
+        f"fz.tree_map's function {reason}, which needs more than one rank's shard. It may work on each element, or "
         "along dimensions that are not split. Call fz.vdot or fz.global_norm before fz.tree_map, or use fz.shard_map."
     )
 
 
 def cannot_follow(name: str) -> UsageError:
     return UsageError(
-        f"fz.tree_map's function calls {name}, which fzero cannot follow on a block. Write it with elementwise "
+        f"fz.tree_map's function calls {name}, which fzero cannot follow on a shard. Write it with elementwise "
         "operations such as torch.where, or with reductions, slices and products, or use fz.shard_map."
     )
 
 
 class ShardingPropagation(torch_private.DispatchMode):
     def __init__(self, note_operand: Callable[[Tensor], None]) -> None:
-        """`note_operand` hears of each full tensor that is combined with a block."""
+        """`note_operand` hears of each full tensor that is combined with a shard."""
         super().__init__()
         self._note_operand = note_operand
         self.trace: list[Any] = []  # for ranks to compare
@@ -121,26 +121,26 @@ class ShardingPropagation(torch_private.DispatchMode):
             return self._viewed_in_place(func, name, *args, **kwargs)
         if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
             return _labelled(func, name, args, kwargs)
-        block = args[0]
-        room = block.storage_offset() + sum((n - 1) * step for n, step in zip(block.shape, block.stride(), strict=True))
-        whole = torch.empty(max(0, room + 1), dtype=block.dtype, device="meta")
-        views = func(whole.as_strided(block.shape, block.stride(), block.storage_offset()), *args[1:], **kwargs)
+        shard = args[0]
+        room = shard.storage_offset() + sum((n - 1) * step for n, step in zip(shard.shape, shard.stride(), strict=True))
+        full = torch.empty(max(0, room + 1), dtype=shard.dtype, device="meta")
+        views = func(full.as_strided(shard.shape, shard.stride(), shard.storage_offset()), *args[1:], **kwargs)
         if name in _RESHAPES:
-            return _reshaped(block, views, name)
+            return _reshaped(shard, views, name)
         if name == "expand":
-            added = len(args[1]) - block.ndim
-            args = block, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + block.cuts, strict=True)]
+            added = len(args[1]) - shard.ndim
+            args = shard, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + shard.cuts, strict=True)]
         return _labelled(func, name, args, kwargs, iter(trees.flatten(views).leaves))
 
-    def _viewed_in_place(self, func: Any, name: str, block: ShardView, *args: Any, **kwargs: Any) -> ShardView:
+    def _viewed_in_place(self, func: Any, name: str, shard: ShardView, *args: Any, **kwargs: Any) -> ShardView:
         if name not in ("squeeze", "unsqueeze", "transpose", "t", "detach"):
             raise cannot_follow(f"{name}_")
         with self:
-            view = getattr(block, name)(*args, **kwargs)
+            view = getattr(shard, name)(*args, **kwargs)
         with torch_private.plain_operations():
-            func(block, *args, **kwargs)
-        block.local, block.cuts = view.local, view.cuts
-        return block
+            func(shard, *args, **kwargs)
+        shard.local, shard.cuts = view.local, view.cuts
+        return shard
 
 
 def _on_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
@@ -154,13 +154,13 @@ def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any], views: It
     for tensor, its_labels in zip(tensors, labels, strict=True):
         for label, length, cuts in zip(its_labels, tensor.shape, _cuts_of(tensor), strict=True):
             if cuts and label is None:
-                raise needs_other_blocks(f"calls {name} along a dimension that is split")
+                raise needs_other_shards(f"calls {name} along a dimension that is split")
             if cuts and cut.setdefault(label, (length, cuts)) != (length, cuts):
-                raise needs_other_blocks(f"combines tensors that are not cut in the same way ({name})")
+                raise needs_other_shards(f"combines tensors that are not cut in the same way ({name})")
     named = [axis for _, cuts in cut.values() for each in cuts for axis in each.axes]
     written = torch_private.written_arguments(func, args, kwargs)
     if len(set(named)) < len(named) or any(sum(map(bool, _cuts_of(x))) < len(cut) for x in written):
-        raise needs_other_blocks(f"combines tensors that are not cut in the same way ({name})")
+        raise needs_other_shards(f"combines tensors that are not cut in the same way ({name})")
     device, each_labels = next(x.device for x in tensors if isinstance(x, ShardView)), iter(labels)
 
     def local(tensor: Tensor) -> Tensor:
@@ -246,12 +246,12 @@ def _labels(
     return [kept, *others], lambda ndim: kept if ndim == first.ndim else [dim for dim in kept if dim is not None]
 
 
-def _reshaped(block: ShardView, like: Tensor, name: str) -> ShardView:
+def _reshaped(shard: ShardView, like: Tensor, name: str) -> ShardView:
     """A cut keeps its place in the row-major order, which must fall within one of the new dimensions."""
     cuts: list[list[Cut]] = [[] for _ in like.shape]
     shape, local = like.shape, list(like.shape)
-    for old, cut in ((dim, cut) for dim, each in enumerate(block.cuts) for cut in each):
-        following = cut.inner * math.prod(block.shape[old + 1 :])
+    for old, cut in ((dim, cut) for dim, each in enumerate(shard.cuts) for cut in each):
+        following = cut.inner * math.prod(shard.shape[old + 1 :])
         for dim, length in enumerate(shape):
             after = math.prod(shape[dim + 1 :])
             if after and following % after == 0 and (length * after) % (cut.length * following) == 0:
@@ -259,5 +259,5 @@ def _reshaped(block: ShardView, like: Tensor, name: str) -> ShardView:
                 local[dim] = local[dim] // cut.length * (cut.stop - cut.start)
                 break
         else:
-            raise needs_other_blocks(f"breaks up a dimension that is split ({name})")
-    return ShardView(block.local.reshape(local), like, tuple(map(tuple, cuts)))
+            raise needs_other_shards(f"breaks up a dimension that is split ({name})")
+    return ShardView(shard.local.reshape(local), like, tuple(map(tuple, cuts)))

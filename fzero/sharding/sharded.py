@@ -1,4 +1,4 @@
-"""A tensor whose blocks live on the ranks of a mesh."""
+"""A tensor whose shards live on the ranks of a mesh."""
 
 import enum
 import html
@@ -16,7 +16,7 @@ from fzero.runtime.mesh import Mesh, run
 from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.pickling import Key, Resident
 from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Block, Home, loaded, stow
+from fzero.sharding.offload import Location, Shard, loaded, move_to
 from fzero.sharding.pictures import picture_of
 from fzero.sharding.specs import P
 from fzero.tree import Flat
@@ -58,8 +58,8 @@ class Sharded(Resident):
     dtype: torch.dtype
     _layout: Layout
     _mark: Mark
-    _home: Home
-    _block: Block | None  # None in a handle, and once donated
+    _location: Location
+    _shard: Shard | None  # None in a handle, and once donated
 
     def __init__(self) -> None:
         raise UsageError("A Sharded is made by fz.shard or fz.shard_map.")
@@ -87,7 +87,7 @@ class Sharded(Resident):
         return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
 
     def _handle(self) -> tuple[Callable[..., Resident], tuple[Any, ...]]:
-        return _make, (self._layout, self.dtype, self._mark, self._home, None)
+        return _make, (self._layout, self.dtype, self._mark, self._location, None)
 
     def _release(self) -> None:
         give_up(self)
@@ -110,64 +110,64 @@ class Sharded(Resident):
 
 
 def _make(
-    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, home: Home, block: Block | None
+    mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, location: Location, shard: Shard | None
 ) -> Sharded:
     leaf = object.__new__(Sharded)
     leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
-    leaf._layout, leaf._mark, leaf._home, leaf._block = layout, mark, home, block
+    leaf._layout, leaf._mark, leaf._location, leaf._shard = layout, mark, location, shard
     return leaf
 
 
-def from_block(rank: Rank, block: Block, layout: Layout, mark: Mark = Mark.NONE, home: Home = None) -> Sharded:
-    """Wrap a contiguous block that nothing else will write to or read: a donating step overwrites it."""
-    return _make(rank.mesh, rank.new_key(), layout, block.dtype, mark, home, stow(rank, block, home))
+def from_shard(rank: Rank, shard: Shard, layout: Layout, mark: Mark = Mark.NONE, location: Location = None) -> Sharded:
+    """Wrap a contiguous shard that nothing else will write to or read: a donating step overwrites it."""
+    return _make(rank.mesh, rank.new_key(), layout, shard.dtype, mark, location, move_to(rank, shard, location))
 
 
-def with_block(rank: Rank, leaf: Sharded, block: Block) -> Sharded:
+def with_shard(rank: Rank, leaf: Sharded, shard: Shard) -> Sharded:
     """A successor of `leaf`, with other values."""
-    return rehomed(rank, leaf, block, leaf._home)
+    return with_shard_at(rank, leaf, shard, leaf._location)
 
 
-def rehomed(rank: Rank, leaf: Sharded, block: Block, home: Home) -> Sharded:
-    return from_block(rank, block, leaf._layout, leaf._mark, home)
+def with_shard_at(rank: Rank, leaf: Sharded, shard: Shard, location: Location) -> Sharded:
+    return from_shard(rank, shard, leaf._layout, leaf._mark, location)
 
 
-def copy_of(rank: Rank, leaf: Sharded, home: Home) -> Sharded:
+def copy_of(rank: Rank, leaf: Sharded, location: Location) -> Sharded:
     """It outlives the donation of `leaf`."""
-    block = stored(leaf)
-    if isinstance(block, Tensor):
-        return rehomed(rank, leaf, private_copy(block), home)
-    block.is_shared = True
-    return rehomed(rank, leaf, block, home)
+    shard = stored(leaf)
+    if isinstance(shard, Tensor):
+        return with_shard_at(rank, leaf, private_copy(shard), location)
+    shard.is_shared = True
+    return with_shard_at(rank, leaf, shard, location)
 
 
-def block_of(leaf: Sharded) -> Tensor:
-    """This rank's block, on its device."""
+def shard_of(leaf: Sharded) -> Tensor:
+    """This rank's shard, on its device."""
     return loaded(stored(leaf))
 
 
-def stored(leaf: Sharded) -> Block:
-    """This rank's block, where it lives. `require_usable` gives the better error, with the leaf's path."""
-    if leaf._block is None:
+def stored(leaf: Sharded) -> Shard:
+    """This rank's shard, where it lives. `require_usable` gives the better error, with the leaf's path."""
+    if leaf._shard is None:
         raise UsageError(f"{leaf!r} was donated. Use the state that the step returned.")
-    return leaf._block
+    return leaf._shard
 
 
 def layout_of_leaf(leaf: Sharded) -> Layout:
     return leaf._layout
 
 
-def home_of(leaf: Any) -> Home:
-    return leaf._home if isinstance(leaf, Sharded) else None
+def location_of(leaf: Any) -> Location:
+    return leaf._location if isinstance(leaf, Sharded) else None
 
 
 def whereabouts(leaf: Sharded) -> str:
     """Without the folder's name, which may differ between ranks."""
-    return "" if leaf._home is None else ", in host memory" if leaf._home == "cpu" else ", on disk"
+    return "" if leaf._location is None else ", in host memory" if leaf._location == "cpu" else ", on disk"
 
 
 def give_up(leaf: Sharded) -> None:
-    leaf._block = None
+    leaf._shard = None
 
 
 def private_copy(tensor: Tensor) -> Tensor:
@@ -239,8 +239,8 @@ def identity(flat: Flat) -> str:
 
 def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False) -> None:
     """Refuse leaves that are on another mesh, were donated, or have no values."""
-    blocks = [x._block if x.mesh is rank.mesh else None for x in flat.leaves if isinstance(x, Sharded)]
-    if all(block is not None and not block.is_meta for block in blocks):
+    shards = [x._shard if x.mesh is rank.mesh else None for x in flat.leaves if isinstance(x, Sharded)]
+    if all(shard is not None and not shard.is_meta for shard in shards):
         return
     leaves = {flat.names[position]: leaf for position, leaf in distinct(flat).items()}
     refuse(
@@ -250,7 +250,7 @@ def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False)
     )
     refuse(
         f"{name} has leaves that were donated, so their memory now belongs to a later state",
-        [path for path, leaf in leaves.items() if leaf._block is None],
+        [path for path, leaf in leaves.items() if leaf._shard is None],
         "Use the state that was returned, keep a copy.deepcopy, or leave donate=False.",
     )
     refuse(
@@ -261,5 +261,5 @@ def require_usable(rank: Rank, flat: Flat, name: str, *, abstract: bool = False)
 
 
 def _copy(rank: Rank, leaf: Sharded) -> Sharded:
-    rank.agreement.meet(f"a copy of {leaf!r}, number {leaf._key}")
-    return copy_of(rank, leaf, leaf._home)
+    rank.checker.barrier(f"a copy of {leaf!r}, number {leaf._key}")
+    return copy_of(rank, leaf, leaf._location)

@@ -1,4 +1,4 @@
-"""A scratch file that holds many tensors. It has no name, so it goes with its process, however that ends."""
+"""A swap file that holds many tensors. It has no name, so it goes with its process, however that ends."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO
 
 
-class Scratch:
+class SwapFile:
     """Hands out extents, and takes each back when it is dropped. It is closed when the last one is."""
 
     def __init__(self, folder: Path) -> None:
@@ -22,7 +22,7 @@ class Scratch:
         self._end = 0
         self._allocated = 0  # up to here, the disk has promised the room
         self._floor = 0  # the file is not cut shorter than this
-        # A step makes blocks of the sizes that the last one made, so a hole is only ever filled exactly.
+        # A step makes shards of the sizes that the last one made, so a hole is only ever filled exactly.
         self._holes: defaultdict[int, set[int]] = defaultdict(set)  # offsets, by size
         self._hole_ending_at: dict[int, int] = {}  # its size
         self._returned: deque[tuple[int, int]] = deque()
@@ -92,30 +92,30 @@ class Scratch:
                 os.ftruncate(self._file.fileno(), length)
 
 
-_open: weakref.WeakValueDictionary[Path, Scratch] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[Path, SwapFile] = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_open.clear)
 
 
-def scratch_in(folder: Path) -> Scratch:
-    return _open.get(folder) or _open.setdefault(folder, Scratch(folder))
+def swap_file_in(folder: Path) -> SwapFile:
+    return _open.get(folder) or _open.setdefault(folder, SwapFile(folder))
 
 
 class Extent:
-    """Bytes in this process's scratch file in `folder`. They are written once."""
+    """Bytes in this process's swap file in `folder`. They are written once."""
 
     def __init__(self, folder: Path, size: int) -> None:
-        self.scratch = scratch_in(folder)
-        self._offset = self.scratch.take(size)
-        weakref.finalize(self, self.scratch.give_back, self._offset, size).atexit = False
+        self.swap_file = swap_file_in(folder)
+        self._offset = self.swap_file.take(size)
+        weakref.finalize(self, self.swap_file.give_back, self._offset, size).atexit = False
 
     def write(self, data: memoryview) -> None:
-        descriptor, done = self.scratch.descriptor(), 0
+        descriptor, done = self.swap_file.descriptor(), 0
         while done < len(data):
             done += os.pwrite(descriptor, data[done:], self._offset + done)
 
     def read(self, into: memoryview) -> None:
-        descriptor, done = self.scratch.descriptor(), 0
+        descriptor, done = self.swap_file.descriptor(), 0
         while done < len(into):
             if not (count := os.preadv(descriptor, [into[done:]], self._offset + done)):
-                raise OSError("the scratch file has been cut short")
+                raise OSError("the swap file has been cut short")
             done += count

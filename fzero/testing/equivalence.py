@@ -22,7 +22,7 @@ from fzero.sharding.sharded import distinct
 from fzero.sharding.specs import partition
 from fzero.tables import Table
 from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
-from fzero.training.batch.split import cutter
+from fzero.training.batch.split import splitter
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.reductions import as_tensor, is_numeric
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
@@ -157,7 +157,7 @@ def _telling(reference: Reference, by_piece: bool) -> Reference:
     """Refuse a reference against which the check could not fail, or could not pass."""
     if reference.is_random and not by_piece:
         raise UsageError(
-            "The loss_fn draws random numbers, which differ for each piece of the batch. "
+            "The loss_fn draws random numbers, which differ for each microbatch. "
             "Turn dropout off, as with apply.eval(), or pass by_piece=True."
         )
     if not math.isfinite(reference.loss) or not all(grad.isfinite().all() for grad in reference.grads.values()):
@@ -193,10 +193,10 @@ class _TrainingComparison:
         self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
 
     def reference(self, mesh: Mesh, microbatches: int | None = None) -> Reference:
-        """Unsharded, on the pieces into which `mesh` would cut the batch."""
-        share_of = cutter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
-        shares = [share_of(rank).pieces for rank in range(mesh.size)]
-        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, shares)
+        """Unsharded, on the microbatches into which `mesh` would cut the batch."""
+        local_batch_of = splitter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
+        local_batches = [local_batch_of(rank).microbatches for rank in range(mesh.size)]
+        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, local_batches)
 
     def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:
         trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)

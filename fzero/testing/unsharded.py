@@ -1,4 +1,4 @@
-"""The reference for `assert_equivalent`: plain autograd on whole tensors.
+"""The reference for `assert_equivalent`: plain autograd on full tensors.
 
 It runs on a mesh of one rank, where a loss_fn's collectives and `apply`'s casts work, and uses no part of a step.
 """
@@ -12,9 +12,9 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Mark, mark_of, marked
-from fzero.training.batch.randomness import rng_fingerprint, seed_piece
+from fzero.training.batch.randomness import rng_fingerprint, seed_microbatch
 from fzero.training.batch.results import Output, kept_copy
-from fzero.training.batch.split import Piece
+from fzero.training.batch.split import Microbatch
 from fzero.training.combine.columns import columns_of
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum
@@ -49,19 +49,21 @@ class _Pass(NamedTuple):
     is_random: bool
 
 
-def loss_and_gradients(rank: Rank, problem: Problem, shares: list[list[Piece]]) -> Reference:
-    """Of the weighted mean over the pieces, each with the random numbers that a first step gives it."""
+def loss_and_gradients(rank: Rank, problem: Problem, local_batches: list[list[Microbatch]]) -> Reference:
+    """Of the weighted mean over the microbatches, each with the random numbers that a first step gives it."""
     rank.mixed_precision, params = bool(problem.casts), trees.flatten(problem.arguments[0])
     initial = {p: params.leaves[p] for p in params.first_places if _is_buffer(params.leaves[p])}
     passes, ranks_buffers = [], []
-    for share, pieces in enumerate(shares):
+    for place, microbatches in enumerate(local_batches):
         buffers = initial
-        for microbatch, piece in enumerate(pieces):
-            if piece.rows != 0:
-                seed_piece(rank.device, (problem.seed, 0), share, microbatch)
-                passes.append(_run(rank, problem, piece, buffers))
+        for index, microbatch in enumerate(microbatches):
+            if microbatch.rows != 0:
+                seed_microbatch(rank.device, (problem.seed, 0), place, index)
+                passes.append(_run(rank, problem, microbatch, buffers))
                 buffers = passes[-1].buffers
-        ranks_buffers.append((buffers, sum(1 if piece.rows is None else piece.rows for piece in pieces)))
+        ranks_buffers.append(
+            (buffers, sum(1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches))
+        )
     grads = {p: torch.zeros(params.leaves[p].shape, dtype=torch.float64) for p in problem.trainable}
     if not passes:
         return Reference(0.0, grads, initial, [], False)
@@ -78,7 +80,7 @@ def loss_and_gradients(rank: Rank, problem: Problem, shares: list[list[Piece]]) 
     return Reference(join(outputs, "the loss", {}).value.item(), grads, buffers, aux, any(x.is_random for x in passes))
 
 
-def _run(rank: Rank, problem: Problem, piece: Piece, buffers: Mapping[int, Tensor]) -> _Pass:
+def _run(rank: Rank, problem: Problem, microbatch: Microbatch, buffers: Mapping[int, Tensor]) -> _Pass:
     flat = trees.flatten(problem.arguments)
     copies = {
         p: marked(buffers.get(p, x).detach().to(problem.casts.get(p, x.dtype), copy=True), mark_of(x))
@@ -90,14 +92,16 @@ def _run(rank: Rank, problem: Problem, piece: Piece, buffers: Mapping[int, Tenso
     params, *consts = flat.replacing(copies)
     before, tracer = rng_fingerprint(rank.device), Tracer()
     with torch.enable_grad(), autocast():
-        loss = checked_loss(tracer.watching(problem.loss_fn)(params, piece.on(rank.device), *consts), piece.rows)
+        loss = checked_loss(
+            tracer.watching(problem.loss_fn)(params, microbatch.on(rank.device), *consts), microbatch.rows
+        )
         is_random = rng_fingerprint(rank.device) != before
         new_buffers = _buffers_in(trees.flatten(params), flat, buffers)
         if loss.value.requires_grad:
             loss.value.backward()
     grads = {p: grad.to_dense().double() for p in problem.trainable if (grad := copies[p].grad) is not None}
-    tree = kept_copy(Loss(Sum(loss.value)) if loss.is_sum else Loss(loss.value, loss.weight), piece.rows, tracer)
-    return _Pass(Output(tree, piece.rows), kept_copy(loss.aux, piece.rows), grads, new_buffers, is_random)
+    tree = kept_copy(Loss(Sum(loss.value)) if loss.is_sum else Loss(loss.value, loss.weight), microbatch.rows, tracer)
+    return _Pass(Output(tree, microbatch.rows), kept_copy(loss.aux, microbatch.rows), grads, new_buffers, is_random)
 
 
 def _is_buffer(leaf: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One rank's run of a user's function over its pieces: what a training step and `evaluate` share."""
+"""One rank's run of a user's function over its microbatches: what a training step and `evaluate` share."""
 
 import struct
 from collections.abc import Collection, Iterator, Mapping
@@ -12,8 +12,8 @@ from fzero.runtime.backend.prefetch import GATHER, REDUCE, Requests
 from fzero.runtime.backend.transport import Pending
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, identity, require_usable
-from fzero.training.batch.randomness import seed_piece
-from fzero.training.batch.split import Piece, Share, global_size
+from fzero.training.batch.randomness import seed_microbatch
+from fzero.training.batch.split import LocalBatch, Microbatch, global_size
 from fzero.training.grads.per_example import ExampleGradients
 from fzero.training.grads.reduce import Gradients
 from fzero.training.params.compiling import prepare_compiler
@@ -29,7 +29,7 @@ T = TypeVar("T")
 _FORWARD, _TURN, _BACKWARD = range(3)
 
 
-class Sweep:
+class StepContext:
     """Connects the weights and gradients to the other ranks' requests."""
 
     def __init__(
@@ -65,7 +65,7 @@ class Sweep:
             self._subject += f" with hpz={tuning.hpz} and {tuning.quantize}"
         self.gradients = Gradients(
             rank,
-            self.weights.wire,
+            self.weights.zeropp,
             {p: precision.grads if precision and p in cast else at_least_fp32(leaves[p].dtype) for p in trainable},
             self._reduce,
             stage.shards_gradients,
@@ -74,37 +74,43 @@ class Sweep:
         # A window's requests are positions, so they hold only for trees like this one.
         placed = tuple(self.weights.layouts), tuple(self.weights.layouts.values()), tuple(self.weights.dtypes.values())
         self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed, tuning
-        self._requests = Requests(rank.agreement, self._start, self.weights.expect, rank.recall(self._program))
-        self._microbatch, self._phase, self.is_last = 0, _FORWARD, True
+        self._requests = Requests(rank.checker, self._start, self.weights.expect, rank.recall(self._program))
+        self._index, self._phase, self.is_last = 0, _FORWARD, True
 
-    def keep_examples_apart(self, share: Share) -> None:
+    def keep_examples_apart(self, local_batch: LocalBatch) -> None:
         """Before `open`: gradients then have a row for each example, and are exchanged instead of summed."""
         rank, requests = self._rank, self._requests
-        everyone = rank.agreement.meet(self._subject, [piece.rows or 0 for piece in share.pieces])
-        pieces = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
-        wire, dtypes = self.weights.wire, self.gradients.dtypes
-        self.gradients = ExampleGradients(rank, wire, dtypes, self._reduce, pieces, lambda: requests.turned)
+        everyone = rank.checker.barrier(
+            self._subject, [microbatch.rows or 0 for microbatch in local_batch.microbatches]
+        )
+        microbatches = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
+        zeropp, dtypes = self.weights.zeropp, self.gradients.dtypes
+        self.gradients = ExampleGradients(rank, zeropp, dtypes, self._reduce, microbatches, lambda: requests.turned)
 
-    def open(self, share: Share, detail: str) -> int:
-        """Meet the other ranks, and return the rows of the global batch."""
-        agreement = self._rank.agreement
-        agreement.server, agreement.level = self._requests, 0
-        rows, self.microbatches = global_size(self._rank, agreement.meet(f"{self._subject}, {detail}", share.claim))
-        self.idle_ranks = max(0, self._rank.grid.size(batch_axes(self._rank.grid)) - self.microbatches) if rows else 0
-        with agreement.committed():
-            self.weights.hand_out(self._stage.shards_params, self._trainable)
+    def open(self, local_batch: LocalBatch, detail: str) -> int:
+        """Wait for the other ranks, and return the rows of the global batch."""
+        checker = self._rank.checker
+        checker.server, checker.level = self._requests, 0
+        rows, self.microbatch_count = global_size(
+            self._rank, checker.barrier(f"{self._subject}, {detail}", local_batch.info)
+        )
+        self.idle_ranks = (
+            max(0, self._rank.grid.size(batch_axes(self._rank.grid)) - self.microbatch_count) if rows else 0
+        )
+        with checker.committed():
+            self.weights.unshard(self._stage.shards_params, self._trainable)
         return rows
 
-    def pieces(self, share: Share, seed: Any) -> Iterator[Piece]:
-        """The pieces that have rows. Each has its own random numbers; `keeping_rng` must be around the loop."""
+    def microbatches(self, local_batch: LocalBatch, seed: Any) -> Iterator[Microbatch]:
+        """The microbatches that have rows. Each has its own random numbers; `keeping_rng` must be around the loop."""
         rank = self._rank
-        for self._microbatch, piece in enumerate(share.pieces):
-            if piece.rows != 0:
-                self._phase, rank.phase = _FORWARD, f" in microbatch {self._microbatch}"
-                self.is_last = self._microbatch == len(share.pieces) - 1
+        for self._index, microbatch in enumerate(local_batch.microbatches):
+            if microbatch.rows != 0:
+                self._phase, rank.phase = _FORWARD, f" in microbatch {self._index}"
+                self.is_last = self._index == len(local_batch.microbatches) - 1
                 rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
-                seed_piece(rank.device, seed, rank.along(batch_axes(rank.grid)), self._microbatch)
-                yield piece
+                seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), self._index)
+                yield microbatch
 
     @property
     def unit(self) -> float:
@@ -112,12 +118,12 @@ class Sweep:
 
         All ranks have the same after a turn. Where all weigh alike, no gradient then needs to be multiplied.
         """
-        return struct.unpack("d", struct.pack("q", self._rank.agreement.level))[0] or 1.0
+        return struct.unpack("d", struct.pack("q", self._rank.checker.level))[0] or 1.0
 
     def turn(self, graph: int, weight: float) -> None:
-        """End this piece's forward pass. `graph` digests what backward will do."""
+        """End this microbatch's forward pass. `graph` digests what backward will do."""
         (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
-        self._requests.turn(self._microbatch, graph, (self._microbatch, _TURN), level)
+        self._requests.turn(self._index, graph, (self._index, _TURN), level)
         self._phase = _BACKWARD
 
     def close(self, detail: T) -> list[T]:
@@ -127,11 +133,11 @@ class Sweep:
         watch = rank.module_observer
         has_news = watch is not None and watch.finish()
         rank.after_use.close()
-        everyone = rank.agreement.meet("the end of its last piece", (detail, has_news))
+        everyone = rank.checker.barrier("the end of its last microbatch", (detail, has_news))
         if watch is not None:
             watch.needs_check = any(has_news for _, has_news in everyone)
-        rank.agreement.server, rank.phase = None, ""
-        self.weights.wire.forget()
+        rank.checker.server, rank.phase = None, ""
+        self.weights.zeropp.forget()
         rank.remember(self._program, self._requests.recorded)
         return [detail for detail, _ in everyone]
 
@@ -142,7 +148,7 @@ class Sweep:
 
     def _gather(self, positions: tuple[int, ...]) -> dict[int, Tensor]:
         pending = self._requests.want(Request(GATHER, positions), self._order(positions, 0))
-        with self._rank.agreement.committed():
+        with self._rank.checker.committed():
             return pending.wait()
 
     def _reduce(self, positions: tuple[int, ...]) -> None:
@@ -151,7 +157,7 @@ class Sweep:
     def _order(self, positions: tuple[int, ...], last: int) -> tuple[int, ...]:
         """Ranks that are behind go first. This never depends on an earlier step, or sums would."""
         place = min(self.weights.places[position] for position in positions)
-        return self._microbatch, self._phase, place if self._phase == _FORWARD else -place, last
+        return self._index, self._phase, place if self._phase == _FORWARD else -place, last
 
     def _start(self, request: Request) -> Pending[Any]:
         if request.kind == GATHER:

@@ -1,4 +1,4 @@
-"""Silence is a fault too: training that runs on and learns nothing gets a warning, once for each cause."""
+"""Training that runs on and learns nothing gets a warning, once for each cause."""
 
 import math
 import sys
@@ -16,20 +16,20 @@ STEPS_WITH_IDLE_RANKS, STEPS_WITH_ONE_SEQUENCE = 20, 3  # the second is most lik
 _NAMES_SHOWN = 20
 
 
-class Signs(NamedTuple):
+class GradStatistics(NamedTuple):
     """What one gradient showed. It is the same on all ranks."""
 
     zero: list[str]
     not_finite: list[str]
     why_all_zero: str  # empty unless it was
-    outsiders: list[str]  # parameters that the loss used, and that are not in params
+    foreign_params: list[str]  # parameters that the loss used, and that are not in params
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
     nothing_compiled: bool = False
     idle_ranks: int = 0  # for which the batch had no microbatch
     is_one_sequence: bool = False  # whether the batch was a single row, of more than one number
 
 
-def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_loss: bool = True) -> Signs:
+def stats_of(params: Flat, totals: Totals, foreign_params: Iterable[str] = (), has_loss: bool = True) -> GradStatistics:
     not_finite = [params.names[position] for position, norm in totals.norms.items() if not math.isfinite(norm)]
     if not totals.norms:
         why = f"every leaf is frozen ({_listed(params.names)}). Check frozen=, requires_grad and the dtypes"
@@ -38,16 +38,16 @@ def signs_of(params: Flat, totals: Totals, outsiders: Iterable[str] = (), has_lo
     elif not has_loss:
         why = "that is what apply_gradients was given"
     elif not totals.weight:
-        why = "the batch had no rows, or every piece had weight 0. Check the data and its mask"
+        why = "the batch had no rows, or every microbatch had weight 0. Check the data and its mask"
     elif not totals.reached:
         why = "the loss is detached from params. Look for .detach(), .item() or torch.no_grad() in the loss_fn"
     else:
         why = "nothing that trains affects the loss. Compute it from the params that the loss_fn is given"
     zero = [params.names[p] for p, norm in totals.norms.items() if norm == 0 and params.leaves[p].numel()]
-    return Signs(zero, not_finite, why, sorted(set(outsiders)))
+    return GradStatistics(zero, not_finite, why, sorted(set(foreign_params)))
 
 
-class Silence:
+class Diagnostics:
     """A trainer's memory of what it has seen. It affects no result."""
 
     def __init__(self) -> None:
@@ -56,38 +56,39 @@ class Silence:
         self._never: list[str] | None = None
         self._idle_steps: int | None = 0  # None once a batch has filled the ranks: an epoch's last may be short
 
-    def note(self, signs: Signs, state: object, *, measured: bool = True, skipped: bool | None = None) -> None:
+    def note(self, stats: GradStatistics, state: object, *, measured: bool = True, skipped: bool | None = None) -> None:
         """`measured` if the gradient came from the loss; `skipped` is None unless an update was tried."""
         try:
-            self._note_gradient(signs, measured)
+            self._note_gradient(stats, measured)
             if measured:
-                self._note_batch(signs)
+                self._note_batch(stats)
             if skipped is not None:
-                self._note_update(signs, skipped)
+                self._note_update(stats, skipped)
         except TrainingWarning as warning:  # the program has made it an error, and may have donated the old state
             vars(warning)["state"] = state
             warning.add_note("The new state is this warning's .state.")
             raise
 
-    def _note_gradient(self, signs: Signs, measured: bool) -> None:
-        if signs.outsiders:
+    def _note_gradient(self, stats: GradStatistics, measured: bool) -> None:
+        if stats.foreign_params:
             self._warn(
-                "outsiders",
-                f"The loss uses parameters from outside params, which get no gradient: {_listed(signs.outsiders)}. "
+                "foreign_params",
+                "The loss uses parameters from outside params, which get no gradient: "
+                f"{_listed(stats.foreign_params)}. "
                 "Call apply(params, ...) and not the module itself. If they are meant to stay fixed, detach them.",
             )
-        if signs.nothing_compiled:
+        if stats.nothing_compiled:
             self._warn(
                 "compile",
-                "compile=True compiled nothing. It applies to a module's repeated blocks and to functions wrapped in "
+                "compile=True compiled nothing. It applies to a module's repeated layers and to functions wrapped in "
                 "fz.gathered, outside torch.func's transforms. Wrap the layers of the loss_fn in fz.gathered.",
             )
-        if why := signs.why_all_zero:
-            leaves = f" The leaves are {_listed(signs.zero)}." if signs.zero else ""
+        if why := stats.why_all_zero:
+            leaves = f" The leaves are {_listed(stats.zero)}." if stats.zero else ""
             self._warn(why, f"The gradient is all zero: {why}.{leaves}")
-        elif measured and not signs.not_finite:
-            zero = set(signs.zero)
-            self._never = signs.zero if self._never is None else [name for name in self._never if name in zero]
+        elif measured and not stats.not_finite:
+            zero = set(stats.zero)
+            self._never = stats.zero if self._never is None else [name for name in self._never if name in zero]
             self._steps += 1
             if self._never and self._steps >= STEPS_WITHOUT_GRADIENT:
                 self._warn(
@@ -96,24 +97,24 @@ class Silence:
                     "Use them in the loss, or name them in frozen= so that weight decay leaves them alone.",
                 )
 
-    def _note_batch(self, signs: Signs) -> None:
-        self._idle_steps = self._idle_steps + 1 if signs.idle_ranks and self._idle_steps is not None else None
-        patience = STEPS_WITH_ONE_SEQUENCE if signs.is_one_sequence else STEPS_WITH_IDLE_RANKS
+    def _note_batch(self, stats: GradStatistics) -> None:
+        self._idle_steps = self._idle_steps + 1 if stats.idle_ranks and self._idle_steps is not None else None
+        patience = STEPS_WITH_ONE_SEQUENCE if stats.is_one_sequence else STEPS_WITH_IDLE_RANKS
         if self._idle_steps is not None and self._idle_steps >= patience:
             self._warn(
                 "idle",
-                f"Every batch so far has had fewer rows than there are ranks, which leaves {signs.idle_ranks} idle. "
+                f"Every batch so far has had fewer rows than there are ranks, which leaves {stats.idle_ranks} idle. "
                 "The batch is global: give it a row for each rank. If one row holds packed sequences, pass a pack "
                 "for each rank as fz.microbatches([...]).",
             )
 
-    def _note_update(self, signs: Signs, skipped: bool) -> None:
-        self._skips = self._skips + (not signs.finding_scale) if skipped else 0
+    def _note_update(self, stats: GradStatistics, skipped: bool) -> None:
+        self._skips = self._skips + (not stats.finding_scale) if skipped else 0
         if self._skips >= SKIPS_IN_A_ROW:
             self._warn(
                 "skips",
                 f"The last {self._skips} steps were skipped, because the gradient was not finite in "
-                f"{_listed(signs.not_finite) or 'its norm'}. Check the data for NaN and infinity, and lower the rate.",
+                f"{_listed(stats.not_finite) or 'its norm'}. Check the data for NaN and infinity, and lower the rate.",
             )
 
     def _warn(self, cause: str, message: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fzero.errors import UsageError
 from fzero.paths import as_path
-from fzero.sharding.offload import Home
+from fzero.sharding.offload import Location
 
 _DEVICES = {"cuda", "disk", "gpu", "host", "meta", "none", "nvme", "ssd", "cpu"}
 
@@ -19,7 +19,7 @@ class Offload:
     for `Offload(optimizer="cpu")`. A folder gets one nameless file a rank, which goes when its states do.
 
     Args:
-        optimizer: the optimizer's state, and each rank's blocks of the gradients.
+        optimizer: the optimizer's state, and each rank's shards of the gradients.
         params: the master weights, frozen leaves and buffers.
 
     >>> trainer = fz.zero(lambda w, x: w.sum(), fz.optim.adamw(), mesh, offload=fz.Offload(params=folder))
@@ -27,16 +27,16 @@ class Offload:
     Sharded(float32[4], P('data'), on disk)
     """
 
-    optimizer: Home
-    params: Home
+    optimizer: Location
+    params: Location
 
     def __init__(
         self, optimizer: str | os.PathLike[str] | None = None, params: str | os.PathLike[str] | None = None
     ) -> None:
-        vars(self).update(optimizer=_home("optimizer", optimizer), params=_home("params", params))
+        vars(self).update(optimizer=_location("optimizer", optimizer), params=_location("params", params))
 
 
-def _home(name: str, value: Any) -> Home:
+def _location(name: str, value: Any) -> Location:
     if value is None or (isinstance(value, str) and value == "cpu"):
         return value  # type: ignore[return-value]
     if not isinstance(value, str | os.PathLike) or value == "" or "\0" in str(value):

@@ -14,21 +14,21 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block
+from fzero.sharding.offload import Shard
 from fzero.sharding.sharded import Sharded
 from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.results import Output, as_numbers, in_batch_order, kept_copy, on_their_way
-from fzero.training.batch.split import Share
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.checks import Seen, check_step, observe
 from fzero.training.combine.findings import LOSS, Findings, Way
 from fzero.training.combine.join import join
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
 from fzero.training.combine.weighing import Weighed, Weighing
-from fzero.training.context import Sweep
-from fzero.training.diagnostics import Signs, signs_of
+from fzero.training.context import StepContext
+from fzero.training.diagnostics import GradStatistics, stats_of
 from fzero.training.grads.backward import Backward, first_cotangent
 from fzero.training.grads.double_backward import BackwardTwice
-from fzero.training.grads.totals import PieceLoss, read_totals
+from fzero.training.grads.totals import MicrobatchLoss, read_totals
 from fzero.training.loss import checked_loss
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.module_state.check import refusing_lost_state
@@ -53,10 +53,10 @@ class Passed(NamedTuple):
     loss: float
     grad_norm: float
     aux: Tree
-    grads: dict[int, Block]  # this rank's blocks, still to be multiplied by `scale`
+    grads: dict[int, Shard]  # this rank's shards, still to be multiplied by `scale`
     scale: float
     buffers: dict[int, Tensor]
-    signs: Signs
+    stats: GradStatistics
     findings: Findings
 
 
@@ -66,14 +66,14 @@ class _Arguments(NamedTuple):
     params: Flat
     step: int
     loss_scale: float
-    share: Share
+    local_batch: LocalBatch
     consts: tuple[Any, ...]
     vector: Mapping[int, Sharded]
 
-    def sweep(self, title: str, vector: Mapping[int, Sharded] = {}) -> Sweep:
+    def context(self, title: str, vector: Mapping[int, Sharded] = {}) -> StepContext:
         loss_fn, stage, trainable, _, precision, tuning, *_ = self.objective
         flats = self.params, trees.flatten(self.consts)
-        return Sweep(self.rank, title, *flats, STAGES[stage], trainable, loss_fn, precision, tuning, vector)
+        return StepContext(self.rank, title, *flats, STAGES[stage], trainable, loss_fn, precision, tuning, vector)
 
 
 class _Run(NamedTuple):
@@ -93,12 +93,15 @@ def forward_and_backward(
     params: Flat,
     step: int,
     loss_scale: float,
-    share: Share,
+    local_batch: LocalBatch,
     consts: tuple[Any, ...],
     vector: Mapping[int, Sharded] = {},
 ) -> Passed:
     """The gradient of the whole batch's loss. With a `vector`, the Hessian's product with it takes its place."""
-    call, findings = _Arguments(rank, objective, params, step, loss_scale, share, consts, vector), objective.findings
+    call, findings = (
+        _Arguments(rank, objective, params, step, loss_scale, local_batch, consts, vector),
+        objective.findings,
+    )
     run = _run_microbatches(call, findings.tries_labels)
     run, findings = _weighed_rightly(call, run, findings)
     if run.is_cut:
@@ -109,60 +112,68 @@ def forward_and_backward(
 
 
 def _run_microbatches(call: _Arguments, by_labels: bool) -> _Run:
-    rank, objective, params, step, loss_scale, share, _, vector = call
+    rank, objective, params, step, loss_scale, local_batch, _, vector = call
     loss_fn, stage, trainable, seed, precision, tuning, buffer_ways, findings = objective
-    sweep = call.sweep("fz.hvp" if vector else f"a stage {stage} step", vector)
+    context = call.context("fz.hvp" if vector else f"a stage {stage} step", vector)
     detail = f"at step {step} with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}"
-    rows = sweep.open(share, detail + (f", with buffers {buffer_ways}" if buffer_ways else ""))
-    weights, weighing = sweep.weights, Weighing(by_labels)
+    rows = context.open(local_batch, detail + (f", with buffers {buffer_ways}" if buffer_ways else ""))
+    weights, weighing = context.weights, Weighing(by_labels)
     buffers = Buffers(rank, weights, [p for p in weights.buffers if p < len(params.leaves)], buffer_ways or {})
-    backward = (BackwardTwice if vector else Backward)(rank, sweep, trainable)
-    cotangent = first_cotangent(precision, loss_scale, sweep.microbatches)
+    backward = (BackwardTwice if vector else Backward)(rank, context, trainable)
+    cotangent = first_cotangent(precision, loss_scale, context.microbatch_count)
 
     losses, outputs, has_collectives = [], [], False
     with keeping_rng(rank.device), torch.enable_grad():
-        for piece in sweep.pieces(share, (seed, step)):
+        for microbatch in context.microbatches(local_batch, (seed, step)):
             buffers.hand_out()
-            loss = checked_loss(weights.call(loss_fn, piece.on(rank.device)), piece.rows)
-            weight = backward.usable(weighing.weight_of(loss, piece.rows))
+            loss = checked_loss(weights.call(loss_fn, microbatch.on(rank.device)), microbatch.rows)
+            weight = backward.usable(weighing.weight_of(loss, microbatch.rows))
             aux_weight, is_declared = None if loss.is_sum else weight, loss.weight is not None
-            outputs.append(Output(kept_copy(loss.aux, piece.rows), piece.rows, aux_weight, is_declared))
-            buffers.read_back(weight, piece.rows or 1)
+            outputs.append(Output(kept_copy(loss.aux, microbatch.rows), microbatch.rows, aux_weight, is_declared))
+            buffers.read_back(weight, microbatch.rows or 1)
             if isinstance(weight, Tensor) or weight:
-                losses.append(PieceLoss(loss.value.detach().clone(), weight, loss.value.requires_grad))
+                losses.append(MicrobatchLoss(loss.value.detach().clone(), weight, loss.value.requires_grad))
             has_collectives |= rank.collectives > 0
-            backward.run(loss.value, weight, piece.rows or 1, cotangent)
+            backward.run(loss.value, weight, microbatch.rows or 1, cotangent)
             del loss  # with what is left of its graph
     has_aux = any(output.tree is not None for output in outputs)
-    unsent, outsiders = sweep.gradients.unsent(), sorted(backward.outsiders)
-    ends = sweep.close(
+    unsent, foreign_params = context.gradients.unsent(), sorted(backward.foreign_params)
+    ends = context.close(
         _End(
-            has_aux, unsent, outsiders, rank.has_compiled, has_collectives, rank.has_time_first, sorted(weighing.forms)
+            has_aux,
+            unsent,
+            foreign_params,
+            rank.has_compiled,
+            has_collectives,
+            rank.has_time_first,
+            sorted(weighing.forms),
         )
     )
 
-    with rank.agreement.committed():
-        grads = sweep.gradients.finish(sorted({position for end in ends for position in end.unsent}))
+    with rank.checker.committed():
+        grads = context.gradients.finish(sorted({position for end in ends for position in end.unsent}))
         combined = buffers.combine(refuses=buffer_ways is not None and findings.refuses)
     outputs = on_their_way(outputs)
     watched = buffers.unknown if buffer_ways is not None and batch_axes(rank.grid) else []
     changed = buffers.have_changed() if watched else []
     totals = read_totals(rank, params, grads, losses, combined, [*changed, *weighing.sums])
-    everyone = rank.agreement.meet("the aux of its pieces", outputs) if any(end.has_aux for end in ends) else None
+    everyone = (
+        rank.checker.barrier("the aux of its microbatches", outputs) if any(end.has_aux for end in ends) else None
+    )
 
     weighed = Weighed([form for end in ends for form in end.forms], totals.extra[len(changed) :], by_labels)
     loss_value, total_weight = weighed.loss_and_weight(totals.weighted_loss, totals.weight)
-    scale = sweep.unit / total_weight / cotangent if total_weight else 1.0
-    signs = signs_of(params, totals, {name for end in ends for name in end.outsiders})._replace(
+    scale = context.unit / total_weight / cotangent if total_weight else 1.0
+    stats = stats_of(params, totals, {name for end in ends for name in end.foreign_params})._replace(
         nothing_compiled=tuning.compile and rows > 0 and not any(end.has_compiled for end in ends),
-        idle_ranks=sweep.idle_ranks,
-        is_one_sequence=rows == 1 and share.claim.has_sequences,
+        idle_ranks=context.idle_ranks,
+        is_one_sequence=rows == 1 and local_batch.info.has_sequences,
     )
-    passed = Passed(loss_value, totals.grad_norm * scale, None, grads, scale, combined, signs, findings)
+    passed = Passed(loss_value, totals.grad_norm * scale, None, grads, scale, combined, stats, findings)
     changed_buffers = [params.names[p] for p, ranks in zip(watched, totals.extra, strict=False) if ranks]
     has_time_first = any(end.has_time_first for end in ends)
     seen = Seen(weighed, in_batch_order(rank.grid, everyone) if everyone else [], changed_buffers, has_time_first)
-    return _Run(passed, seen, outputs, sweep.microbatches > 1, any(end.has_collectives for end in ends))
+    return _Run(passed, seen, outputs, context.microbatch_count > 1, any(end.has_collectives for end in ends))
 
 
 class _End(NamedTuple):
@@ -170,7 +181,7 @@ class _End(NamedTuple):
 
     has_aux: bool
     unsent: list[int]
-    outsiders: list[str]
+    foreign_params: list[str]
     has_compiled: bool
     has_collectives: bool
     has_time_first: bool
@@ -191,9 +202,9 @@ def _weighed_rightly(call: _Arguments, run: _Run, findings: Findings) -> tuple[_
 
 def _investigate(call: _Arguments, run: _Run, asked: set[Path]) -> tuple[Evidence, list[Output]]:
     rank = call.rank
-    outputs = in_batch_order(rank.grid, rank.agreement.meet("a check of the loss", run.own_outputs))
+    outputs = in_batch_order(rank.grid, rank.checker.barrier("a check of the loss", run.own_outputs))
     if run.has_collectives:  # which a rank cannot run on rows of its own choice
         return NO_EVIDENCE, outputs
-    sweep = call.sweep("a check of the loss")
-    rerun = Rerun(rank, sweep, call.objective.loss_fn, call.consts, observe, grad_enabled=True)
-    return rerun.gather_evidence(call.share, asked, replay=True), outputs
+    context = call.context("a check of the loss")
+    rerun = Rerun(rank, context, call.objective.loss_fn, call.consts, observe, grad_enabled=True)
+    return rerun.gather_evidence(call.local_batch, asked, replay=True), outputs

@@ -33,7 +33,7 @@ def stage_on(grid: Grid, stage: int, hpz: bool) -> Stage:
         raise UsageError(
             f"hpz=True needs to know the hosts, which {grid} does not say. Use fz.Mesh(replica=hosts, data=ranks_each)."
         )
-    # In this order, the blocks that first cross the hosts to a rank are neighbours, and gather into place.
+    # In this order, the shards that first cross the hosts to a rank are neighbours, and gather into place.
     return STAGES[stage]._replace(state_axes=(STATE_AXIS, REPLICA_AXIS)) if hpz else STAGES[stage]
 
 

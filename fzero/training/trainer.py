@@ -14,9 +14,9 @@ from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
 from fzero.sharding.local import without_local
 from fzero.sharding.sharded import Sharded, distinct
 from fzero.training import steps
-from fzero.training.batch.split import cutter
+from fzero.training.batch.split import splitter
 from fzero.training.combine.findings import Findings
-from fzero.training.diagnostics import Silence
+from fzero.training.diagnostics import Diagnostics
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
@@ -69,9 +69,9 @@ def zero(
             are "min", "max" and the default, "mean".
         precision: "bf16", "fp16" or a `Precision`: compute in 16 bits, from master weights in float32.
         offload: "cpu" or an `Offload`: keep the state in host memory or in a folder, and stream it through.
-        compile: run a module's repeated blocks, and functions wrapped in `gathered`, through `torch.compile`.
+        compile: run a module's repeated layers, and functions wrapped in `gathered`, through `torch.compile`.
         donate: let a step reuse the memory of the state that it is given, which then raises if it is used.
-        seed: with the step and the piece, it seeds the global generators of torch, NumPy and Python inside `loss_fn`.
+        seed: with the step and the microbatch, it seeds torch's, NumPy's and Python's generators inside `loss_fn`.
         keep_gathered: bytes a rank may spend on keeping gathered weights after use, so that backward and later
             microbatches need not gather them again. With `math.inf`, stage 3 gathers each weight once a step.
         hpz: on a `Mesh(replica=hosts, data=ranks_each)`, shard over all ranks and not only within a host. Each weight
@@ -128,7 +128,7 @@ class Trainer:
         self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
         self._stage, self._offload = updater.stage, updater.offload
         self._buffer_rules = buffer_rules
-        self._silence, self._findings = Silence(), Findings()
+        self._diagnostics, self._findings = Diagnostics(), Findings()
         self._probed: tuple[Any, ExpectedState] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
 
@@ -158,12 +158,14 @@ class Trainer:
         with signals.held(donates=self._updater.donate):
             state, objective = self._prepare(state, "trainer.step")
             arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
-            share = cutter(batch, self._mesh, self._microbatches)
-            result = run(self._mesh, "trainer.step", steps.step, *arguments, own=share, less_memory=self._less_memory)
-            state, metrics, signs, self._findings = result
+            local_batch = splitter(batch, self._mesh, self._microbatches)
+            result = run(
+                self._mesh, "trainer.step", steps.step, *arguments, own=local_batch, less_memory=self._less_memory
+            )
+            state, metrics, stats, self._findings = result
             if not callable(self._frozen):  # which may answer otherwise next time
                 self._latest = self._fingerprint(state), objective
-            self._silence.note(signs, state, skipped=metrics.skipped)
+            self._diagnostics.note(stats, state, skipped=metrics.skipped)
             return state, metrics
 
     def gradients(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics, Tree]:
@@ -173,12 +175,12 @@ class Trainer:
         """
         state, objective = self._prepare(state, "trainer.gradients")
         arguments = objective, state, prepare_consts(consts, self._mesh)
-        share = cutter(batch, self._mesh, self._microbatches)
+        local_batch = splitter(batch, self._mesh, self._microbatches)
         result = run(
-            self._mesh, "trainer.gradients", steps.gradients, *arguments, own=share, less_memory=self._less_memory
+            self._mesh, "trainer.gradients", steps.gradients, *arguments, own=local_batch, less_memory=self._less_memory
         )
-        state, metrics, grads, signs, self._findings = result
-        self._silence.note(signs, state)
+        state, metrics, grads, stats, self._findings = result
+        self._diagnostics.note(stats, state)
         return state, metrics, grads
 
     def apply_gradients(self, state: State, grads: Tree) -> tuple[State, Metrics]:
@@ -191,10 +193,10 @@ class Trainer:
         )
         arguments = self._updater, state, placed, objective.trainable
         with signals.held(donates=self._updater.donate):
-            state, metrics, signs = run(
+            state, metrics, stats = run(
                 self._mesh, name, steps.apply_gradients, *arguments, less_memory=self._less_memory
             )
-            self._silence.note(signs, state, measured=False, skipped=metrics.skipped)
+            self._diagnostics.note(stats, state, measured=False, skipped=metrics.skipped)
             return state, metrics
 
     def _less_memory(self) -> str:
@@ -230,7 +232,7 @@ class Trainer:
             [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
             "Make the state with this trainer's init.",
         )
-        placed_state = place(opt_state, specs, self._mesh, name, home=self._offload.optimizer)
+        placed_state = place(opt_state, specs, self._mesh, name, location=self._offload.optimizer)
         ways = buffer_ways(given, self._buffer_rules)
         objective = self._objective._replace(trainable=trainable, buffer_ways=ways, findings=self._findings)
         return state._replace(params=params, opt_state=placed_state), objective
@@ -245,7 +247,7 @@ class Trainer:
 
     def _place_params(self, params: Flat, name: str) -> Tree:
         specs = placing.param_specs(params, self._specs, self._stage, grid_of(self._mesh))
-        placed = place(params, specs, self._mesh, name, home=self._offload.params)
+        placed = place(params, specs, self._mesh, name, location=self._offload.params)
         if not specs:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed

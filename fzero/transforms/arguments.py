@@ -13,7 +13,7 @@ from fzero.errors import require_callable, require_int
 from fzero.runtime.mesh import Mesh, grid_of
 from fzero.sharding.sharded import Sharded
 from fzero.sharding.specs import P, is_array
-from fzero.training.batch.split import Share, cutter
+from fzero.training.batch.split import LocalBatch, splitter
 from fzero.training.combine.findings import Memory
 from fzero.training.params import placing
 from fzero.training.passes import Objective
@@ -30,7 +30,7 @@ class Call(NamedTuple):
     objective: Objective
     params: Tree
     consts: tuple[Any, ...]
-    share: Callable[[int], Share]
+    local_batch: Callable[[int], LocalBatch]
     memory: Memory
 
     @property
@@ -60,7 +60,7 @@ def preparer(
         if objective.precision is not None:
             rules.require_matches("keep_fp32", objective.precision.keep_fp32, flat.names)
         trained = objective._replace(trainable=placing.trainable_positions(flat, rule), findings=memory.findings)
-        return Call(mesh, trained, placed, prepare_consts(consts, mesh), cutter(batch, mesh, microbatches), memory)
+        return Call(mesh, trained, placed, prepare_consts(consts, mesh), splitter(batch, mesh, microbatches), memory)
 
     return prepare
 

@@ -17,15 +17,15 @@ from fzero.runtime.rank import Rank, running_rank
 from fzero.sharding.sharded import Sharded
 from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.results import Output, Traced, for_sending, in_batch_order, kept_copy
-from fzero.training.batch.split import Share
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.checks import check_results
 from fzero.training.combine.findings import Findings, Way
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import Sweep
-from fzero.training.diagnostics import Signs, Silence
+from fzero.training.context import StepContext
+from fzero.training.diagnostics import Diagnostics, GradStatistics
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.passes import Objective, Passed, forward_and_backward
@@ -64,14 +64,14 @@ def value_and_grad(
     prepare = preparer("fz.value_and_grad", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
     if not isinstance(has_aux, bool):
         raise UsageError(f"has_aux must be True or False, not {has_aux!r}.")
-    silence = Silence()
+    diagnostics = Diagnostics()
 
     @functools.wraps(loss_fn, updated=())
     def loss_and_grads(params: Tree, batch: Tree, *consts: Any) -> tuple[Any, Tree]:
         call = prepare(params, batch, consts)
-        result = run(call.mesh, "fz.value_and_grad", _backward, *call.arguments, {}, own=call.share)
-        loss, aux, grads, signs, call.memory.findings = result
-        silence.note(signs, None, measured=False)
+        result = run(call.mesh, "fz.value_and_grad", _backward, *call.arguments, {}, own=call.local_batch)
+        loss, aux, grads, stats, call.memory.findings = result
+        diagnostics.note(stats, None, measured=False)
         return (loss, aux) if has_aux else loss, grads
 
     return loss_and_grads
@@ -101,7 +101,7 @@ def hvp(
         call = prepare(params, batch, consts)
         placed, factor = _near_one(call.placed_like_params(vector, "fz.hvp", "vector"), call.objective)
         _, _, result, _, call.memory.findings = run(
-            call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.share
+            call.mesh, "fz.hvp", _backward, *call.arguments, placed, own=call.local_batch
         )
         return result if factor == 1 else tree_map(lambda x: x / factor, result)
 
@@ -132,57 +132,75 @@ def jvp(
     def loss_and_slope(params: Tree, tangents: Tree, batch: Tree, *consts: Any) -> tuple[Tensor, Tensor]:
         call = prepare(params, batch, consts)
         placed, factor = _near_one(call.placed_like_params(tangents, "fz.jvp", "tangents"), call.objective)
-        loss, slope, call.memory.findings = run(call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.share)
+        loss, slope, call.memory.findings = run(
+            call.mesh, "fz.jvp", _forward, *call.arguments, placed, own=call.local_batch
+        )
         return loss, slope / factor
 
     return loss_and_slope
 
 
 def _backward(
-    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], vector: dict[int, Sharded]
-) -> tuple[Tensor, Tree, Tree, Signs, Findings]:
+    rank: Rank,
+    local_batch: LocalBatch,
+    objective: Objective,
+    params: Tree,
+    consts: tuple[Any, ...],
+    vector: dict[int, Sharded],
+) -> tuple[Tensor, Tree, Tree, GradStatistics, Findings]:
     flat = trees.flatten(params)
 
     def attempt(loss_scale: float) -> Passed:
-        return forward_and_backward(rank, objective, flat, 0, loss_scale, share, consts, vector)
+        return forward_and_backward(rank, objective, flat, 0, loss_scale, local_batch, consts, vector)
 
     if vector:
         rank.cleanup.enter_context(plain_attention())
     passed = without_overflow(objective, attempt)
-    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.signs, passed.findings
+    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.stats, passed.findings
 
 
 def _forward(
-    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], tangents: dict[int, Sharded]
+    rank: Rank,
+    local_batch: LocalBatch,
+    objective: Objective,
+    params: Tree,
+    consts: tuple[Any, ...],
+    tangents: dict[int, Sharded],
 ) -> tuple[Tensor, Tensor, Findings]:
     loss_fn, _, trainable, seed, precision, tuning, _, findings = objective
     flat = trees.flatten(params)
-    sweep = Sweep(rank, "fz.jvp", flat, trees.flatten(consts), STAGES[3], (), loss_fn, precision, tuning, tangents)
-    sweep.open(share, f"with seed {seed}, along #{digest(trainable):x}")
-    weights = sweep.weights
-    weights.shelf.pairs_tangents = True
+    context = StepContext(
+        rank, "fz.jvp", flat, trees.flatten(consts), STAGES[3], (), loss_fn, precision, tuning, tangents
+    )
+    context.open(local_batch, f"with seed {seed}, along #{digest(trainable):x}")
+    weights = context.weights
+    weights.cache.pairs_tangents = True
     buffers, outputs, has_collectives = Buffers(rank, weights, weights.buffers), [], False
     along = {position: weights.copies[~position] for position in trainable}
     with keeping_rng(rank.device), plain_attention(), torch_private.allowing_requires_grad():
-        for piece in sweep.pieces(share, (seed, 0)):
+        for microbatch in context.microbatches(local_batch, (seed, 0)):
             buffers.hand_out()
-            pushed = weights.call(functools.partial(_push_forward, loss_fn, along, piece.rows), piece.on(rank.device))
-            outputs.append(Output(pushed, piece.rows))
+            pushed = weights.call(
+                functools.partial(_push_forward, loss_fn, along, microbatch.rows), microbatch.on(rank.device)
+            )
+            outputs.append(Output(pushed, microbatch.rows))
             has_collectives |= rank.collectives > 0
-    ends = sweep.close((for_sending(rank, outputs), has_collectives, rank.has_time_first))
+    ends = context.close((for_sending(rank, outputs), has_collectives, rank.has_time_first))
     everyone, communicated, time_first = zip(*ends, strict=True)
     outputs = in_batch_order(rank.grid, list(everyone))
     if not outputs:
         return _scalar(0.0, flat), _scalar(0.0, flat), findings
 
     def rerun() -> Rerun:
-        check = Sweep(
+        check = StepContext(
             rank, "a check of fz.jvp", flat, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning
         )
         return Rerun(rank, check, loss_fn, consts, _observe_loss, grad_enabled=True)
 
     losses = [output._replace(tree=output.tree._replace(aux=None)) for output in outputs]
-    findings = check_results(findings, losses, _LOSS, share, None if any(communicated) else rerun, any(time_first))
+    findings = check_results(
+        findings, losses, _LOSS, local_batch, None if any(communicated) else rerun, any(time_first)
+    )
     total = join(outputs, _LOSS, {**findings.ways, (_LOSS, "aux"): Way.LIKE_THE_LOSS})
     return _scalar(float(total.value), flat), _scalar(float(total.aux), flat), findings
 

@@ -14,13 +14,13 @@ from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import distinct, mark_of
 from fzero.training.batch.randomness import keeping_rng, rng_fingerprint
 from fzero.training.batch.results import Output, for_sending, in_batch_order, kept_copy
-from fzero.training.batch.split import Share, cutter
+from fzero.training.batch.split import LocalBatch, splitter
 from fzero.training.combine.checks import check_results
 from fzero.training.combine.findings import Findings, Memory
 from fzero.training.combine.join import check_pad_value, join
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import Sweep
+from fzero.training.context import StepContext
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.precision import Precision, precision_from
 from fzero.training.stages import STAGES
@@ -75,8 +75,8 @@ def evaluate(
         with torch.random.fork_rng([]):
             next_seed = _draw_seed()
         arguments = options, placed, prepare_consts(consts, mesh), next_seed, memory.findings
-        share = cutter(batch, mesh, microbatches)
-        result, has_drawn, memory.findings = run(mesh, "fz.evaluate", _evaluate, *arguments, own=share)
+        local_batch = splitter(batch, mesh, microbatches)
+        result, has_drawn, memory.findings = run(mesh, "fz.evaluate", _evaluate, *arguments, own=local_batch)
         if has_drawn and seed is None:  # as in plain torch, only a function that draws moves the generator on
             _draw_seed()
         return result
@@ -98,7 +98,7 @@ class _Options(NamedTuple):
 
 def _evaluate(
     rank: Rank,
-    share: Share,
+    local_batch: LocalBatch,
     options: _Options,
     params: Tree,
     consts: tuple[Any, ...],
@@ -108,32 +108,34 @@ def _evaluate(
     """The result, whether any rank drew random numbers, and the new findings."""
     fn, seed, pad_value, precision, tuning = options
     flats = trees.flatten(params), trees.flatten(consts)
-    sweep = Sweep(rank, "fz.evaluate", *flats, STAGES[3], (), fn, precision, tuning)
-    if not sweep.open(share, f"with seed {seed}"):
+    context = StepContext(rank, "fz.evaluate", *flats, STAGES[3], (), fn, precision, tuning)
+    if not context.open(local_batch, f"with seed {seed}"):
         raise UsageError("fz.evaluate got a batch with no rows, so there is no result. Skip empty batches.")
     if seed is None:
-        seed = rank.agreement.meet("the seed of fz.evaluate", next_seed)[0]
-    buffers, outputs = Buffers(rank, sweep.weights, sweep.weights.buffers), []
+        seed = rank.checker.barrier("the seed of fz.evaluate", next_seed)[0]
+    buffers, outputs = Buffers(rank, context.weights, context.weights.buffers), []
     has_drawn = has_collectives = False
     with keeping_rng(rank.device), torch.no_grad():
-        for piece in sweep.pieces(share, (seed, 0)):
+        for microbatch in context.microbatches(local_batch, (seed, 0)):
             buffers.hand_out()
             before, tracer = rng_fingerprint(rank.device), Tracer()
-            returned = sweep.weights.call(tracer.watching(fn), piece.on(rank.device))
-            outputs.append(Output(kept_copy(returned, piece.rows, tracer), piece.rows))
+            returned = context.weights.call(tracer.watching(fn), microbatch.on(rank.device))
+            outputs.append(Output(kept_copy(returned, microbatch.rows, tracer), microbatch.rows))
             del returned, tracer
             has_drawn |= rng_fingerprint(rank.device) != before
             has_collectives |= rank.collectives > 0
-    ends = sweep.close((for_sending(rank, outputs), has_drawn, has_collectives, rank.has_time_first))
+    ends = context.close((for_sending(rank, outputs), has_drawn, has_collectives, rank.has_time_first))
     everyone, drew, communicated, time_first = zip(*ends, strict=True)
     outputs = in_batch_order(rank.grid, list(everyone))
 
     def rerun() -> Rerun:
         floats = [p for p, x in distinct(flats[0]).items() if x.dtype.is_floating_point and mark_of(x).trains]
-        check = Sweep(rank, "a check of fz.evaluate", *flats, STAGES[3], floats, fn, precision, tuning)
+        check = StepContext(rank, "a check of fz.evaluate", *flats, STAGES[3], floats, fn, precision, tuning)
         return Rerun(rank, check, fn, consts, _observe, grad_enabled=False)
 
-    findings = check_results(findings, outputs, _ROOT, share, None if any(communicated) else rerun, any(time_first))
+    findings = check_results(
+        findings, outputs, _ROOT, local_batch, None if any(communicated) else rerun, any(time_first)
+    )
     return join(outputs, _ROOT, findings.ways, pad_value), any(drew), findings
 
 

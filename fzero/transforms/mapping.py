@@ -11,7 +11,7 @@ from torch import Tensor
 from fzero import torch_private
 from fzero import tree as trees
 from fzero.comm.equality import SameOnAllProcesses, require_equal
-from fzero.comm.placement import block_from, wholes_of
+from fzero.comm.placement import full_tensors_of, shard_from
 from fzero.errors import UsageError, refuse, require_callable
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
@@ -23,15 +23,15 @@ from fzero.sharding.sharded import (
     Mark,
     Sharded,
     are_same,
-    block_of,
     describe,
-    from_block,
+    from_shard,
     identity,
     layout_of_leaf,
     mark_of,
     marked,
     private_copy,
     require_usable,
+    shard_of,
 )
 from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
 from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, spec_like
@@ -39,9 +39,9 @@ from fzero.tree import Tree
 
 
 def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
-    """`fn` on the corresponding leaves of trees with one structure. Each rank computes only its own blocks.
+    """`fn` on the corresponding leaves of trees with one structure. Each rank computes only its own shards.
 
-    The blocks come under the leaf's global shape. `fn` may work on each element, or along dimensions that are not
+    The shards come under the leaf's global shape. `fn` may work on each element, or along dimensions that are not
     split, such as the rows of `per_example_grads`. A reduction across shards or a random draw raises. Where any
     tree has None, as gradients do for frozen leaves, the first tree's leaf is kept. So are its ties and marks.
 
@@ -80,10 +80,10 @@ def _marked_like(leaf: Any, result: Any) -> Any:
 def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[str]) -> list[Any]:
     flat = trees.flatten(dict(zip(names, rows, strict=True)))
     require_usable(rank, flat, "fz.tree_map's tree")
-    rank.agreement.meet(f"fz.tree_map of {identity(flat)}")
+    rank.checker.barrier(f"fz.tree_map of {identity(flat)}")
     # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay cut.
     degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
-    wholes = dict(wholes_of(rank, degenerate))
+    full_tensors = dict(full_tensors_of(rank, degenerate))
     same = SameOnAllProcesses(
         rank,
         "fz.tree_map's function uses a tensor that differs between the processes: {}. "
@@ -100,7 +100,7 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
 
     mode, results, rank.in_tree_map = ShardingPropagation(note_operand), [], True
     for name, row in zip(names, rows, strict=True):
-        given = [_as_tensor(rank, x, wholes) if isinstance(x, Sharded) else x for x in row]
+        given = [_as_tensor(rank, x, full_tensors) if isinstance(x, Sharded) else x for x in row]
         try:
             with torch.no_grad(), mode:
                 result = interruptible(fn, *given)
@@ -115,13 +115,13 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
             raise
     made = trees.flatten(dict(zip(names, results, strict=True)))
     sharded = {name: x for name, x in zip(made.names, made.leaves, strict=True) if isinstance(x, Sharded)}
-    same.compare_at_next_meeting()
-    rank.agreement.meet(
+    same.compare_at_next_barrier()
+    rank.checker.barrier(
         f"the end of fz.tree_map's operations #{digest((mode.trace, [describe(x) for x in sharded.values()])):x}",
         hint="The function must do the same on every rank: no random numbers, and no value of one process's own.",
     )
     for axes in rank.grid.subsets():
-        copies = {name: block_of(x) for name, x in sharded.items() if rank.grid.others(layout_of_leaf(x).axes) == axes}
+        copies = {name: shard_of(x) for name, x in sharded.items() if rank.grid.others(layout_of_leaf(x).axes) == axes}
         require_equal(
             rank, {f"fz.tree_map's {n} differs between ranks that hold copies.": x for n, x in copies.items()}, axes
         )
@@ -139,13 +139,13 @@ def _is_degenerate(leaf: Sharded) -> bool:
     )
 
 
-def _as_tensor(rank: Rank, leaf: Sharded, wholes: dict[int, Tensor]) -> Tensor:
+def _as_tensor(rank: Rank, leaf: Sharded, full_tensors: dict[int, Tensor]) -> Tensor:
     """The function may write to it."""
-    if id(leaf) in wholes or leaf.spec == P():
-        return private_copy(wholes.get(id(leaf), block_of(leaf)))
+    if id(leaf) in full_tensors or leaf.spec == P():
+        return private_copy(full_tensors.get(id(leaf), shard_of(leaf)))
     dims = zip(axes_by_dim(leaf.spec, leaf.ndim), leaf.shape, layout_of_leaf(leaf).slices(rank.index), strict=True)
     cuts = tuple((Cut(axes, length, own.start, own.stop),) if axes else () for axes, length, own in dims)
-    return ShardView(private_copy(block_of(leaf)), leaf.shape, cuts)
+    return ShardView(private_copy(shard_of(leaf)), leaf.shape, cuts)
 
 
 def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
@@ -155,8 +155,8 @@ def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
     mark = mark_of(row[0]) if isinstance(row[0], Sharded) else Mark.NONE
     if not isinstance(result, ShardView):
         layout = layout_of(result.shape, spec_like(leader, result.shape), rank.grid)
-        return from_block(rank, block_from(rank, result, layout), layout, mark)
+        return from_shard(rank, shard_from(rank, result, layout), layout, mark)
     if any(cut.length != length for length, cuts in zip(result.shape, result.cuts, strict=True) for cut in cuts):
         raise UsageError("fz.tree_map's function merged a dimension that is split with another. Reshape it back.")
     spec = spec_of([cuts[0].axes if cuts else () for cuts in result.cuts])
-    return from_block(rank, private_copy(result.local.to(rank.device)), layout_of(result.shape, spec, rank.grid), mark)
+    return from_shard(rank, private_copy(result.local.to(rank.device)), layout_of(result.shape, spec, rank.grid), mark)

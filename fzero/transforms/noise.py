@@ -14,7 +14,7 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout
-from fzero.sharding.sharded import Sharded, from_block, layout_of_leaf, mark_of
+from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, mark_of
 from fzero.sharding.specs import is_array
 from fzero.transforms.pairing import refuse_hidden_numbers
 from fzero.tree import Tree
@@ -53,9 +53,9 @@ def randn_like(tree: Tree, seed: int) -> Tree:
 
 def _draw(rank: Rank, wanted: dict[int, tuple[int, Layout, torch.dtype]]) -> dict[int, Sharded]:
     facts = [(key, layout.shape, layout.spec, dtype) for key, layout, dtype in wanted.values()]
-    rank.agreement.meet(f"fz.randn_like #{digest(facts):x}", hint="Give every process the same seed.")
+    rank.checker.barrier(f"fz.randn_like #{digest(facts):x}", hint="Give every process the same seed.")
     return {
-        position: from_block(rank, _normal(key, layout.shape, layout.slices(rank.index), dtype, rank.device), layout)
+        position: from_shard(rank, _normal(key, layout.shape, layout.slices(rank.index), dtype, rank.device), layout)
         for position, (key, layout, dtype) in wanted.items()
     }
 
@@ -63,17 +63,17 @@ def _draw(rank: Rank, wanted: dict[int, tuple[int, Layout, torch.dtype]]) -> dic
 def _normal(key: int, shape: Sequence[int], part: Sequence[slice], dtype: torch.dtype, device: torch.device) -> Tensor:
     """The `part` of a random tensor of this shape."""
     lengths = [cut.stop - cut.start for cut in part]
-    block = torch.empty(math.prod(lengths), dtype=dtype, device=device)
-    for start in range(0, len(block), _CHUNK):
-        index = torch.arange(start, min(start + _CHUNK, len(block)), device=device)
+    shard = torch.empty(math.prod(lengths), dtype=dtype, device=device)
+    for start in range(0, len(shard), _CHUNK):
+        index = torch.arange(start, min(start + _CHUNK, len(shard)), device=device)
         for dim in reversed([dim for dim, length in enumerate(lengths) if length != shape[dim]]):
             inner = math.prod(shape[dim + 1 :])
             index += (index // (lengths[dim] * inner) * (shape[dim] - lengths[dim]) + part[dim].start) * inner
         bits = index * _STEP + key
         for shift, factor in _ROUNDS:
             bits = (bits ^ _shifted(bits, shift)) * factor
-        block[start : start + _CHUNK] = torch.special.ndtri((_shifted(bits, 12).double() + 0.5) / 2**52)
-    return block.view(lengths)
+        shard[start : start + _CHUNK] = torch.special.ndtri((_shifted(bits, 12).double() + 0.5) / 2**52)
+    return shard.view(lengths)
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:

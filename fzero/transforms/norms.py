@@ -13,11 +13,11 @@ from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import (
     Sharded,
-    block_of,
     describe,
     identity,
     layout_of_leaf,
     require_usable,
+    shard_of,
 )
 from fzero.sharding.specs import is_array
 from fzero.transforms.pairing import columns_of, mesh_among, placed_alike, refuse_hidden_numbers
@@ -91,19 +91,19 @@ def _inner_product(name: str, a: Tree, b: Tree, batch_dims: int) -> tuple[Tensor
         sums = [_summed(x, y, batch_dims) for x, y in rows]
         return sum(sums, torch.zeros((), dtype=torch.float64, device="cpu")), dtype
     names = [path for path, _, _ in found]
-    return run(mesh, name, _sum_blocks, placed_alike(names, rows, mesh, name), names, batch, name), dtype
+    return run(mesh, name, _sum_shards, placed_alike(names, rows, mesh, name), names, batch, name), dtype
 
 
-def _sum_blocks(rank: Rank, rows: list[list[Sharded]], names: list[str], batch: tuple[int, ...], name: str) -> Tensor:
+def _sum_shards(rank: Rank, rows: list[list[Sharded]], names: list[str], batch: tuple[int, ...], name: str) -> Tensor:
     flat = trees.flatten(dict(zip(names, rows, strict=True)))
     require_usable(rank, flat, f"The tree given to {name}")
-    rank.agreement.meet(f"{name} of {identity(flat)} over {batch}")
+    rank.checker.barrier(f"{name} of {identity(flat)} over {batch}")
     total = torch.zeros(batch, dtype=torch.float64, device=rank.device)
     for x, y in rows:
         layout = layout_of_leaf(x)
         if rank.along(rank.grid.others(layout.axes)) == 0:  # copies count once
-            total[layout.slices(rank.index)[: len(batch)]] += _summed(block_of(x), block_of(y), len(batch))
-    with rank.agreement.committed():
+            total[layout.slices(rank.index)[: len(batch)]] += _summed(shard_of(x), shard_of(y), len(batch))
+    with rank.checker.committed():
         return rank.transport.to_host(rank.transport.all_reduce(total, rank.grid.names).wait())
 
 

@@ -14,17 +14,17 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import grid_of, run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import layout_of
-from fzero.sharding.offload import Block, loaded
-from fzero.sharding.sharded import from_block, private_copy
+from fzero.sharding.offload import Shard, loaded
+from fzero.sharding.sharded import from_shard, private_copy
 from fzero.sharding.specs import P
 from fzero.training.batch.ragged import Rows
 from fzero.training.batch.randomness import keeping_rng
-from fzero.training.batch.split import Piece, Share, has_rows, is_strings
+from fzero.training.batch.split import LocalBatch, Microbatch, has_rows, is_strings
 from fzero.training.combine.weighing import Weighing
-from fzero.training.context import Sweep
+from fzero.training.context import StepContext
 from fzero.training.grads.backward import Backward
 from fzero.training.grads.double_backward import emptied
-from fzero.training.grads.totals import PieceLoss, read_totals
+from fzero.training.grads.totals import MicrobatchLoss, read_totals
 from fzero.training.loss import as_number, checked_loss, unpacked_loss
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.passes import Objective
@@ -48,8 +48,8 @@ def per_example_grads(
     """A function `(params, batch, *consts) -> grads`, with the gradient of each row as a batch of its own.
 
     Each leaf gains a leading dimension for the rows, which is not split. A row whose `Loss.weight` is 0 has
-    gradient zero. The rows of a piece run together under `torch.func.vmap`; a loss that vmap cannot run, such as one
-    that branches on its data, is run a row at a time. The options are `zero`'s.
+    gradient zero. The rows of a microbatch run together under `torch.func.vmap`; a loss that vmap cannot run, such as
+    one that branches on its data, is run a row at a time. The options are `zero`'s.
 
     >>> w = fz.shard(torch.zeros(2), fz.P("data"), mesh)
     >>> grads = fz.per_example_grads(lambda w, x: (w * x).sum())(w, torch.tensor([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]))
@@ -63,12 +63,12 @@ def per_example_grads(
         call = prepare(params, batch, consts)
         if not user_axes(grid_of(call.mesh)):  # along those, collectives are checked on plain autograd's graph
             try:
-                return run(call.mesh, _NAME, _per_example, *call.arguments, True, own=call.share)
+                return run(call.mesh, _NAME, _per_example, *call.arguments, True, own=call.local_batch)
             except OutOfMemoryError:
                 raise
             except (RankError, UsageError):  # one that is not due to vmap comes again, and plainer
                 pass
-        return run(call.mesh, _NAME, _per_example, *call.arguments, False, own=call.share)
+        return run(call.mesh, _NAME, _per_example, *call.arguments, False, own=call.local_batch)
 
     return grads_of_rows
 
@@ -76,57 +76,66 @@ def per_example_grads(
 class _Attempt(NamedTuple):
     loss: float
     grad_norm: float
-    blocks: dict[int, Block]
+    shards: dict[int, Shard]
     loss_scale: float
 
 
 def _per_example(
-    rank: Rank, share: Share, objective: Objective, params: Tree, consts: tuple[Any, ...], mapped: bool
+    rank: Rank, local_batch: LocalBatch, objective: Objective, params: Tree, consts: tuple[Any, ...], mapped: bool
 ) -> Tree:
     flat = trees.flatten(params)
-    is_ragged = any(isinstance(x, Rows) for x in trees.flatten([piece.batch for piece in share.pieces]).leaves)
-    if not mapped or is_ragged or any(piece.rows is None for piece in share.pieces):
-        share = share._replace(pieces=[row for piece in share.pieces for row in _rows_of(piece)])
-    result = without_overflow(objective, functools.partial(_attempt, rank, share, objective, flat, consts))
+    is_ragged = any(
+        isinstance(x, Rows) for x in trees.flatten([microbatch.batch for microbatch in local_batch.microbatches]).leaves
+    )
+    if not mapped or is_ragged or any(microbatch.rows is None for microbatch in local_batch.microbatches):
+        local_batch = local_batch._replace(
+            microbatches=[row for microbatch in local_batch.microbatches for row in _rows_of(microbatch)]
+        )
+    result = without_overflow(objective, functools.partial(_attempt, rank, local_batch, objective, flat, consts))
     grads = {}
     for position in objective.trainable:
-        leaf, block = flat.leaves[position], loaded(result.blocks.pop(position))
-        block = (
-            block
+        leaf, shard = flat.leaves[position], loaded(result.shards.pop(position))
+        shard = (
+            shard
             if result.loss_scale == 1
-            else block.to(torch.promote_types(block.dtype, leaf.dtype)) / result.loss_scale
+            else shard.to(torch.promote_types(shard.dtype, leaf.dtype)) / result.loss_scale
         )
-        layout = layout_of((len(block), *leaf.shape), P(None, *leaf.spec), rank.grid)
-        grads[position] = from_block(rank, private_copy(block.to(leaf.dtype)), layout)
+        layout = layout_of((len(shard), *leaf.shape), P(None, *leaf.spec), rank.grid)
+        grads[position] = from_shard(rank, private_copy(shard.to(leaf.dtype)), layout)
     return flat.rebuild(map(grads.get, flat.first_places))
 
 
-def _rows_of(piece: Piece) -> list[Piece]:
-    if piece.rows is None:
+def _rows_of(microbatch: Microbatch) -> list[Microbatch]:
+    if microbatch.rows is None:
         raise UsageError(f"{_NAME} needs rows, and the tensors of one of fz.microbatches do not agree on them.")
-    return [piece.only([row]) for row in range(piece.rows)]
+    return [microbatch.only([row]) for row in range(microbatch.rows)]
 
 
 def _attempt(
-    rank: Rank, share: Share, objective: Objective, params: Flat, consts: tuple[Any, ...], loss_scale: float
+    rank: Rank, local_batch: LocalBatch, objective: Objective, params: Flat, consts: tuple[Any, ...], loss_scale: float
 ) -> _Attempt:
     loss_fn, _, trainable, seed, precision, tuning, *_ = objective
-    sweep = Sweep(rank, _NAME, params, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning)
+    context = StepContext(rank, _NAME, params, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning)
     if (
-        not any(map(has_rows, trees.flatten([piece.batch for piece in share.pieces], is_strings).leaves))
-        and share.pieces
+        not any(
+            map(
+                has_rows,
+                trees.flatten([microbatch.batch for microbatch in local_batch.microbatches], is_strings).leaves,
+            )
+        )
+        and local_batch.microbatches
     ):
         raise UsageError(f"{_NAME} found no rows in the batch. Give it tensors whose dimension 0 is the examples.")
-    sweep.keep_examples_apart(share)
-    sweep.open(share, f"with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}")
-    weights, backward, losses = sweep.weights, Backward(rank, sweep, trainable), []
+    context.keep_examples_apart(local_batch)
+    context.open(local_batch, f"with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}")
+    weights, backward, losses = context.weights, Backward(rank, context, trainable), []
     buffers = Buffers(rank, weights, weights.buffers)
     with keeping_rng(rank.device), torch.enable_grad():
-        for piece in sweep.pieces(share, (seed, 0)):
+        for microbatch in context.microbatches(local_batch, (seed, 0)):
             buffers.hand_out()
-            batch = piece.on(rank.device)
-            if piece.rows != 1 and trainable:
-                value = weights.call(functools.partial(_together, rank, sweep, objective, loss_scale), batch)
+            batch = microbatch.on(rank.device)
+            if microbatch.rows != 1 and trainable:
+                value = weights.call(functools.partial(_together, rank, context, objective, loss_scale), batch)
             else:
                 loss = checked_loss(weights.call(loss_fn, batch), 1)
                 _refuse_coupling(rank)
@@ -134,18 +143,18 @@ def _attempt(
                 backward.run(loss.value, counts, 1, loss_scale)
                 value = loss.value.detach() if counts else torch.zeros(())
                 del loss
-            losses.append(PieceLoss(value, 1.0, True))
-    sweep.close(None)
-    with rank.agreement.committed():
-        blocks = sweep.gradients.finish(())
-    totals = read_totals(rank, params, blocks, losses)
-    return _Attempt(totals.weighted_loss, totals.grad_norm, blocks, loss_scale)
+            losses.append(MicrobatchLoss(value, 1.0, True))
+    context.close(None)
+    with rank.checker.committed():
+        shards = context.gradients.finish(())
+    totals = read_totals(rank, params, shards, losses)
+    return _Attempt(totals.weighted_loss, totals.grad_norm, shards, loss_scale)
 
 
 def _together(
-    rank: Rank, sweep: Sweep, objective: Objective, loss_scale: float, params: Tree, batch: Tree, *consts: Any
+    rank: Rank, context: StepContext, objective: Objective, loss_scale: float, params: Tree, batch: Tree, *consts: Any
 ) -> Tensor:
-    """Forward and backward for all the rows of a piece at once. Returns the sum of their losses."""
+    """Forward and backward for all the rows of a microbatch at once. Returns the sum of their losses."""
     leaves, columns = trees.flatten(params), trees.flatten(batch, is_strings)
     cut = {position: column for position, column in enumerate(columns.leaves) if has_rows(column)}
 
@@ -164,32 +173,32 @@ def _together(
 
         def hand_over(position: int, weight: Tensor, grad: Tensor | None) -> Tensor | None:
             if grad is not None:
-                _Unmapped.apply(functools.partial(_add, sweep, position), mapped, grad, weight)
+                _Unmapped.apply(functools.partial(_add, context, position), mapped, grad, weight)
             return emptied(grad)
 
         trained = {position: leaves.leaves[position].detach() for position in objective.trainable}
         value, pull, weight = torch.func.vjp(loss_of, trained, has_aux=True)  # type: ignore[misc]
         _refuse_coupling(rank)
-        _Unmapped.apply(functools.partial(_turn, rank, sweep), mapped, weight)
+        _Unmapped.apply(functools.partial(_turn, rank, context), mapped, weight)
         with torch.no_grad():
             pull(torch.full_like(value, loss_scale), retain_graph=False)
         return value.detach().where(weight > 0, 0)
 
     with plain_attention():
         values = torch.func.vmap(one_example, randomness="different")(cut)
-    sweep.gradients.flush()
+    context.gradients.flush()
     return values.sum()
 
 
-def _turn(rank: Rank, sweep: Sweep, weights: Tensor) -> None:
+def _turn(rank: Rank, context: StepContext, weights: Tensor) -> None:
     complaint = "A weight must be one finite number of at least 0."
     rank.check_later(~(weights.isfinite() & (weights >= 0)).all(), complaint, UsageError)
-    sweep.turn(1, 1)  # no sum is taken over ranks, so a window cannot change a number, whatever the graph
+    context.turn(1, 1)  # no sum is taken over ranks, so a window cannot change a number, whatever the graph
 
 
-def _add(sweep: Sweep, position: int, grads: Tensor, weights: Tensor) -> None:
+def _add(context: StepContext, position: int, grads: Tensor, weights: Tensor) -> None:
     counted = grads.where((weights > 0).view(-1, *[1] * (grads.ndim - 1)), 0)
-    sweep.gradients.add({position: counted}, last=True, factor=None)
+    context.gradients.add({position: counted}, last=True, factor=None)
 
 
 def _refuse_coupling(rank: Rank) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 import fzero as fz
 from fzero.comm import bucketing
-from fzero.sharding.sharded import block_of
+from fzero.sharding.sharded import shard_of
 from tests.support import programs, strategies
 from tests.support.checks import assert_equal
 from tests.support.meshes import each_rank, shared_mesh
@@ -56,8 +56,8 @@ def test_unshard_inverts_shard_and_resharding(data):
 def test_blocks_have_ceil_rows_and_no_padding(axes, spec, rows):
     mesh = shared_mesh(**axes)
     leaf = fz.shard(torch.arange(5), spec, mesh)
-    assert each_rank(mesh, lambda rank: block_of(leaf).tolist()) == rows
-    assert each_rank(mesh, lambda rank: block_of(leaf).untyped_storage().nbytes()) == [8 * len(r) for r in rows]
+    assert each_rank(mesh, lambda rank: shard_of(leaf).tolist()) == rows
+    assert each_rank(mesh, lambda rank: shard_of(leaf).untyped_storage().nbytes()) == [8 * len(r) for r in rows]
 
 
 @pytest.mark.parametrize("strict", [False, True])

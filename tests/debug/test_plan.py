@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.sharding.sharded import block_of
+from fzero.sharding.sharded import shard_of
 from tests.support import cases, models
 from tests.support.meshes import each_rank, shared_mesh
 from tests.support.storages import bytes_in_tensors
@@ -46,7 +46,7 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
 
     def held(rank, *trees):
         distinct = [{id(x): x for x in fz.tree.flatten(t).leaves if isinstance(x, fz.Sharded)} for t in trees]
-        return [sum(block_of(leaf).nbytes for leaf in leaves.values()) for leaves in distinct]
+        return [sum(shard_of(leaf).nbytes for leaf in leaves.values()) for leaves in distinct]
 
     offload, plan = options["offload"] or fz.Offload(), fz.plan(params, optimizer, ranks=case.axes, **options)
     kinds = fz.plan(params, optimizer, ranks=case.axes, **options | {"offload": None}).bytes_by_kind

@@ -267,7 +267,7 @@ def check(scenario):
         "interrupt": (rf"^KeyboardInterrupt|^RankError: On rank {victim}: .*Interrupted", 0, 2),
         "kill": (rf"^MeshError: .*[Rr]ank {victim} (died|was killed|exited)", 0, 5),
         # The others may have begun to wait a moment before the fault.
-        "stall": (rf"^MeshError: .*rank {victim} did not arrive.*waited in trainer.step", TIMEOUT / 2, TIMEOUT + 3),
+        "stall": (rf"^MeshError: .*timed out.* for rank {victim}.*waited in trainer.step", TIMEOUT / 2, TIMEOUT + 3),
         "memory": (rf"^OutOfMemoryError: On rank {victim}: Ran out of memory", 0, 3),
         "disk": (rf"^CheckpointError: .*On rank {victim}: Cannot (write|offload).*File too large", 0, 3),
     }.get(fault, (None, 0, 0))

@@ -92,7 +92,7 @@ def test_b2_a_stalled_rank_is_named_with_its_line():
     line = before.__code__.co_firstlineno + 1
     for message, seconds, closed in launch(error_of(before, 3, timeout=1.5), 3, stuck=[1])[::2]:
         assert re.search(
-            rf"(?s)rank 1 did not arrive within 1.5 s.*ranks 0, 2: waited.*rank 1: still .*:{line}\n", message
+            rf"(?s)timed out after 1.5 s, waiting for rank 1.*ranks 0, 2: waited.*rank 1: still .*:{line}\n", message
         )
         assert 1.5 <= seconds < 4 and closed
 

@@ -41,12 +41,12 @@ def test_a_launch_that_raises_after_an_abort_names_the_dead_rank():
         raise dist.DistBackendError("NCCL communicator was aborted on rank 0.")
 
     def reduce(rank):
-        rank.agreement.meet("a test")
+        rank.checker.barrier("a test")
         if rank.index:
             time.sleep(0.1)
             os._exit(1)
         dist.all_reduce = aborted
-        with rank.agreement.committed():
+        with rank.checker.committed():
             rank.transport.all_reduce(torch.ones(1), ("data",))
 
     error, _ = launch(lambda number: run(fz.Mesh(device="cpu"), "a test", reduce), 2, stuck=[1])
@@ -66,7 +66,7 @@ def test_a_bootstrap_that_blocks_does_not_block_the_program(ending):
 
     for error in launch(program, 2):
         assert (
-            isinstance(error, KeyboardInterrupt) if ending == "ctrl-c" else "no data arrived within 2 s" in str(error)
+            isinstance(error, KeyboardInterrupt) if ending == "ctrl-c" else "after 2 s, waiting for data" in str(error)
         )
 
 
@@ -74,8 +74,8 @@ def blocked_in_item(number, other_rank, timeout):
     """Rank 0 launches a collective and reads its result, as `.item()` would on a GPU. Rank 1 does not launch it."""
 
     def reduce(rank):
-        rank.agreement.meet("a test")
-        with rank.agreement.committed():
+        rank.checker.barrier("a test")
+        with rank.checker.committed():
             if rank.index:
                 other_rank()
             rank.transport.all_reduce(torch.ones(1), ("data",)).wait()
@@ -92,7 +92,7 @@ def blocked_in_item(number, other_rank, timeout):
 
 def test_a_rank_that_is_blocked_on_its_gpu_reports_a_stall():
     (message, answered_first, _), _ = launch(lambda n: blocked_in_item(n, lambda: time.sleep(600), 1), 2, stuck=[1])
-    assert "rank 1 did not arrive within 1 s" in message and "rank 0: waited in a test" in message
+    assert "timed out after 1 s, waiting for rank 1" in message and "rank 0: waited in a test" in message
     assert answered_first  # an abort may block
 
 

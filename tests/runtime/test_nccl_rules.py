@@ -34,7 +34,7 @@ def launches_of(call, mesh):
 
 def test_the_strict_backend_shows_a_result_that_is_read_too_early():
     def read_early(rank):
-        rank.agreement.meet("a test")
+        rank.checker.barrier("a test")
         pending = rank.transport.all_reduce(tensor := torch.ones(1), ("data",))
         return tensor.isnan().item(), pending.wait().item()
 
@@ -164,5 +164,5 @@ def test_the_mesh_times_out_before_nccls_watchdog():
 
     mesh = fz.Mesh(data=2, device="cpu", timeout=1.5)
     assert min(each_rank(mesh, backend_timeout)) > 30
-    with pytest.raises(fz.MeshError, match=r"no data arrived within 1\.5 s"):
+    with pytest.raises(fz.MeshError, match=r"timed out after 1\.5 s, waiting for data"):
         run(mesh, "a test", lambda rank: rank.transport.poll(lambda: False))  # as on an event that never fires

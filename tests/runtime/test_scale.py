@@ -66,7 +66,7 @@ def test_headers_of_a_step_that_repeats(mesh, stage, depth, collectives, microba
         return (layer(params["w0"], params["b0"], models.forward(params, batch["x"], layer))).mean()
 
     def count():
-        return each_rank(mesh, lambda rank: rank.agreement.headers)[0]
+        return each_rank(mesh, lambda rank: rank.checker.headers)[0]
 
     trainer, batch = (
         fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, microbatches=microbatches),

@@ -14,7 +14,7 @@ from fzero.runtime import job
 from fzero.runtime.grid import Grid
 from fzero.runtime.launch import rendezvous
 from fzero.runtime.launch.env import choose_device, plan_workers, read_launch, read_master
-from fzero.runtime.launch.rank_info import Card, conflicts
+from fzero.runtime.launch.rank_info import RankInfo, conflicts
 from tests.support.launcher import launch
 from tests.support.processes import output_of, python
 
@@ -59,7 +59,9 @@ def test_what_one_process_can_see(call, message):
 def cards(*changes):
     """A sound job on two hosts of two GPUs, and then the changes to its last ranks."""
     sound = [
-        Card(r, 4, r % 2, f"node{r // 2}", 100 + r, "Mesh(data=4)", f"cuda:{r % 2}", "2.13.0+cu130", "1.0", f"GPU{r}")
+        RankInfo(
+            r, 4, r % 2, f"node{r // 2}", 100 + r, "Mesh(data=4)", f"cuda:{r % 2}", "2.13.0+cu130", "1.0", f"GPU{r}"
+        )
         for r in range(4)
     ]
     sound = [card._replace(address=f"192.0.2.{card.rank // 2}", visible_gpus="0,1") for card in sound]
@@ -137,16 +139,16 @@ def total(mesh):
 
 def test_a_stranger_at_a_lifelines_port_is_ignored():
     def program(number):
-        dial = job.Lifelines.connect
+        dial = job.FailureDetector.connect
 
         def dial_after_a_stranger(self, *args):
             with socket.create_connection(("127.0.0.1", self.port)) as stranger:
                 stranger.sendall(b'[0, "died", ""]\n')
             return dial(self, *args)
 
-        job.Lifelines.connect = dial_after_a_stranger
+        job.FailureDetector.connect = dial_after_a_stranger
         with fz.Mesh(device="cpu") as mesh:
-            return mesh._ranks.transport.watch._first_loss, total(mesh)
+            return mesh._ranks.transport.watchdog._first_loss, total(mesh)
 
     assert launch(program, 2) == [(None, 2)] * 2
 
@@ -156,7 +158,7 @@ def test_a_stranger_at_a_lifelines_port_is_ignored():
 def test_a_death_during_start_up_is_named(victim, at):
     def doomed(number):
         if number == victim:
-            owner = {"conflicts": rendezvous, "connect": job.Lifelines}.get(at, job)
+            owner = {"conflicts": rendezvous, "connect": job.FailureDetector}.get(at, job)
             setattr(owner, at, lambda *args: (time.sleep(1), os.kill(os.getpid(), 9)))
 
     outcomes = launch(make_mesh(doomed), 3)

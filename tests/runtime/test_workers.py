@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.sharding.sharded import block_of
+from fzero.sharding.sharded import shard_of
 from tests.support.checks import assert_equal
 from tests.support.meshes import each_rank
 from tests.support.processes import output_of, python, survivors
@@ -86,13 +86,13 @@ def test_a_killed_rank_is_named_and_the_mesh_closes():
 @pytest.mark.long
 def test_a_stalled_rank_is_named_at_the_timeout():
     mesh = fz.Mesh(data=2, device="cpu", timeout=3)
-    with pytest.raises(fz.MeshError, match=r"(?s)rank 1 did not arrive within 3 s.*timeout="):
+    with pytest.raises(fz.MeshError, match=r"(?s)timed out after 3 s, waiting for rank 1.*timeout="):
         on_ranks(mesh, lambda: time.sleep(600 * fz.axis_index("data")) or 0)
 
 
 def test_a_dropped_handle_frees_its_blocks(mesh):
     x = fz.shard(torch.ones(6), fz.P("data"), mesh)
-    each_rank(mesh, lambda rank, x: setattr(rank, "watched", weakref.ref(block_of(x).untyped_storage())), x)
+    each_rank(mesh, lambda rank, x: setattr(rank, "watched", weakref.ref(shard_of(x).untyped_storage())), x)
     assert each_rank(mesh, lambda rank: rank.watched() is None) == [False] * 3
     del x
     assert each_rank(mesh, lambda rank: rank.watched() is None) == [True] * 3
@@ -115,7 +115,7 @@ def test_globals_are_those_of_the_moment_and_keep_no_block_alive(mesh, monkeypat
         globals()["SHARED"] = value
         assert on_ranks(mesh, lambda: SHARED) == [value] * 3
     globals()["SHARED"] = types.SimpleNamespace(x=fz.shard(torch.ones(6), fz.P("data"), mesh))
-    each_rank(mesh, lambda rank: setattr(rank, "watched", weakref.ref(block_of(SHARED.x).untyped_storage())))
+    each_rank(mesh, lambda rank: setattr(rank, "watched", weakref.ref(shard_of(SHARED.x).untyped_storage())))
     globals()["SHARED"] = 3
     assert each_rank(mesh, lambda rank: rank.watched() is None) == [True] * 3
     assert on_ranks(mesh, lambda: SHARED) == [3] * 3

@@ -90,7 +90,7 @@ def rank(monkeypatch):
 @pytest.mark.parametrize("prepare", [torch.clone, torch_private.copy_on_write], ids=["own", "copy-on-write"])
 def test_a_block_comes_back_whole(rank, tmp_path, home, prepare):
     values = torch.randn(5, 3)
-    stowed = offload.stow(rank, prepare(values).as_subclass(OnGpu), tmp_path if home == "folder" else home)
+    stowed = offload.move_to(rank, prepare(values).as_subclass(OnGpu), tmp_path if home == "folder" else home)
     back = offload.loaded(stowed)
     assert MAIN in back.streams
     assert_equal(back.as_subclass(torch.Tensor), values)
@@ -99,7 +99,7 @@ def test_a_block_comes_back_whole(rank, tmp_path, home, prepare):
 
 def test_only_so_many_bytes_are_on_their_way_out(rank, monkeypatch):
     monkeypatch.setattr(offload, "DEPARTING_BYTES", 2 * 80)
-    stowed = [offload.stow(rank, torch.ones(10).as_subclass(OnGpu), "cpu") for _ in range(8)]
+    stowed = [offload.move_to(rank, torch.ones(10).as_subclass(OnGpu), "cpu") for _ in range(8)]
     assert [each._left.query() for each in stowed] == [True] * 5 + [False] * 3
 
 
@@ -107,7 +107,8 @@ def test_only_so_many_bytes_are_on_their_way_out(rank, monkeypatch):
 def test_the_host_loads_only_so_many_bytes_ahead_of_the_gpu(rank, monkeypatch, tmp_path, home):
     monkeypatch.setattr(offload, "ARRIVING_BYTES", 2 * 80)
     stowed = [
-        offload.stow(rank, torch.ones(10).as_subclass(OnGpu), tmp_path if home == "folder" else home) for _ in range(8)
+        offload.move_to(rank, torch.ones(10).as_subclass(OnGpu), tmp_path if home == "folder" else home)
+        for _ in range(8)
     ]
     MAIN.run(len(MAIN.work))
     for block in stowed:

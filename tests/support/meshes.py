@@ -41,4 +41,4 @@ def bucket_bytes(mesh, size):
 
 def each_rank(mesh, fn, *args):
     """The list of what `fn(rank, *args)` returns on each rank."""
-    return run(mesh, "a test", lambda rank, *args: rank.agreement.meet("a test", fn(rank, *args)), *args)
+    return run(mesh, "a test", lambda rank, *args: rank.checker.barrier("a test", fn(rank, *args)), *args)

@@ -104,7 +104,7 @@ def waiting_on_a_gpu(rank):
 
     def abort():
         if not aborted.is_set():
-            gpu.answered_before_abort = rank.transport.watch._answered
+            gpu.answered_before_abort = rank.transport.watchdog._answered
         aborted.set()
 
     def launch(*args, group=None, **options):

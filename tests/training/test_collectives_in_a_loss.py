@@ -31,7 +31,7 @@ def test_statistics_over_the_whole_batch(mesh, stage, vary):
 
 def test_an_empty_piece_raises(mesh, stage):
     trainer = fz.zero(lambda w, x: fz.all_gather(w * x, "data").sum(), fz.optim.sgd(), mesh, stage=stage)
-    with pytest.raises(fz.MismatchError, match=r"(?s)ranks 0-1: all_gather.*rank 2: .*no piece of the batch may be"):
+    with pytest.raises(fz.MismatchError, match=r"(?s)ranks 0-1: all_gather.*rank 2: .*no microbatch may be"):
         trainer.step(trainer.init(torch.ones(3)), torch.ones(2, 1))
 
 

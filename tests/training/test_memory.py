@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.sharding.sharded import block_of
+from fzero.sharding.sharded import shard_of
 from tests.support import models
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
@@ -158,7 +158,7 @@ def test_a_state_holds_its_share_and_donation_reuses_it(stage):
 
     def memory(state):
         def storages(rank, leaves):
-            return [(s.data_ptr(), s.nbytes()) for s in (block_of(leaf).untyped_storage() for leaf in leaves)]
+            return [(s.data_ptr(), s.nbytes()) for s in (shard_of(leaf).untyped_storage() for leaf in leaves)]
 
         return each_rank(mesh, storages, [x for x in fz.tree.flatten(state).leaves if isinstance(x, fz.Sharded)])
 

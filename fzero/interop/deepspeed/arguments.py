@@ -136,8 +136,8 @@ def _loss_scaling(settings: Settings) -> dict[str, Any]:
 
 def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
     stage = settings.get(_Z + "stage")
-    homes = (_home(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
-    offload, quantize = Offload(*homes), Quantize()
+    locations = (_location(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
+    offload, quantize = Offload(*locations), Quantize()
     weights, grads = _Z + "zero_quantized_weights", _Z + "zero_quantized_gradients"
     if stage == 3:
         quantize = Quantize("int8" if settings.get(weights) else None, "int4" if settings.get(grads) else None)
@@ -152,7 +152,7 @@ def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
     }
 
 
-def _home(settings: Settings, block: str) -> str | Path | None:
+def _location(settings: Settings, block: str) -> str | Path | None:
     if (device := settings.get(block + "device")) == "nvme":
         return Path(str(settings.require(block + "nvme_path", "the device nvme")))
     return None if device == "none" else device

@@ -21,8 +21,8 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, layout_of
-from fzero.sharding.offload import Home
-from fzero.sharding.sharded import Mark, Sharded, from_block, mark_of, marked
+from fzero.sharding.offload import Location
+from fzero.sharding.sharded import Mark, Sharded, from_shard, mark_of, marked
 from fzero.sharding.specs import partition
 from fzero.training.offload import Offload, offload_from
 from fzero.training.params.placeholder import Placeholder, Source
@@ -46,7 +46,7 @@ def from_pretrained(
     `adapt(module) -> module` runs before the weights are read, as in `lambda m: peft.get_peft_model(m, config)`.
     The weights follow its renames, and those that it freezes stay frozen. `offload` is as in `functional`.
     """
-    grid, home = grid_of(mesh), offload_from(offload).params
+    grid, location = grid_of(mesh), offload_from(offload).params
     if not hasattr(cls, "from_pretrained"):
         raise UsageError(f"cls must be a transformers class, such as AutoModelForCausalLM, not {cls!r}.")
     if adapt is not None:
@@ -76,14 +76,14 @@ def from_pretrained(
         for key, x in stored.items()
         if isinstance(source := store.sources[x.position], StoredTensor) and source.file in mappable
     }
-    loaded = run(mesh, "fz.from_pretrained", _read_blocks, targets, home)
+    loaded = run(mesh, "fz.from_pretrained", _read_shards, targets, location)
     # What transformers converts, or cannot be read in parts, passes through this process in full, file by file.
     for key in sorted(stored.keys() - loaded.keys(), key=lambda key: (store.file(stored[key].position), key)):
         position = stored[key].position
         full = marked(store.fetch([position])[position], mark_of(stored[key]))
-        loaded[key] = shard_at(full, specs[key], mesh, home)
+        loaded[key] = shard_at(full, specs[key], mesh, location)
     store.close()
-    return shard_at(params | loaded, specs, mesh, home), apply
+    return shard_at(params | loaded, specs, mesh, location), apply
 
 
 def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[str], list[Path]]:
@@ -250,12 +250,12 @@ class _WeightToRead(NamedTuple):
     mark: Mark
 
 
-def _read_blocks(rank: Rank, targets: dict[str, _WeightToRead], home: Home) -> dict[str, Sharded]:
+def _read_shards(rank: Rank, targets: dict[str, _WeightToRead], location: Location) -> dict[str, Sharded]:
     facts = [(key, target.layout.shape, target.dtype, target.mark) for key, target in targets.items()]
-    rank.agreement.meet(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
+    rank.checker.barrier(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
     reader, leaves = WeightReader(), {}
     for key, (source, layout, dtype, mark) in sorted(targets.items(), key=lambda item: item[1].source.file):
         mapped = reader.read(source)[layout.slices(rank.index)]
-        block = mapped.to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)
-        leaves[key] = from_block(rank, block, layout, mark, home)
+        shard = mapped.to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)
+        leaves[key] = from_shard(rank, shard, layout, mark, location)
     return leaves

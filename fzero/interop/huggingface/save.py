@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.checkpoint import files
-from fzero.comm.placement import wholes_of
+from fzero.comm.placement import full_tensors_of
 from fzero.errors import UsageError
 from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, TensorSource, contents_of
 from fzero.interop.huggingface.folder import Export, write_exports
@@ -91,7 +91,7 @@ def _gather_and_write(rank: Rank, exports: list[Export], sources: Sources) -> No
     leaves = [(name, leaf) for source, _ in steps for name, leaf in source.leaves.items()]
     flat = trees.listed([(name,) for name, _ in leaves], [leaf for _, leaf in leaves])
     require_usable(rank, flat, "params")
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.save_pretrained of {identity(flat)} #{digest([list(entries) for _, entries in steps]):x}",
         hint="All ranks must call it, not only rank 0, and with the same options.",
     )
@@ -99,8 +99,8 @@ def _gather_and_write(rank: Rank, exports: list[Export], sources: Sources) -> No
     def gather(name: str, leaf: Any) -> Tensor:
         if not isinstance(leaf, Sharded):
             return leaf
-        rank.agreement.meet(f"gathering {name}")  # where the others hear if rank 0 could not write
-        ((_, full),) = wholes_of(rank, {0: leaf})
+        rank.checker.barrier(f"gathering {name}")  # where the others hear if rank 0 could not write
+        ((_, full),) = full_tensors_of(rank, {0: leaf})
         return full
 
     if rank.index == 0:

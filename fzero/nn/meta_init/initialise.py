@@ -15,8 +15,8 @@ from fzero.nn.skeleton import Skeleton
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Block, Home, loaded, stow
-from fzero.sharding.sharded import Mark, Sharded, from_block
+from fzero.sharding.offload import Location, Shard, loaded, move_to
+from fzero.sharding.sharded import Mark, Sharded, from_shard
 from fzero.training.batch.randomness import keeping_rng
 from fzero.training.params.placeholder import Placeholder, Source
 
@@ -98,17 +98,17 @@ def initialise_sharded(
     constants: Collection[str],
     ties: Ties,
     seed: int,
-    home: Home,
+    location: Location,
 ) -> tuple[dict[str, Sharded], dict[str, Tensor]]:
     """The `targets`, sharded, and the `constants`, whole. `outlines` has a meta tensor for each of the module's.
 
-    Every rank runs every initialiser with one seed, so the whole is the same on any mesh.
+    Every rank runs every initialiser with one seed, so the full tensor is the same on any mesh.
     """
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.functional on #{digest([(n, x.shape, x.spec) for n, (x, _) in targets.items()]):x}, seed {seed}"
     )
     names = list(targets)
-    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names], home)
+    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names], location)
     lazy = {name: Placeholder(nursery, i, outlines[name], _CPU) for i, name in enumerate(names)}
     tensors = {**outlines, **lazy, **{name: unset(outlines[name]) for name in constants}}
     root = skeleton.fill(tensors)[0]
@@ -125,70 +125,72 @@ def initialise_sharded(
         for name in names:
             if after.get(name, lazy[name]) is not lazy[name]:  # it was assigned, and not filled
                 lazy[name].copy_(after[name].detach())
-    blocks = nursery.finish()
+    shards = nursery.finish()
     refuse_unset(
-        [name for name in names if blocks[name] is None] + [name for name in constants if is_unset(after[name])]
+        [name for name in names if shards[name] is None] + [name for name in constants if is_unset(after[name])]
     )
-    leaves = {name: from_block(rank, blocks[name], *targets[name], home) for name in names}  # type: ignore[arg-type]
+    leaves = {name: from_shard(rank, shards[name], *targets[name], location) for name in names}  # type: ignore[arg-type]
     return leaves, {name: after[name] for name in constants}
 
 
 class _Nursery(Source):
-    """The source of placeholders that may be written to. Only the latest few are whole; the rest are blocks."""
+    """The source of placeholders that may be written to. Only the latest few are full tensors; the rest are shards."""
 
     writable = True
 
-    def __init__(self, rank: Rank, names: list[str], outlines: list[Tensor], layouts: list[Layout], home: Home) -> None:
+    def __init__(
+        self, rank: Rank, names: list[str], outlines: list[Tensor], layouts: list[Layout], location: Location
+    ) -> None:
         self._rank, self._names, self._outlines, self._layouts = rank, names, outlines, layouts
-        self._wholes: OrderedDict[int, Tensor] = OrderedDict()
-        # Made first: blocks made between the wholes would keep the allocator from reusing their memory.
-        self._blocks: dict[int, Block] = {p: self._room(p) for p in range(len(names)) if home is None}
-        self._home, self._held = home, 0
+        self._full_tensors: OrderedDict[int, Tensor] = OrderedDict()
+        # Made first: shards made between the full tensors would keep the allocator from reusing their memory.
+        self._shards: dict[int, Shard] = {p: self._room(p) for p in range(len(names)) if location is None}
+        self._location, self._held = location, 0
         self._stored: set[int] = set()
         self._unset: set[int] = set()
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
         with torch_private.plain_operations():
             while self._held > bucketing.BUCKET_BYTES:
-                if (oldest := next((p for p in self._wholes if p not in positions), None)) is None:
+                if (oldest := next((p for p in self._full_tensors if p not in positions), None)) is None:
                     break
                 self._put_away(oldest)
-            for position in sorted(p for p in positions if p not in self._wholes):
-                self._wholes[position] = (
+            for position in sorted(p for p in positions if p not in self._full_tensors):
+                self._full_tensors[position] = (
                     self._gather(position) if position in self._stored else unset(self._outlines[position])
                 )
-                self._held += self._wholes[position].nbytes
-        return {position: self._wholes[position] for position in positions}
+                self._held += self._full_tensors[position].nbytes
+        return {position: self._full_tensors[position] for position in positions}
 
     def is_untouched(self, position: int) -> bool:
-        return position not in self._wholes and position not in self._stored
+        return position not in self._full_tensors and position not in self._stored
 
-    def finish(self) -> dict[str, Block | None]:
-        for position in [*self._wholes, *(p for p, x in enumerate(self._outlines) if not x.numel())]:
+    def finish(self) -> dict[str, Shard | None]:
+        for position in [*self._full_tensors, *(p for p, x in enumerate(self._outlines) if not x.numel())]:
             self.fetch([position])
             self._put_away(position)
         done = self._stored - self._unset
-        return {name: self._blocks[p] if p in done else None for p, name in enumerate(self._names)}
+        return {name: self._shards[p] if p in done else None for p, name in enumerate(self._names)}
 
     def _put_away(self, position: int) -> None:
-        whole = self._wholes.pop(position)
-        self._held -= whole.nbytes
-        (self._unset.add if is_unset(whole) else self._unset.discard)(position)
-        room = self._room(position) if self._home else loaded(self._blocks[position])
-        room.copy_(whole[self._layouts[position].slices(self._rank.index)])
-        self._blocks[position] = stow(self._rank, room, self._home)
+        full = self._full_tensors.pop(position)
+        self._held -= full.nbytes
+        (self._unset.add if is_unset(full) else self._unset.discard)(position)
+        room = self._room(position) if self._location else loaded(self._shards[position])
+        room.copy_(full[self._layouts[position].slices(self._rank.index)])
+        self._shards[position] = move_to(self._rank, room, self._location)
         self._stored.add(position)
 
     def _room(self, position: int) -> Tensor:
-        shape = self._layouts[position].block_shape(self._rank.index)
+        shape = self._layouts[position].shard_shape(self._rank.index)
         return torch.empty(shape, dtype=self._outlines[position].dtype, device=self._rank.device)
 
     def _gather(self, position: int) -> Tensor:
-        self._rank.agreement.meet(f"initialising {self._names[position]} again")
-        ((_, whole),) = bucketing.gather_in_buckets(
-            self._rank, {0: self._blocks[position]}, {0: self._layouts[position]}
+        self._rank.checker.barrier(f"initialising {self._names[position]} again")
+        ((_, full),) = bucketing.gather_in_buckets(
+            self._rank, {0: self._shards[position]}, {0: self._layouts[position]}
         )
-        return whole.cpu()
+        return full.cpu()
 
     def outline(self, position: int) -> Tensor:
         return torch.empty_like(self._outlines[position], memory_format=torch.contiguous_format)

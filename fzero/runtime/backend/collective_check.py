@@ -6,7 +6,7 @@ three situations, and all ranks draw the same conclusion from the same posts:
 
 - It has failed. All ranks raise.
 - It has a request, such as a gather of weights. All ranks serve the earliest request, and post again.
-- It waits at a meeting, such as an explicit collective. Once all do, they must be at the same one.
+- It waits at a barrier, such as an explicit collective. Once all do, they must be at the same one.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class Withdrawn(RankError):
 
 
 class Post(NamedTuple):
-    want: str | Request | Failure  # a string names a meeting
+    want: str | Request | Failure  # a string names a barrier
     detail: Any = None  # may differ between ranks; for a request, how early it is
     window: int = 0  # a digest of the requests that this rank expects next
     where: str = ""
@@ -80,14 +80,14 @@ class Server(Protocol):
 
 
 class Comparison(Protocol):
-    """Values that must be equal on all ranks. Their checksums ride along with a meeting, which saves a header."""
+    """Values that must be equal on all ranks. Their checksums ride along with a barrier, which saves a header."""
 
     checksums: Any
 
     def verify(self, everyone: list[Any]) -> None: ...
 
 
-class Agreement:
+class CollectiveChecker:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.headers = self._highest_level = 0
@@ -96,15 +96,15 @@ class Agreement:
     def reset(self) -> None:
         """Between calls."""
         self.server: Server | None = None
-        self.comparison: Comparison | None = None  # for the next meeting; all ranks have one, or none has
+        self.comparison: Comparison | None = None  # for the next barrier; all ranks have one, or none has
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
         self.level = 0  # the highest at the first turn that had any
         self.loss_on_failure = ""  # what a failure from here on costs, for its message
         self._failure: Failure | None = None  # this rank's own
-        self._has_met = False
+        self._has_passed_a_barrier = False
 
-    def meet(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
+    def barrier(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
         """Wait until all ranks are here, and return each one's `detail`."""
         window = self.server.pause() if self.server else 0
         comparison, self.comparison = self.comparison, None
@@ -125,9 +125,9 @@ class Agreement:
             request = earliest(posts)
             if request is None:
                 if all(post.want == mine.want for post in posts):
-                    self._has_met = True
+                    self._has_passed_a_barrier = True
                     return posts
-                if self._has_met or not self._some_withdraw():
+                if self._has_passed_a_barrier or not self._some_withdraw():
                     raise self.conclude(_mismatch_of(posts))
                 continue
             if request.kind == TURN:
@@ -259,7 +259,7 @@ def _failure_of(posts: list[Post]) -> Error:
 
 
 def _mismatch_of(posts: list[Post]) -> Error:
-    lines = ["Ranks disagree on what to do next, so no data was moved:"]
+    lines = ["Collective mismatch: the ranks made different calls, so no data was moved:"]
     for (want, where), ranks in by_value({rank: (post.want, post.where) for rank, post in enumerate(posts)}).items():
         lines.append(f"  {name_ranks(ranks)}: {want}" + (f", at {where}" if where else ""))
     lines.append("All ranks must make the same calls, in the same order, with matching arguments.")

@@ -34,19 +34,19 @@ class Monitor:
             return torch.cuda.current_stream().record_event().query
 
     def _run(self) -> None:
-        transport, watch, marked_at = self._transport, self._transport.watch, 0.0
+        transport, watchdog, marked_at = self._transport, self._transport.watchdog, 0.0
         while not self._closed.wait(TICK_SECONDS):
             groups = transport.groups  # first, since new ones may replace them at any moment
-            if not watch.is_in_call:
+            if not watchdog.is_in_call:
                 continue
             is_behind = self._is_reached is not None and not self._is_reached()
-            watch.device_waits = is_behind
+            watchdog.device_waits = is_behind
             if not is_behind:
                 waits, self._waits_marked = self._waits_marked, transport.waits
                 self._is_reached = self.mark() if waits != self._waits_marked else None
                 marked_at = time.monotonic()
-            if watch.is_hopeless(since=marked_at):
-                watch.call_the_roll("")
+            if watchdog.is_hopeless(since=marked_at):
+                watchdog.poll_ranks("")
                 groups.abort()
             elif transport.launches.is_stranded():
                 groups.abort()

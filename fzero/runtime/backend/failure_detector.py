@@ -32,7 +32,7 @@ def neighbours(rank: int, size: int) -> list[int]:
     return sorted({peer % size for step in steps for peer in (rank - step, rank + step)})
 
 
-class Lifelines:
+class FailureDetector:
     """Each rank dials its neighbours, and sends on those links. Its port closes once they have all dialled it."""
 
     def __init__(self, address: str) -> None:
@@ -61,7 +61,7 @@ class Lifelines:
             except OSError:
                 continue
         arguments = len(peers), token.encode(), react
-        self._thread = threading.Thread(target=self._listen, args=arguments, name="fzero lifelines", daemon=True)
+        self._thread = threading.Thread(target=self._listen, args=arguments, name="fzero failure detector", daemon=True)
         self._thread.start()
         for news in (News(peer, DIED) for peer in gone):
             if self.spread(news):
@@ -134,13 +134,13 @@ class Lifelines:
         return lines
 
 
-_open: weakref.WeakSet[Lifelines] = weakref.WeakSet()
+_open: weakref.WeakSet[FailureDetector] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
     """A forked child, such as a data loader's, would keep a dead rank's sockets open."""
-    for lifelines in _open:
-        lifelines._close_sockets()
+    for detector in _open:
+        detector._close_sockets()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

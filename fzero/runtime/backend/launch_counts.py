@@ -2,8 +2,9 @@
 
 Note [Stranded ranks]. Collectives that the ranks have agreed on are launched with no header between them. A rank
 that fails there, as when memory runs out, goes to the next header, while the others wait for its data. If that header
-does not end at once, it sends its counts of launches over the lifelines. A rank that has launched more is stranded: it
-stops waiting, and goes to the header too. All ranks then compare their counts, and make new groups if they differ.
+does not end at once, it sends its counts of launches through the failure detector. A rank that has launched more is
+stranded: it stops waiting, and goes to the header too. All ranks then compare their counts, and make new groups if
+they differ.
 """
 
 from collections import Counter
@@ -23,8 +24,8 @@ class Tally(NamedTuple):
 
 
 class Launches:
-    def __init__(self, grid: Grid, rank: int, watch: Watchdog) -> None:
-        self._grid, self._rank, self._watch = grid, rank, watch
+    def __init__(self, grid: Grid, rank: int, watchdog: Watchdog) -> None:
+        self._grid, self._rank, self._watchdog = grid, rank, watchdog
         self._subsets = list(grid.subsets())
         self.counts: Counter[Axes] = Counter()
         self.is_broken = self.has_stopped = False
@@ -36,11 +37,11 @@ class Launches:
     def announce(self) -> None:
         """Tell the others how far this rank got, if it has failed."""
         if self.has_stopped:
-            self._watch.announce_stop(self._failures, self.tally())
+            self._watchdog.announce_stop(self._failures, self.tally())
 
     def is_stranded(self) -> bool:
         """Any thread may ask."""
-        stopped = self._watch.stopped.get(self._failures)
+        stopped = self._watchdog.stopped.get(self._failures)
         return bool(stopped) and any(self._is_ahead_of(rank, Tally(*tally)) for rank, tally in list(stopped.items()))  # type: ignore[union-attr]
 
     def check(self) -> None:
@@ -49,7 +50,7 @@ class Launches:
 
     def end_failure(self, tallies: list[Tally]) -> bool:
         """Start again from all ranks' tallies, and return whether some collective is left unfinished."""
-        self._watch.stopped.pop(self._failures, None)
+        self._watchdog.stopped.pop(self._failures, None)
         self._failures += 1
         self.counts.clear()
         self.is_broken = self.has_stopped = False

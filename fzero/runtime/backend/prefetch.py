@@ -1,6 +1,6 @@
 """Requests: the gathers and reductions of a step, which ranks may need in different orders.
 
-Note [Windows]. A header for each request would cost time and forbid prefetching. So at each mark (a meeting,
+Note [Windows]. A header for each request would cost time and forbid prefetching. So at each mark (a barrier,
 or the turn from forward to backward) a rank proposes the requests that followed that mark in its last step.
 If all propose the same, they are committed to that window, and run it without headers. A rank that needs
 something else, or raises, first serves the rest of the window, and speaks at the next header.
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fzero import torch_private
-from fzero.runtime.backend.collective_check import TURN, Agreement, Post, Request, digest, earliest
+from fzero.runtime.backend.collective_check import TURN, CollectiveChecker, Post, Request, digest, earliest
 from fzero.runtime.backend.transport import Pending
 
 GATHER, REDUCE = "gather", "reduce"
@@ -33,7 +33,7 @@ History = dict[Any, Segment]
 class Requests:
     def __init__(
         self,
-        agreement: Agreement,
+        checker: CollectiveChecker,
         start: Callable[[Request], Pending[Any]],
         expect: Callable[[tuple[int, ...]], None],
         history: History,
@@ -42,7 +42,7 @@ class Requests:
 
         `expect` hears of a gather one turn before it is launched.
         """
-        self._agreement, self._start, self._expect, self._history = agreement, start, expect, history
+        self._checker, self._start, self._expect, self._history = checker, start, expect, history
         self.recorded: History = {}
         self.turned = 0  # the last microbatch in which any rank has turned to backward
         self._graph = 0  # a digest of the graph that is being differentiated, or last was
@@ -54,13 +54,13 @@ class Requests:
 
     def want(self, request: Request, order: tuple[int, ...]) -> Pending[Any]:
         """Launch `request`, or one that covers it, on all ranks. The lowest `order` goes first."""
-        if self._agreement.verdict is not None:
-            raise self._agreement.verdict
+        if self._checker.verdict is not None:
+            raise self._checker.verdict
         self._made.append(request)
         if self._window and self._window[0] == request:
             return self._advance()
         self._drain()
-        served = earliest(self._agreement.post(Post(request, order)))
+        served = earliest(self._checker.post(Post(request, order)))
         assert served is not None
         return self._launch(served)
 
@@ -68,7 +68,7 @@ class Requests:
         """Wait for ranks that are still in this microbatch's forward pass. `graph` digests what comes next."""
         self._graph = graph
         mine = Post(Request(TURN, (microbatch,)), order, self.pause(), level=level)
-        posts = self._agreement.post(mine)
+        posts = self._checker.post(mine)
         self.turned = microbatch
         self.resume(all((post.want, post.window) == (mine.want, mine.window) for post in posts))
 
@@ -109,7 +109,7 @@ class Requests:
         if request := next(gathers, None):
             self._prefetched = self._launch(request)
         if request := next(gathers, None):
-            with self._agreement.committed(), torch_private.plain_operations():
+            with self._checker.committed(), torch_private.plain_operations():
                 self._expect(request.items)
 
     def _drain(self) -> None:
@@ -117,9 +117,9 @@ class Requests:
             self._wait(self._advance())
 
     def _launch(self, request: Request) -> Pending[Any]:
-        with self._agreement.committed(), torch_private.plain_operations():
+        with self._checker.committed(), torch_private.plain_operations():
             return self._start(request)
 
     def _wait(self, pending: Pending[Any]) -> None:
-        with self._agreement.committed(), torch_private.plain_operations():
+        with self._checker.committed(), torch_private.plain_operations():
             pending.wait()

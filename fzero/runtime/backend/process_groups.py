@@ -15,7 +15,7 @@ from fzero.runtime.grid import Grid
 
 FAN_IN = 8
 _INSTANT = timedelta(milliseconds=1)
-# The watch must time out first: it can name the rank, and NCCL's watchdog would kill the process.
+# The watchdog must time out first: it can name the rank, and NCCL's watchdog would kill the process.
 _BACKEND_MARGIN_SECONDS = 60.0
 
 ours: weakref.WeakSet[Any] = weakref.WeakSet()  # as against the program's

@@ -1,7 +1,7 @@
 """Calls to torch.distributed itself in a loss_fn or in shard_map, as ported code makes them.
 
 A rank that blocks in one serves no gather and hears of no failure, so the others would wait for it until the timeout.
-Each therefore becomes a meeting: it runs once all ranks are there, or all raise.
+Each therefore becomes a barrier: it runs once all ranks are there, or all raise.
 """
 
 import functools
@@ -46,25 +46,25 @@ def intercept(current_rank: Callable[[], Any]) -> Any:
 
     def before_functional(name: str, operands: Any) -> None:
         if (rank := current_rank()) is not None and rank.grid.size() > 1:
-            _meet(rank, name, None if name.startswith("all_to_all") else operands)
+            _barrier(rank, name, None if name.startswith("all_to_all") else operands)
 
     for name in (*_EQUAL_SHAPES, *_OWN_SHAPES, *_POINT_TO_POINT):
         if (method := getattr(dist.ProcessGroup, name, None)) is not None:
-            setattr(dist.ProcessGroup, name, _after_a_meeting(name, method, current_rank))
+            setattr(dist.ProcessGroup, name, _after_a_barrier(name, method, current_rank))
     return torch_private.before_functional_collectives(before_functional)  # which the cache keeps alive
 
 
-def _after_a_meeting(name: str, method: Callable[..., Any], current_rank: Callable[[], Any]) -> Callable[..., Any]:
+def _after_a_barrier(name: str, method: Callable[..., Any], current_rank: Callable[[], Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         if group not in process_groups.ours and (rank := current_rank()) is not None and group.size() > 1:
-            _meet(rank, name, args[0] if args and name in _EQUAL_SHAPES else None)
+            _barrier(rank, name, args[0] if args and name in _EQUAL_SHAPES else None)
         return method(group, *args, **kwargs)
 
     return call
 
 
-def _meet(rank: Any, name: str, operands: Any) -> None:
+def _barrier(rank: Any, name: str, operands: Any) -> None:
     if name in _POINT_TO_POINT:
         if rank.phase:
             raise UsageError(
@@ -75,7 +75,7 @@ def _meet(rank: Any, name: str, operands: Any) -> None:
     rank.collectives += 1
     rank.coupled.update(rank.grid.names)
     shapes = f" of {', '.join(described)}" if (described := _described(operands)) else ""
-    rank.agreement.meet(f"torch.distributed's {name.strip('_')}{shapes}{rank.phase}", hint=_HINT)
+    rank.checker.barrier(f"torch.distributed's {name.strip('_')}{shapes}{rank.phase}", hint=_HINT)
 
 
 def _described(operands: Any) -> list[str]:

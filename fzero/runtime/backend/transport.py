@@ -49,12 +49,12 @@ class Pending(Generic[T]):
 class Transport:
     """One rank's communicators: one for each set of axes, and CPU ones for headers that span the mesh."""
 
-    def __init__(self, grid: Grid, rank: int, device: torch.device, watch: Watchdog, maker: GroupMaker) -> None:
-        self.grid, self.rank, self.device, self.watch = grid, rank, device, watch
+    def __init__(self, grid: Grid, rank: int, device: torch.device, watchdog: Watchdog, maker: GroupMaker) -> None:
+        self.grid, self.rank, self.device, self.watchdog = grid, rank, device, watchdog
         # Gloo's own gather and reduce-scatter are several times slower than pairwise exchanges.
         self.native = device.type == "cuda"
         self.recorder: Recorder | None = None
-        self.launches = Launches(grid, rank, watch)
+        self.launches = Launches(grid, rank, watchdog)
         self.waits = 0  # for data, so far
         self.needs_new_groups = False  # see Note [Stranded ranks]
         self._in_flight: dict[Any, None] = {}
@@ -149,7 +149,7 @@ class Transport:
     def maximum_of_headers(self, header: list[int]) -> list[int]:
         tensor = torch.tensor(header, dtype=torch.int64, device="cpu")
         groups = [self._header_groups[tier] for tier in self._tiers]
-        self.watch.require_no_alarm()  # after which data may have been cut short
+        self.watchdog.require_no_alarm()  # after which data may have been cut short
         with self._note(HEADER, self.grid.names, tensor.nbytes * len(groups))():
             for group in groups:
                 self._run_on_host(dist.all_reduce, group, tensor, op=dist.ReduceOp.MAX)
@@ -184,9 +184,9 @@ class Transport:
         return tensor.cpu()
 
     def poll(self, done: Callable[[], bool]) -> None:
-        with self.watch.waiting():
+        with self.watchdog.waiting():
             while not done():
-                self.watch.check()
+                self.watchdog.check()
                 self.launches.check()
                 time.sleep(0)
 
@@ -208,7 +208,7 @@ class Transport:
                 torch.cuda.empty_cache()  # NCCL's buffers do not come from torch's allocator
             return self._maker.for_data()
 
-        self.groups, self.needs_new_groups = self.watch.run_watched(make), False
+        self.groups, self.needs_new_groups = self.watchdog.run_watched(make), False
 
     def abort(self) -> None:
         """End collectives that will never finish. `close` would wait for them."""
@@ -264,23 +264,23 @@ class Transport:
     def _wait(self, work: Any) -> None:
         with self._using_the_backend():
             while not self.native and not _ends_soon(work):
-                self.watch.check()
+                self.watchdog.check()
                 self.launches.check()
             work.wait()
         self.waits += 1
 
     def _run_on_host(self, collective: Callable[..., Any], group: Any, *operands: Any, **options: Any) -> None:
-        with self.watch.waiting():
+        with self.watchdog.waiting():
             work = launch(collective, group, *operands, **options)
             while not _ends_soon(work):
-                self.watch.check()
+                self.watchdog.check()
                 self.launches.announce()
             work.wait()
 
     @contextlib.contextmanager
     def _using_the_backend(self) -> Iterator[None]:
-        """Around a launch, or a wait for data. The watch explains any error that is not one of these two."""
-        with self.watch.waiting():
+        """Around a launch, or a wait for data. The watchdog explains any error that is not one of these two."""
+        with self.watchdog.waiting():
             try:
                 yield
             except RuntimeError as error:

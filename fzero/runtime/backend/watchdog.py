@@ -1,7 +1,7 @@
 """Finding out why a wait does not end. The backends' own errors name no rank.
 
-A rank that has waited too long, or whose backend has failed, calls the roll. Each rank's lifeline thread answers
-with where its program is, and so all ranks write the same report.
+A rank that has waited too long, or whose backend has failed, polls the other ranks. Each rank's failure detector
+answers with where its program is, and so all ranks write the same report.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from fzero.errors import MeshError
-from fzero.runtime.backend.failure_detector import DIED, Lifelines, News
+from fzero.runtime.backend.failure_detector import DIED, FailureDetector, News
 from fzero.runtime.grid import by_value, name_ranks
 from fzero.runtime.user_frames import call_site
 
@@ -22,15 +22,15 @@ T = TypeVar("T")
 
 LEFT, ALARM, WAITING, RUNNING, STOPPED = "left", "alarm", "waiting", "running", "stopped"
 
-ROLL_CALL_SECONDS = 1.0
+ANSWER_SECONDS = 1.0
 # A rank may leave as soon as a job's last header ends for it, which is a moment before it does for the others.
 _LAST_HEADER_SECONDS = 2.0
 _LONGEST_FAREWELL = 8000
 
 
 class Watchdog:
-    def __init__(self, rank: int, size: int, lifelines: Lifelines, timeout: float) -> None:
-        self._rank, self._size, self._lifelines, self.timeout = rank, size, lifelines, timeout
+    def __init__(self, rank: int, size: int, detector: FailureDetector, timeout: float) -> None:
+        self._rank, self._size, self._detector, self.timeout = rank, size, detector, timeout
         self._thread = threading.get_ident()
         self._call = ""
         self._waiting_since: float | None = None
@@ -91,18 +91,18 @@ class Watchdog:
 
     def gone(self) -> set[int]:
         """The ranks that have died or left."""
-        return {*self._lifelines.heard(DIED), *self._lifelines.heard(LEFT)}
+        return {*self._detector.heard(DIED), *self._detector.heard(LEFT)}
 
     def announce_stop(self, failure: int, tally: Any) -> None:
-        self._lifelines.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
+        self._detector.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
 
-    def call_the_roll(self, backend_error: str) -> None:
+    def poll_ranks(self, backend_error: str) -> None:
         if not self._answered:
-            self._lifelines.spread(News(self._rank, ALARM, backend_error))
+            self._detector.spread(News(self._rank, ALARM, backend_error))
             self._answer()
 
     def react(self, news: News) -> None:
-        """On the lifeline thread."""
+        """On the failure detector's thread."""
         if news.kind in (DIED, LEFT) and self._first_loss is None:
             self._first_loss = time.monotonic()
         if news.kind.startswith(STOPPED):
@@ -111,8 +111,8 @@ class Watchdog:
             self._answer()
 
     def leave(self, farewell: str) -> None:
-        self._lifelines.spread(News(self._rank, LEFT, farewell[-_LONGEST_FAREWELL:]))
-        self._lifelines.close()
+        self._detector.spread(News(self._rank, LEFT, farewell[-_LONGEST_FAREWELL:]))
+        self._detector.close()
 
     def _answer(self) -> None:
         if not self._answered:
@@ -120,12 +120,12 @@ class Watchdog:
             site = call_site(frame) if (frame := sys._current_frames().get(self._thread)) else ""
             place = ", ".join(filter(None, [self._call and f"in {self._call}", site and f"at {site}"]))
             is_waiting = self._waiting_since is not None or self.device_waits
-            self._lifelines.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
+            self._detector.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
 
     def _report(self, backend_error: str) -> MeshError:
-        heard = self._lifelines.heard
-        self.call_the_roll(backend_error)
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
+        heard = self._detector.heard
+        self.poll_ranks(backend_error)
+        deadline = time.monotonic() + ANSWER_SECONDS
         while time.monotonic() < deadline and self._silent():
             time.sleep(0.01)
         time.sleep(0.05)  # a farewell may arrive just after its link has closed
@@ -141,10 +141,10 @@ class Watchdog:
             cause = f"{name_ranks(left)} left while others still needed it"
             fix = "All ranks must make the same calls. One whose data has ended can step on an empty fz.local batch."
         elif late and not failure:
-            cause = f"{name_ranks(late)} did not arrive within {self.timeout:g} s"
+            cause = f"timed out after {self.timeout:g} s, waiting for {name_ranks(late)}"
             fix = "If it was only slow, raise Mesh(timeout=)."
         else:
-            cause = f"no data arrived within {self.timeout:g} s" if not failure else "the backend failed"
+            cause = f"timed out after {self.timeout:g} s, waiting for data" if not failure else "the backend failed"
             fix = f"{failure} Check the network with python -m fzero.doctor.".lstrip()
         lines = [f"{name_ranks(ranks)}: waited {place}" for place, ranks in by_value(waiting).items()]
         lines += [f"{name_ranks(ranks)}: still running {place}" for place, ranks in by_value(running).items()]
@@ -154,5 +154,5 @@ class Watchdog:
         return MeshError("\n".join([f"The mesh is closed: {cause}.", *(f"  {line}" for line in lines), fix]))
 
     def _silent(self) -> list[int]:
-        known = {rank for kind in (DIED, LEFT, WAITING, RUNNING) for rank in self._lifelines.heard(kind)}
+        known = {rank for kind in (DIED, LEFT, WAITING, RUNNING) for rank in self._detector.heard(kind)}
         return [rank for rank in range(self._size) if rank not in known]

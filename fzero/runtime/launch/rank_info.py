@@ -12,7 +12,7 @@ from fzero import version
 from fzero.runtime.grid import Grid, by_value, name_ranks
 
 
-class Card(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     world_size: int
     local_rank: int
@@ -25,7 +25,7 @@ class Card(NamedTuple):
     gpu: str = ""  # its UUID
     visible_gpus: str = ""  # CUDA_VISIBLE_DEVICES
     address: str = "127.0.0.1"  # by which the other processes reach this one
-    port: int = 0  # of its lifelines
+    port: int = 0  # of its failure detector
     gloo_on_loopback: bool = False
     problem: str = ""  # one that this process found by itself
 
@@ -33,8 +33,8 @@ class Card(NamedTuple):
         return f"rank {self.rank} (host {self.host}, pid {self.pid})"
 
 
-def own_card(rank: int, world_size: int, local_rank: int, grid: Grid, device: torch.device, address: str) -> Card:
-    return Card(
+def own_info(rank: int, world_size: int, local_rank: int, grid: Grid, device: torch.device, address: str) -> RankInfo:
+    return RankInfo(
         *(rank, world_size, local_rank, socket.gethostname(), os.getpid(), str(grid), str(device)),
         torch=str(torch.__version__),
         fzero=version.__version__,
@@ -57,25 +57,25 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address).is_loopback
 
 
-def conflicts(cards: Sequence[Card]) -> list[str]:
-    """A line for each conflict, with its fix. `cards` may be those of only some processes."""
-    lines = [f"{card}: {card.problem}" for card in cards if card.problem]
-    for rank in dict.fromkeys(card.rank for card in cards):
-        if len(twins := [f"pid {c.pid} on {c.host}" for c in cards if c.rank == rank]) > 1:
+def conflicts(infos: Sequence[RankInfo]) -> list[str]:
+    """A line for each conflict, with its fix. `infos` may be those of only some processes."""
+    lines = [f"{info}: {info.problem}" for info in infos if info.problem]
+    for rank in dict.fromkeys(info.rank for info in infos):
+        if len(twins := [f"pid {c.pid} on {c.host}" for c in infos if c.rank == rank]) > 1:
             lines.append(f"RANK is {rank} in {' and in '.join(twins)}. Give each process its own.")
 
-    sound = {card.rank: card for card in cards if not card.problem}
+    sound = {info.rank: info for info in infos if not info.problem}
     must_match = {
-        "WORLD_SIZE": ({c.rank: str(c.world_size) for c in cards}, "Start all processes as one job."),
+        "WORLD_SIZE": ({c.rank: str(c.world_size) for c in infos}, "Start all processes as one job."),
         "The mesh": ({r: c.mesh for r, c in sound.items()}, "Give every process the same axes."),
         "The device": (
             {r: c.device.split(":")[0] for r, c in sound.items()},
             "Check CUDA_VISIBLE_DEVICES, or pass device=.",
         ),
-        "torch": ({c.rank: c.torch.split("+")[0] for c in cards}, "Install one version on all hosts."),
-        "fzero": ({c.rank: c.fzero for c in cards}, "Install one version on all hosts."),
+        "torch": ({c.rank: c.torch.split("+")[0] for c in infos}, "Install one version on all hosts."),
+        "fzero": ({c.rank: c.fzero for c in infos}, "Install one version on all hosts."),
     }
-    hosts = {card.rank: card.host for card in cards}
+    hosts = {info.rank: info.host for info in infos}
     for name, (values, fix) in must_match.items():
         if len(sides := by_value(values)) > 1:
             told = (f"{value} on {_where(ranks, hosts)}" for value, ranks in sides.items())
@@ -91,8 +91,8 @@ def conflicts(cards: Sequence[Card]) -> list[str]:
                 'Give each rank its own GPU, use fewer ranks, or pass device="cpu".'
             )
     # Containers on one machine have different names, and network namespaces different addresses.
-    several_hosts = len({c.host for c in cards}) > 1 and len({c.address for c in cards}) > 1
-    if several_hosts and (cut_off := [card.rank for card in cards if card.gloo_on_loopback]):
+    several_hosts = len({c.host for c in infos}) > 1 and len({c.address for c in infos}) > 1
+    if several_hosts and (cut_off := [info.rank for info in infos if info.gloo_on_loopback]):
         lines.append(
             f"The host name resolves to loopback on {_where(cut_off, hosts)}, where other hosts cannot reach it. "
             "Set GLOO_SOCKET_IFNAME to the network interface."

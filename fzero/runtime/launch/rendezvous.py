@@ -1,6 +1,6 @@
-"""Start-up: before the first collective, the processes hand their cards to a leader, who admits all or none.
+"""Start-up: before the first collective, the processes send their rank info to a leader, who admits all or none.
 
-A store may hold the keys of an earlier mesh, or of a job that torchrun has restarted. So each muster has a fresh
+A store may hold the keys of an earlier mesh, or of a job that torchrun has restarted. So each rendezvous has a fresh
 name, and a process accepts only a verdict that lists the ticket which it has just drawn.
 """
 
@@ -15,32 +15,34 @@ from torch.distributed import DistError, Store
 
 from fzero.errors import MeshError
 from fzero.runtime.grid import name_ranks
-from fzero.runtime.launch.rank_info import Card, conflicts
+from fzero.runtime.launch.rank_info import RankInfo, conflicts
 
-_CURRENT = "fzero/muster"
+_CURRENT = "fzero/rendezvous"
 _STRAGGLER_SECONDS = 3.0  # how long a refusal waits for more processes, so that they hear it too
 
 
-class Roll(NamedTuple):
+class Membership(NamedTuple):
     name: str  # unique, and known only to the job
-    cards: list[Card]  # by rank
+    infos: list[RankInfo]  # by rank
 
 
-def muster(store: Store, card: Card, leads: bool, patience: float) -> Roll:
+def rendezvous(store: Store, info: RankInfo, leads: bool, patience: float) -> Membership:
     attendance = types.SimpleNamespace(awaits_verdict=False)
     try:
-        return _attend(store, card, leads, patience, attendance)
+        return _attend(store, info, leads, patience, attendance)
     except DistError as error:
         if not attendance.awaits_verdict:  # this was the store of an earlier mesh, which rank 0 was closing
             raise
         raise MeshError("The mesh cannot start: rank 0 died during start-up. See its own output.") from error
 
 
-def _attend(store: Store, card: Card, leads: bool, patience: float, attendance: types.SimpleNamespace) -> Roll:
+def _attend(
+    store: Store, info: RankInfo, leads: bool, patience: float, attendance: types.SimpleNamespace
+) -> Membership:
     ticket = secrets.token_hex(8)
-    entry = json.dumps([ticket, card]) + "\n"
+    entry = json.dumps([ticket, info]) + "\n"
     if leads:
-        _lead(store, secrets.token_hex(16), entry, card.world_size, patience)
+        _lead(store, secrets.token_hex(16), entry, info.world_size, patience)
     name = ""
     for _ in _polls(patience + 2 * _STRAGGLER_SECONDS):  # the leader's verdict says more than a timeout here
         current = store.get(_CURRENT).decode() if store.check([_CURRENT]) else ""
@@ -50,7 +52,7 @@ def _attend(store: Store, card: Card, leads: bool, patience: float, attendance: 
             refusal, entries = json.loads(store.get(f"{name}/verdict"))
             if ticket in dict(entries):
                 if not refusal:
-                    return Roll(name, sorted(Card(*fields) for _, fields in entries))
+                    return Membership(name, sorted(RankInfo(*fields) for _, fields in entries))
                 store.add(f"{name}/told", 1)
                 for _ in _polls(_STRAGGLER_SECONDS if leads else 0):  # the store may end with this process
                     if store.add(f"{name}/told", 0) >= len(entries):
@@ -61,13 +63,13 @@ def _attend(store: Store, card: Card, leads: bool, patience: float, attendance: 
             if not leads:
                 _hand_in(store, name, entry)
     raise MeshError(
-        f"Rank 0 did not admit {card} to a mesh within {patience:g} s. Check that every process makes the mesh, "
+        f"Rank 0 did not admit {info} to a mesh within {patience:g} s. Check that every process makes the mesh, "
         "and that RANK and WORLD_SIZE describe one job."
     )
 
 
 def _hand_in(store: Store, name: str, entry: str) -> None:
-    store.append(f"{name}/cards", entry)  # type: ignore[attr-defined]
+    store.append(f"{name}/infos", entry)  # type: ignore[attr-defined]
     store.add(f"{name}/count", 1)
 
 
@@ -78,13 +80,13 @@ def _lead(store: Store, name: str, entry: str, size: int, patience: float) -> No
     for _ in _polls(patience):
         if (arrived := store.add(f"{name}/count", 0)) > count:
             count, last_arrival = arrived, time.monotonic()
-            entries = [json.loads(line) for line in store.get(f"{name}/cards").splitlines()]
-            cards = [Card(*fields) for _, fields in entries]
-            problems = conflicts(cards)
-        everyone = len(cards) >= max(card.world_size for card in cards)
+            entries = [json.loads(line) for line in store.get(f"{name}/infos").splitlines()]
+            infos = [RankInfo(*fields) for _, fields in entries]
+            problems = conflicts(infos)
+        everyone = len(infos) >= max(info.world_size for info in infos)
         if everyone or (problems and time.monotonic() - last_arrival > _STRAGGLER_SECONDS):
             break
-    if not problems and (missing := set(range(size)) - {card.rank for card in cards}):
+    if not problems and (missing := set(range(size)) - {info.rank for info in infos}):
         problems = [
             f"WORLD_SIZE is {size}, but {name_ranks(missing)} did not join within {patience:g} s. "
             "See whether it was started, and its own output; if it was only slow, raise Mesh(timeout=)."

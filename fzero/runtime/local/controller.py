@@ -23,7 +23,7 @@ from fzero.runtime import signals
 from fzero.runtime.grid import Grid, name_ranks
 from fzero.runtime.local import settings, stdin
 from fzero.runtime.local.forkserver import ForkServer, acquire_server
-from fzero.runtime.local.log_forwarding import Chorus, Printed, Warned, strict_filters
+from fzero.runtime.local.log_forwarding import LogPrinter, Printed, Warned, strict_filters
 from fzero.runtime.local.messages import MESH, CallMessage, Sent, Settle, Start
 from fzero.runtime.local.sync import definitions, sending
 from fzero.runtime.local.sync.carried import Carried
@@ -35,7 +35,7 @@ from fzero.runtime.serialization import pickling
 
 _POLL_SECONDS = 0.1
 _REPORT_SECONDS = 2.0  # how long after a death the other ranks have to say where they were
-_SHORTEST_SILENCE_SECONDS = 5.0  # longer than the ranks' own roll call, whose report says more
+_SHORTEST_SILENCE_SECONDS = 5.0  # longer than the ranks' own watchdog, whose report says more
 _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
@@ -57,7 +57,7 @@ class Workers:
         self._environment = settings.Environment()
         with self._closing_on_failure():
             self._start(grid, devices, timeout)
-            if (failure := self._collect(Chorus(len(devices)), {}, id)) is not None:
+            if (failure := self._collect(LogPrinter(len(devices)), {}, id)) is not None:
                 raise failure
 
     def _start(self, grid: Grid, devices: list[torch.device], timeout: float) -> None:
@@ -110,8 +110,8 @@ class Workers:
         first, others = ([], []) if is_check else self._carried.to_put_back(shared)
         with sending.explaining(name):
             pickles = [pickling.dumps((owns[r], others if r else first), self._refer, to_workers=True) for r in ranks]
-        chorus, reports = Chorus(len(ranks)), dict[int, Report]()
-        last.callback(chorus.finish)
+        printer, reports = LogPrinter(len(ranks)), dict[int, Report]()
+        last.callback(printer.finish)
         with self._closing_on_failure():
             dropped = [self._dropped.popleft().key for _ in range(len(self._dropped))]
             for key in dropped:
@@ -123,7 +123,7 @@ class Workers:
             for rank in ranks:
                 self._send(rank, [order, common, pickles.pop(0)])
             try:
-                reply = self._collect(chorus, reports, functools.partial(self._resolve, shared))
+                reply = self._collect(printer, reports, functools.partial(self._resolve, shared))
                 keep = self._carried.after_call(reports, len(ranks), shared)
                 order = pickle.dumps(Settle(keep, self._carried.live_tokens()))
                 for rank in ranks:
@@ -148,7 +148,7 @@ class Workers:
         except BlockingIOError:
             raise self._silent([rank]) from None
 
-    def _collect(self, chorus: Chorus, changes: dict[int, Report], resolve: Callable[[Any], Any]) -> Any:
+    def _collect(self, printer: LogPrinter, changes: dict[int, Report], resolve: Callable[[Any], Any]) -> Any:
         """Wait for all ranks, and return the first one's reply. What they report as changed goes into `changes`."""
         replies: dict[int, Any] = {}
         deaths: list[str] = []
@@ -159,9 +159,9 @@ class Workers:
                 for rank in awaited:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(self.pids[rank], signal.SIGINT)
-            chorus.print_overdue()
+            printer.print_overdue()
             if not deaths and (asker := asking.next_rank()) is not None:
-                chorus.print_all()
+                printer.print_all()
                 self._send(asker, [pickle.dumps(asking.read_line(asker))])
             ready = wait([self._channels[rank] for rank in awaited], _POLL_SECONDS)
             for rank in [rank for rank in awaited if self._channels[rank] in ready]:
@@ -173,7 +173,7 @@ class Workers:
                     deaths.append(self._death_of(rank))
                 else:
                     if isinstance(reply := pickling.loads(data, resolve), Printed | Warned):
-                        chorus.hear(rank, reply)
+                        printer.hear(rank, reply)
                         continue
                     if isinstance(reply, stdin.LineWanted):
                         asking.add(rank, reply.prompt)

@@ -51,7 +51,7 @@ def _name_of(category: Any) -> str:
     return f"{category.__module__}.{category.__name__}"
 
 
-class Voice:
+class LogForwarder:
     """A worker's end. Outside a call, as from a thread that outlives one, text goes to the inherited streams."""
 
     def __init__(self, send: Callable[[Any], None]) -> None:
@@ -147,7 +147,7 @@ class _Stream(io.TextIOBase):
     encoding = "utf-8"
 
 
-class Chorus:
+class LogPrinter:
     """The program's end, for one call."""
 
     def __init__(self, ranks: int) -> None:
@@ -187,7 +187,7 @@ class Chorus:
         self.print_all()
         for (message, category, filename, line, module), ranks in self._warned.items():
             registry = vars(sys.modules[module]).setdefault("__warningregistry__", {}) if module in sys.modules else {}
-            with contextlib.suppress(category):  # see `Voice._warn`
+            with contextlib.suppress(category):  # see `LogForwarder._warn`
                 warnings.warn_explicit(self._from(ranks, message), category, filename, line, module, registry)
 
     def _print(self, said: Printed, ranks: Collection[int]) -> None:

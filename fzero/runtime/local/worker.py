@@ -20,10 +20,10 @@ import torch.distributed as dist
 from fzero.errors import Error, MeshError, UsageError
 from fzero.runtime import signals
 from fzero.runtime.job import join
-from fzero.runtime.launch.rank_info import own_card
+from fzero.runtime.launch.rank_info import own_info
 from fzero.runtime.local import settings, stdin
 from fzero.runtime.local.controller import close_at_fork
-from fzero.runtime.local.log_forwarding import Voice
+from fzero.runtime.local.log_forwarding import LogForwarder
 from fzero.runtime.local.messages import MESH, CallMessage, Sent, Settle, Start
 from fzero.runtime.local.sync import sending
 from fzero.runtime.local.sync.changes import Kept, Snapshot
@@ -46,13 +46,13 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
 
     def ask(wanted: stdin.LineWanted) -> str | None:
         sys.stdout.flush()
-        worker.voice.say(wanted)
+        worker.logs.say(wanted)
         return parent.recv()
 
     try:
         start = parent.recv()
         try:
-            worker = Worker(_join(start, listener), Voice(lambda said: parent.send_bytes(pickling.dumps(said))))
+            worker = Worker(_join(start, listener), LogForwarder(lambda said: parent.send_bytes(pickling.dumps(said))))
         except Exception as error:
             failure = error if isinstance(error, Error) else MeshError(f"A worker could not start: {error!r}")
             parent.send_bytes(pickling.dumps(failure))
@@ -69,14 +69,14 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
 def _die_with(server: int) -> None:
     """The fork server ends its workers when the parent goes. This covers the server being killed."""
 
-    def watch() -> None:
+    def watchdog() -> None:
         while os.getppid() == server:
             time.sleep(0.5)
         os._exit(1)
 
     if sys.platform == "linux":  # this works even while a call holds the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=watch, daemon=True).start()
+    threading.Thread(target=watchdog, daemon=True).start()
 
 
 def _join(start: Start, listener: int | None) -> Rank:
@@ -93,16 +93,16 @@ def _join(start: Start, listener: int | None) -> Rank:
         port = start.store_port
         return dist.TCPStore("127.0.0.1", port, None, leads, timeout, False, master_listen_fd=listener), leads
 
-    card = own_card(start.rank, start.grid.size(), start.rank, start.grid, start.device, "127.0.0.1")
-    rank = join(card, start.grid, start.timeout, open_store)
+    info = own_info(start.rank, start.grid.size(), start.rank, start.grid, start.device, "127.0.0.1")
+    rank = join(info, start.grid, start.timeout, open_store)
     rank.reports = start.rank == 0
     rank.mesh = mesh_of_worker(rank)
     return rank
 
 
 class Worker:
-    def __init__(self, rank: Rank, voice: Voice) -> None:
-        self.rank, self.voice = rank, voice
+    def __init__(self, rank: Rank, logs: LogForwarder) -> None:
+        self.rank, self.logs = rank, logs
         self._residents: dict[Any, Any] = {MESH: rank.mesh}
         self._kept = Kept()
         # These last from a call until the program has settled it.
@@ -112,7 +112,7 @@ class Worker:
     def answer(self, call: CallMessage, pickles: list[bytes]) -> bytes:
         """Run a call, and return its result or its error, pickled."""
         signals.forget()
-        self.voice.begin(call.filters)
+        self.logs.begin(call.filters)
         for key in call.dropped:
             if key in self._residents:
                 self._residents.pop(key)._release()
@@ -157,10 +157,10 @@ class Worker:
             if call.is_check:
                 self.rank.transport.recorder = recorder
             if snapshot is not None and self.rank.closed_by is None and (report := snapshot.report(self.rank.reports)):
-                self.voice.say(report)
+                self.logs.say(report)
             snapshot = None
             namespaces.end_call()
-            self.voice.end()
+            self.logs.end()
         self._residents.update(made)
         return reply if self.rank.reports else pickle.dumps(None)
 

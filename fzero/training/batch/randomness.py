@@ -32,8 +32,8 @@ def seed_rng(device: torch.device, seed: int) -> None:
     seed_python_and_numpy(seed)
 
 
-def seed_piece(device: torch.device, seed: Any, share: int, microbatch: int) -> None:
-    seed_rng(device, digest((seed, share, microbatch)))
+def seed_microbatch(device: torch.device, seed: Any, rank: int, index: int) -> None:
+    seed_rng(device, digest((seed, rank, index)))
 
 
 def rng_fingerprint(device: torch.device) -> int:

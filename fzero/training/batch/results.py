@@ -85,7 +85,7 @@ def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
             ours, theirs = (trees.flatten(without_terms(everyone[rank])) for rank in (first, other))
             if ours.paths != theirs.paths or not all(map(_alike, ours.leaves, theirs.leaves)):
                 raise MismatchError(
-                    f"The result or aux on rank {other} differs from rank {first}'s, which has the same piece of the "
+                    f"The result or aux on rank {other} differs from rank {first}'s, which has the same part of the "
                     f"batch. Join it along {', '.join(user_axes(grid))} first, with fz.psum or fz.all_gather."
                 )
     return [output for group in groups for output in everyone[group[0]]]

@@ -37,7 +37,7 @@ def has_rows(leaf: Any) -> bool:
     return is_strings(leaf) or isinstance(leaf, Rows) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
 
 
-class Piece(NamedTuple):
+class Microbatch(NamedTuple):
     """One microbatch."""
 
     batch: Tree
@@ -47,7 +47,7 @@ class Piece(NamedTuple):
         """A copy that the loss_fn may write to."""
         return _copy_to(device, self.batch)
 
-    def only(self, rows: Sequence[int]) -> "Piece":
+    def only(self, rows: Sequence[int]) -> "Microbatch":
         """A microbatch of these rows of this one. A row may repeat."""
 
         def pick(leaf: Any) -> Any:
@@ -57,7 +57,7 @@ class Piece(NamedTuple):
                 return type(leaf)(leaf[row] for row in rows)
             return leaf[list(rows)] if has_rows(leaf) else leaf
 
-        return Piece(trees.map_leaves(pick, self.batch, is_strings), len(rows))
+        return Microbatch(trees.map_leaves(pick, self.batch, is_strings), len(rows))
 
 
 def _copy_to(device: torch.device, batch: Tree) -> Tree:
@@ -80,45 +80,47 @@ class BatchInfo(NamedTuple):
 
     is_own: bool
     rows: int  # a ready-made microbatch with no rows of its own counts as one
-    microbatches: int  # of its own that are not empty; processes may cut one batch into different numbers
+    microbatch_count: (
+        int  # of its own microbatches that are not empty; processes may cut one batch into different numbers
+    )
     checksum: int
     has_sequences: bool  # whether a row is more than one number
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """One rank's part of a batch."""
 
-    pieces: list[Piece]
-    claim: BatchInfo
+    microbatches: list[Microbatch]
+    info: BatchInfo
     is_ready_made: bool = False
 
 
-def cutter(batch: Tree, mesh: Mesh, microbatches: int) -> Callable[[int], Share]:
-    """A function from a rank to its share. Under a launcher it runs on that rank, so all hear of an error."""
+def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBatch]:
+    """A function from a rank to its local batch. A launched rank runs it itself, so all hear of an error."""
     grid = grid_of(mesh)
     axes, launched = batch_axes(grid), mesh.process_count > 1
 
-    def share(rank: int) -> Share:
+    def local_batch(rank: int) -> LocalBatch:
         given, is_own = without_local(batch), _is_local(batch) and launched
         ranks, index = (1, 0) if is_own else (grid.size(axes), grid.index(rank, axes))
         if isinstance(given, Microbatches):
-            pieces, rows = _deal(given, ranks, index)
+            microbatches, rows = _deal(given, ranks, index)
         else:
-            pieces, rows = _cut(given, ranks, index, microbatches)
-        count = sum(piece.rows != 0 for piece in pieces)
+            microbatches, rows = _cut(given, ranks, index, per_rank)
+        count = sum(microbatch.rows != 0 for microbatch in microbatches)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = launched and (not is_own or bool(user_axes(grid)))
-        claim = BatchInfo(is_own, rows, count, _checksum(given) if compared else 0, has_sequences)
-        return Share(pieces, claim, isinstance(given, Microbatches))
+        info = BatchInfo(is_own, rows, count, _checksum(given) if compared else 0, has_sequences)
+        return LocalBatch(microbatches, info, isinstance(given, Microbatches))
 
-    return share
+    return local_batch
 
 
-def global_size(rank: Rank, claims: list[BatchInfo]) -> tuple[int, int]:
-    """The rows and the microbatches of the global batch, given that the processes' claims are consistent."""
+def global_size(rank: Rank, infos: list[BatchInfo]) -> tuple[int, int]:
+    """The rows and the microbatches of the global batch, given that the processes' infos are consistent."""
     grid = rank.grid
-    is_own = all(claim.is_own for claim in claims)
-    batches = [claim._replace(microbatches=0) for claim in claims]
+    is_own = all(info.is_own for info in infos)
+    batches = [info._replace(microbatch_count=0) for info in infos]
     for group in grid.groups(user_axes(grid) if is_own else grid.names):
         if differing := [peer for peer in group if batches[peer] != batches[group[0]]]:
             fix = (
@@ -127,34 +129,34 @@ def global_size(rank: Rank, claims: list[BatchInfo]) -> tuple[int, int]:
                 else "Pass the same global batch on every process, or pass each one's own as fz.local(batch)."
             )
             raise MismatchError(f"The batch on {name_ranks(differing)} differs from rank {group[0]}'s. {fix}")
-    counted = [claims[peer] for peer in grid.groups(batch_axes(grid))[0]]
-    rows = sum(claim.rows for claim in counted) if is_own else claims[0].rows
-    return rows, sum(claim.microbatches for claim in counted)
+    counted = [infos[peer] for peer in grid.groups(batch_axes(grid))[0]]
+    rows = sum(info.rows for info in counted) if is_own else infos[0].rows
+    return rows, sum(info.microbatch_count for info in counted)
 
 
-def _cut(batch: Tree, ranks: int, index: int, microbatches: int) -> tuple[list[Piece], int]:
+def _cut(batch: Tree, ranks: int, index: int, per_rank: int) -> tuple[list[Microbatch], int]:
     """The microbatches of the rank at `index`, and the rows of the batch."""
     flat = _flatten(batch)
     rows = _count_rows(flat)
-    rows = ranks * microbatches if rows is None else rows  # with nothing to cut, all microbatches count alike
-    pieces = [
-        Piece(flat.rebuild(x[cut.start : cut.stop] if has_rows(x) else x for x in flat.leaves), len(cut))
-        for cut in _split(_split(range(rows), ranks)[index], microbatches)
+    rows = ranks * per_rank if rows is None else rows  # with nothing to cut, all microbatches count alike
+    microbatches = [
+        Microbatch(flat.rebuild(x[cut.start : cut.stop] if has_rows(x) else x for x in flat.leaves), len(cut))
+        for cut in _split(_split(range(rows), ranks)[index], per_rank)
     ]
-    return pieces, rows
+    return microbatches, rows
 
 
-def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Piece], int]:
+def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch], int]:
     """Likewise for ready-made microbatches."""
-    pieces = []
+    microbatches = []
     for entry in batch.entries:
         leaves = _flatten(entry).leaves
         lengths = {len(leaf) for leaf in leaves if has_rows(leaf)}
         agree = len(lengths) == 1 and not any(map(_hides_tensors, leaves))
-        pieces.append(Piece(entry, lengths.pop() if agree else None))
-    own = _split(range(len(pieces)), ranks)[index]
-    rows = [1 if piece.rows is None else piece.rows for piece in pieces]
-    return pieces[own.start : own.stop], sum(rows)
+        microbatches.append(Microbatch(entry, lengths.pop() if agree else None))
+    own = _split(range(len(microbatches)), ranks)[index]
+    rows = [1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches]
+    return microbatches[own.start : own.stop], sum(rows)
 
 
 def _split(rows: range, parts: int) -> list[range]:

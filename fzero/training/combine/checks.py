@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fzero.runtime.backend.collective_check import digest
 from fzero.training.batch.results import Output, kept_copy
-from fzero.training.batch.split import Share
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.columns import Column, columns_of
 from fzero.training.combine.findings import LOSS, SEQUENCES, Findings
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
@@ -73,7 +73,7 @@ def check_results(
     findings: Findings,
     outputs: Sequence[Output],
     name: str,
-    share: Share,
+    local_batch: LocalBatch,
     rerun: Callable[[], Rerun] | None,
     has_time_first: bool,
 ) -> Findings:
@@ -85,7 +85,9 @@ def check_results(
     findings, is_due = findings.asking(question) if questions else (findings, False)
     if not is_due:
         return findings
-    review = Review(findings, rerun().gather_evidence(share, questions.keys(), replay=False) if rerun else NO_EVIDENCE)
+    review = Review(
+        findings, rerun().gather_evidence(local_batch, questions.keys(), replay=False) if rerun else NO_EVIDENCE
+    )
     review.results(columns_of(outputs, (name,), review.ways), weighs_labels=True)
     return review.conclude(question)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.training.batch.results import Traced
-from fzero.training.batch.split import Piece
+from fzero.training.batch.split import Microbatch
 from fzero.training.combine.reductions import Reduction, as_tensor, is_numeric
 from fzero.training.combine.terms import Term, Terms, label_terms
 from fzero.tree import Path, Tree
@@ -57,12 +57,12 @@ class _Reading(NamedTuple):
 
 
 class Probe:
-    def __init__(self, run: Callable[[Piece], Tree], piece: Piece, conditions: Conditions) -> None:
+    def __init__(self, run: Callable[[Microbatch], Tree], microbatch: Microbatch, conditions: Conditions) -> None:
         """`run` gives None if the function fails on those rows. One row serves as both halves."""
-        assert piece.rows
-        self._run, self._piece, self._conditions = run, piece, conditions
-        half = max(1, piece.rows // 2)
-        self._halves = {"a": range(half), "b": range(half, piece.rows) or range(half)}
+        assert microbatch.rows
+        self._run, self._microbatch, self._conditions = run, microbatch, conditions
+        half = max(1, microbatch.rows // 2)
+        self._halves = {"a": range(half), "b": range(half, microbatch.rows) or range(half)}
         self._readings: dict[tuple[int, ...], dict[Path, _Reading]] = {}
 
     def claims(self, asked: Collection[Path]) -> dict[Claim, bool]:
@@ -80,7 +80,7 @@ class Probe:
     def _read(self, sample: str) -> dict[Path, _Reading]:
         rows = tuple(row for half in sample for row in self._halves[half])
         if rows not in self._readings:
-            self._readings[rows] = dict(_readings_in(self._run(self._piece.only(rows)), ()))
+            self._readings[rows] = dict(_readings_in(self._run(self._microbatch.only(rows)), ()))
         return self._readings[rows]
 
     def _claims_at(self, path: Path) -> Iterator[tuple[Claim, bool | None]]:

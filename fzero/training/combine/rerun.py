@@ -11,12 +11,12 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.captured import without_side_effects
 from fzero.training.batch.randomness import keeping_rng, python_rng_fingerprint, seed_rng
-from fzero.training.batch.split import Piece, Share
+from fzero.training.batch.split import LocalBatch, Microbatch
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
 from fzero.training.combine.probe import ALONG_TIME, TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Conditions, Probe
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import Sweep
+from fzero.training.context import StepContext
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.params.compiling import eagerly
 from fzero.training.stages import user_axes
@@ -39,53 +39,57 @@ NO_EVIDENCE = Evidence({}, [], [], TOLERANCE)
 
 
 class Rerun:
-    def __init__(self, rank: Rank, sweep: Sweep, fn: Any, consts: Any, observe: Observe, *, grad_enabled: bool) -> None:
-        """`sweep` is a new one, which has not been opened."""
-        self._rank, self._sweep, self._fn, self._consts = rank, sweep, fn, consts
+    def __init__(
+        self, rank: Rank, context: StepContext, fn: Any, consts: Any, observe: Observe, *, grad_enabled: bool
+    ) -> None:
+        """`context` is a new one, which has not been opened."""
+        self._rank, self._context, self._fn, self._consts = rank, context, fn, consts
         self._observe, self._grad_enabled = observe, grad_enabled
         self._conditions = Conditions()
         self._sequences: dict[int | None, list[tuple[int, int]]] = {}  # by the rows of the run
 
-    def gather_evidence(self, share: Share, asked: Collection[Path], *, replay: bool) -> Evidence:
+    def gather_evidence(self, local_batch: LocalBatch, asked: Collection[Path], *, replay: bool) -> Evidence:
         """Probe the largest of this rank's microbatches. With `replay`, also run each of them as it is."""
-        rank, sweep = self._rank, self._sweep
-        sweep.open(share, "to see how its results combine")
-        self._buffers = Buffers(rank, sweep.weights, sweep.weights.buffers)
-        pieces = [piece for piece in share.pieces if piece.rows != 0]
+        rank, context = self._rank, self._context
+        context.open(local_batch, "to see how its results combine")
+        self._buffers = Buffers(rank, context.weights, context.weights.buffers)
+        microbatches = [microbatch for microbatch in local_batch.microbatches if microbatch.rows != 0]
         with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
-            replayed = [self._run(piece) for piece in pieces] if replay else []
-            largest = max(pieces, key=lambda piece: piece.rows or 0, default=None)
+            replayed = [self._run(microbatch) for microbatch in microbatches] if replay else []
+            largest = max(microbatches, key=lambda microbatch: microbatch.rows or 0, default=None)
             claims = Probe(self._run, largest, self._conditions).claims(asked) if largest and largest.rows else {}
-            if SEQUENCES in asked and largest and largest.rows and not share.is_ready_made:
+            if SEQUENCES in asked and largest and largest.rows and not local_batch.is_ready_made:
                 claims[Claim(SEQUENCES, ALONG_TIME)] = self._is_cut_along_time(largest)
         replayed = trees.map_leaves(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, replayed)
-        everyone = sweep.close(Evidence(claims, list(map(_shapes_of, pieces)), replayed, self._conditions.tolerance))
+        everyone = context.close(
+            Evidence(claims, list(map(_shapes_of, microbatches)), replayed, self._conditions.tolerance)
+        )
         return _merged([everyone[group[0]] for group in rank.grid.groups(user_axes(rank.grid))])
 
-    def _is_cut_along_time(self, piece: Piece) -> bool:
+    def _is_cut_along_time(self, microbatch: Microbatch) -> bool:
         """Whether a layer's sequences get longer with the rows, while there are several and their number stays."""
-        assert piece.rows
-        for rows in (range(piece.rows), [*range(piece.rows), 0]):
+        assert microbatch.rows
+        for rows in (range(microbatch.rows), [*range(microbatch.rows), 0]):
             if len(rows) not in self._sequences:
-                self._run(piece.only(rows))
-        before, after = (self._sequences.get(rows, []) for rows in (piece.rows, piece.rows + 1))
+                self._run(microbatch.only(rows))
+        before, after = (self._sequences.get(rows, []) for rows in (microbatch.rows, microbatch.rows + 1))
         return any(
-            (length, longer) == (piece.rows, piece.rows + 1) and count == same > 1
+            (length, longer) == (microbatch.rows, microbatch.rows + 1) and count == same > 1
             for (length, count), (longer, same) in zip(before, after, strict=False)
         )
 
-    def _run(self, piece: Piece) -> Tree:
+    def _run(self, microbatch: Microbatch) -> Tree:
         """None if the function fails. It need not work on other rows than it was given."""
         for context in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
             try:
                 with context():
-                    return self._run_once(piece)
+                    return self._run_once(microbatch)
             except Exception as error:
-                if self._rank.agreement.must_raise(error):
+                if self._rank.checker.must_raise(error):
                     raise
         return None
 
-    def _run_once(self, piece: Piece) -> Tree:
+    def _run_once(self, microbatch: Microbatch) -> Tree:
         self._buffers.hand_out()
         seed_rng(self._rank.device, 0)  # so that a random factor is the same for all microbatches
         tracer, noiseless = Tracer(keeps_values=True), Noiseless()
@@ -98,11 +102,11 @@ class Rerun:
                 self._conditions.has_noise |= noiseless.has_noise_left or python_rng_fingerprint() != before
                 return returned
 
-        returned = self._sweep.weights.call(watched, piece.on(self._rank.device))
+        returned = self._context.weights.call(watched, microbatch.on(self._rank.device))
         if noiseless.used_16_bits:
             self._conditions.tolerance = TOLERANCE_IN_16_BITS
-        self._sequences[piece.rows] = tracer.sequences
-        return self._observe(returned, piece.rows, tracer, self._buffers)
+        self._sequences[microbatch.rows] = tracer.sequences
+        return self._observe(returned, microbatch.rows, tracer, self._buffers)
 
 
 @contextlib.contextmanager
@@ -116,8 +120,8 @@ def _saving_nothing() -> Iterator[None]:
         yield
 
 
-def _shapes_of(piece: Piece) -> int:
-    return digest([tuple(leaf.shape[1:]) for leaf in trees.flatten(piece.batch).leaves if hasattr(leaf, "shape")])
+def _shapes_of(microbatch: Microbatch) -> int:
+    return digest([tuple(leaf.shape[1:]) for leaf in trees.flatten(microbatch.batch).leaves if hasattr(leaf, "shape")])
 
 
 def _merged(ranks: list[Evidence]) -> Evidence:

@@ -1,4 +1,4 @@
-"""One piece's backward pass. It is plain autograd, on leaves that only this step can see."""
+"""One microbatch's backward pass. It is plain autograd, on leaves that only this step can see."""
 
 import functools
 from collections.abc import Collection
@@ -12,7 +12,7 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
 from fzero.sharding.sharded import describe
-from fzero.training.context import Sweep
+from fzero.training.context import StepContext
 from fzero.training.grads.axis_types import require_typed
 from fzero.training.loss import Weight, as_number
 from fzero.training.params.autocast import autocast
@@ -33,12 +33,12 @@ def first_cotangent(precision: Precision | None, loss_scale: float, microbatches
 
 
 class Backward:
-    def __init__(self, rank: Rank, sweep: Sweep, trainable: Collection[int]) -> None:
-        self._rank, self._sweep = rank, sweep
+    def __init__(self, rank: Rank, context: StepContext, trainable: Collection[int]) -> None:
+        self._rank, self._context = rank, context
         self._positions = {}
-        self.outsiders: set[str] = set()  # parameters that the loss reached, and that are not the step's
+        self.foreign_params: set[str] = set()  # parameters that the loss reached, and that are not the step's
         for position in trainable:
-            leaf = sweep.weights.copies[position]
+            leaf = context.weights.copies[position]
             self._positions[id(leaf)] = position
             hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
             rank.cleanup.callback(hook.remove)
@@ -50,7 +50,7 @@ class Backward:
         """
         if isinstance(weight, float):
             return weight
-        if self._rank.coupled or torch.float16 in self._sweep.gradients.dtypes.values():
+        if self._rank.coupled or torch.float16 in self._context.gradients.dtypes.values():
             return as_number(self._rank.transport.read(weight))
         self._rank.check_later(
             (weight != 0) & ~((weight >= 1 / _WEIGHT_RANGE) & (weight <= _WEIGHT_RANGE)),
@@ -61,50 +61,50 @@ class Backward:
         return weight
 
     def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float) -> None:
-        """Hand the loss's gradients, times `cotangent * weight / sweep.unit`, to the sweep as backward makes them.
+        """Hand the loss's gradients, times `cotangent * weight / context.unit`, to the context as backward makes them.
 
         The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
         router's penalty, has its true size.
         """
-        rank, sweep = self._rank, self._sweep
+        rank, context = self._rank, self._context
         axes, known_weight = batch_axes(rank.grid), rows if isinstance(weight, Tensor) else weight
-        # A piece of weight 0 still owes the other ranks the backward pass of its collectives.
+        # A microbatch of weight 0 still owes the other ranks the backward pass of its collectives.
         feeds_others = not rank.coupled.isdisjoint(axes)
         if not loss.requires_grad or not (known_weight or rank.coupled):
-            sweep.turn(0, 0)
+            context.turn(0, 0)
             return
         if feeds_others and not known_weight and not loss.isfinite():
             raise UsageError(
-                "A piece of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
+                "A microbatch of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
                 "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
             )
         for axis in user_axes(rank.grid):
-            require_typed(loss, axis, sweep.weights, self._positions, axis in rank.hidden)
-        graph, strangers = self._survey(loss)
-        self.outsiders.update(describe(leaf) for leaf in strangers if isinstance(leaf, torch.nn.Parameter))
+            require_typed(loss, axis, context.weights, self._positions, axis in rank.hidden)
+        graph, foreign_leaves = self._survey(loss)
+        self.foreign_params.update(describe(leaf) for leaf in foreign_leaves if isinstance(leaf, torch.nn.Parameter))
         counts = bool(known_weight) or feeds_others
-        sweep.turn(digest((graph, counts, sweep.is_last)), known_weight)
-        share = weight / sweep.unit
+        context.turn(digest((graph, counts, context.is_last)), known_weight)
+        share = weight / context.unit
         factor = share if isinstance(share, Tensor) else None
         if not isinstance(share, Tensor) and feeds_others:  # gradients cross ranks, and must be weighted by then
             cotangent *= share
         elif not isinstance(share, Tensor) and share != 1:
             factor = torch.full((), share, dtype=torch.float64, device=rank.device)
 
-        saved = [stranger.grad for stranger in strangers]
-        add = functools.partial(sweep.gradients.add, last=sweep.is_last, factor=factor)
-        sweep.weights.collect = add if counts else lambda grads: None
+        saved = [foreign.grad for foreign in foreign_leaves]
+        add = functools.partial(context.gradients.add, last=context.is_last, factor=factor)
+        context.weights.collect = add if counts else lambda grads: None
         rank.varying = axes
         try:
-            for stranger in strangers:
-                stranger.grad = None
+            for foreign in foreign_leaves:
+                foreign.grad = None
             with autocast():  # for the checkpoints that recompute
                 self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
         finally:
-            sweep.weights.collect, rank.varying = None, ()
-            for stranger, grad in zip(strangers, saved, strict=True):
-                stranger.grad = grad
-        sweep.gradients.flush()
+            context.weights.collect, rank.varying = None, ()
+            for foreign, grad in zip(foreign_leaves, saved, strict=True):
+                foreign.grad = grad
+        context.gradients.flush()
 
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
         interruptible(loss.backward, cotangent)
@@ -112,10 +112,10 @@ class Backward:
     @torch_private.without_function_modes
     def _accumulated(self, position: int, leaf: Tensor) -> None:
         grad, leaf.grad = leaf.grad, None
-        collect = self._sweep.weights.collect
+        collect = self._context.weights.collect
         if collect is None:
             raise UsageError(
-                f"The loss_fn called .backward(), which reached {self._sweep.weights.name(position)}. Return the "
+                f"The loss_fn called .backward(), which reached {self._context.weights.name(position)}. Return the "
                 "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
             )
         if grad is not None:
@@ -123,7 +123,7 @@ class Backward:
 
     def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:
         """The parameters that the graph reaches, in order, and the other leaves, whose `.grad` is not ours."""
-        reached, strangers = [], []
+        reached, foreign_leaves = [], []
         waiting, seen = [torch.autograd.graph.get_gradient_edge(loss).node], set()
         while waiting:
             node = waiting.pop()
@@ -134,5 +134,5 @@ class Backward:
                 seen.add(node)
                 waiting.extend(following for following, _ in node.next_functions if following is not None)
                 if isinstance(leaf, Tensor) and id(leaf) not in self._positions:
-                    strangers.append(leaf)
-        return reached, strangers
+                    foreign_leaves.append(leaf)
+        return reached, foreign_leaves

@@ -29,13 +29,13 @@ Grads = tuple[Tensor | None, ...]
 
 class BackwardTwice(Backward):
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
-        weights, first_node = self._sweep.weights, torch_private.next_node_number()
+        weights, first_node = self._context.weights, torch_private.next_node_number()
         edges = self._record(loss, cotangent)
         self._divert(nodes_since(first_node, [edge.node for edge in edges.values()]), first_node)
-        weights.shelf.pairs_tangents = True
+        weights.cache.pairs_tangents = True
         if edges:
             interruptible(torch.autograd.backward, list(edges.values()), [weights.copies[~p] for p in edges])
-        weights.shelf.pairs_tangents = False
+        weights.cache.pairs_tangents = False
 
     def _record(self, loss: Tensor, cotangent: Tensor) -> dict[int, GradientEdge]:
         """Where in the graph each leaf's gradient is made. A constant has no place."""
@@ -46,7 +46,7 @@ class BackwardTwice(Backward):
                 edges[position] = get_gradient_edge(grad.to_dense())
             return emptied(grad)
 
-        leaves = {position: self._sweep.weights.copies[position] for position in self._positions.values()}
+        leaves = {position: self._context.weights.copies[position] for position in self._positions.values()}
         hooks = [leaf.register_hook(functools.partial(keep_edge, position)) for position, leaf in leaves.items()]
         custom = [node for node in nodes_since(0, [loss.grad_fn]) if isinstance(node, FunctionCtx)]
         hooks += [node.register_hook(functools.partial(_require_recorded, node.name())) for node in custom]

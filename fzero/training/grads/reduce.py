@@ -1,4 +1,4 @@
-"""From the whole gradients that backward makes, to each rank's block of their sum."""
+"""From the full gradients that backward makes, to each rank's shard of their sum."""
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -12,8 +12,8 @@ from fzero.comm import bucketing
 from fzero.runtime.backend.transport import Pending
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block, Home, loaded, prefetch, stow
-from fzero.training.params.zeropp import Wire
+from fzero.sharding.offload import Location, Shard, loaded, move_to, prefetch
+from fzero.training.params.zeropp import ZeroPlusPlus
 from fzero.training.stages import batch_axes
 
 POOL_BYTES = 256 * 1024  # small gradients wait until there are this many bytes of them
@@ -25,22 +25,22 @@ class Gradients:
     def __init__(
         self,
         rank: Rank,
-        wire: Wire,
+        zeropp: ZeroPlusPlus,
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object],
         sharded: bool,
-        home: Home,
+        location: Location,
     ) -> None:
-        """`dtypes` are those of the sums, which are kept at `home`. `ask` reduces some once the ranks agree to.
+        """`dtypes` are those of the sums, which are kept at `location`. `ask` reduces some once the ranks agree to.
 
         If `sharded`, a split leaf's gradient goes as soon as it is made. Others add up until the last microbatch.
         """
-        self._rank, self._layouts, self._ask, self._sharded = rank, wire.layouts, ask, sharded
-        self.dtypes, self._axes, self._wire, self._home = dtypes, batch_axes(rank.grid), wire, home
-        self._stays = not self._axes and home is None  # a lone rank's sums are its blocks
-        self._wholes: dict[int, Tensor] = {}
-        self._borrowed: set[int] = set()  # wholes whose memory autograd may still be using
-        self._blocks: dict[int, Block] = {}
+        self._rank, self._layouts, self._ask, self._sharded = rank, zeropp.layouts, ask, sharded
+        self.dtypes, self._axes, self._zeropp, self._location = dtypes, batch_axes(rank.grid), zeropp, location
+        self._stays = not self._axes and location is None  # a lone rank's sums are its shards
+        self._full_tensors: dict[int, Tensor] = {}
+        self._borrowed: set[int] = set()  # gradients whose memory autograd may still be using
+        self._shards: dict[int, Shard] = {}
         self._pool: dict[int, None] = {}
         self._pooled_bytes = 0
         self._in_flight: deque[tuple[Pending[Tensors], int]] = deque()
@@ -49,7 +49,7 @@ class Gradients:
         """Take gradients of this rank's loss, times any `factor`. Several at once are a unit, and travel together."""
         self._accumulate({p: torch_private.with_memory(grad.detach().to_dense()) for p, grad in grads.items()}, factor)
         moving = [p for p in grads if not self._stays and (last or (self._sharded and self._is_split(p)))]
-        size = sum(self._wholes[position].nbytes for position in moving)
+        size = sum(self._full_tensors[position].nbytes for position in moving)
         if size >= POOL_BYTES:
             self._ask(tuple(sorted(moving)))
             return
@@ -59,14 +59,14 @@ class Gradients:
             self.flush()
 
     def flush(self) -> None:
-        waiting = tuple(sorted(position for position in self._pool if position in self._wholes))
+        waiting = tuple(sorted(position for position in self._pool if position in self._full_tensors))
         self._pool, self._pooled_bytes = {}, 0
         if waiting:
             self._ask(waiting)
 
     def unsent(self) -> list[int]:
         """Leaves that only an earlier microbatch reached."""
-        return [] if self._stays else sorted(self._wholes)
+        return [] if self._stays else sorted(self._full_tensors)
 
     def start_reduce(self, positions: Collection[int]) -> Pending[Tensors]:
         """Send what this rank has of these leaves, or zeros.
@@ -74,28 +74,30 @@ class Gradients:
         The reduction before this one stays in flight unless it is large, so a small one holds up no computation.
         """
         while len(self._in_flight) > 1 or (self._in_flight and self._in_flight[0][1] > bucketing.BUCKET_BYTES):
-            self._land()
+            self._wait_for_oldest()
         unsplit = [position for position in positions if not self._layouts[position].axes]
         self._own(unsplit)
-        wholes = {p: self._wholes.pop(p) if p in self._wholes else self._zeros(p, whole=True) for p in positions}
-        size = sum(whole.nbytes for whole in wholes.values())
-        prefetch(self._rank, (self._blocks[position] for position in positions if position in self._blocks))
-        summed = self._wire.all_reduce({p: wholes.pop(p) for p in unsplit}, self._axes)
-        scattered = self._wire.reduce_scatter(wholes)
+        full_tensors = {
+            p: self._full_tensors.pop(p) if p in self._full_tensors else self._zeros(p, full=True) for p in positions
+        }
+        size = sum(full.nbytes for full in full_tensors.values())
+        prefetch(self._rank, (self._shards[position] for position in positions if position in self._shards))
+        summed = self._zeropp.all_reduce({p: full_tensors.pop(p) for p in unsplit}, self._axes)
+        scattered = self._zeropp.reduce_scatter(full_tensors)
         self._in_flight.append((Pending(lambda: {**summed.wait(), **scattered.wait()}), size))
         return self._in_flight[-1][0]
 
-    def finish(self, unsent: Iterable[int]) -> dict[int, Block]:
+    def finish(self, unsent: Iterable[int]) -> dict[int, Shard]:
         """Reduce what any rank had `unsent`, on all ranks together. An unused leaf gets zeros."""
         for bucket in bucketing.buckets({p: self._layouts[p].padded_size * self.dtypes[p].itemsize for p in unsent}):
             self.start_reduce(bucket)
         while self._in_flight:
-            self._land()
-        self._blocks.update(_unaliased(self._wholes))  # of a rank that has the whole batch
-        self._wholes = {}
+            self._wait_for_oldest()
+        self._shards.update(_unaliased(self._full_tensors))  # of a rank that has the whole batch
+        self._full_tensors = {}
         for position in self.dtypes:
-            if position not in self._blocks:
-                self._keep({position: self._zeros(position, whole=False)})
+            if position not in self._shards:
+                self._keep({position: self._zeros(position, full=False)})
 
         copied: dict[Axes, dict[int, int]] = {}
         for position, dtype in self.dtypes.items():
@@ -104,27 +106,31 @@ class Gradients:
                 copied.setdefault(along, {})[position] = layout.row_length * dtype.itemsize
         for along, sizes in copied.items():
             for bucket in bucketing.buckets(sizes):
-                self._keep(self._wire.all_reduce({p: loaded(self._blocks.pop(p)) for p in bucket}, along).wait())
-        return {position: self._blocks.pop(position) for position in self.dtypes}
+                self._keep(self._zeropp.all_reduce({p: loaded(self._shards.pop(p)) for p in bucket}, along).wait())
+        return {position: self._shards.pop(position) for position in self.dtypes}
 
     def _is_split(self, position: int) -> bool:
         return bool(self._layouts[position].axes) or not self._axes
 
     def _accumulate(self, grads: Tensors, factor: Tensor | None) -> None:
-        if again := [position for position in grads if position in self._wholes]:
+        if again := [position for position in grads if position in self._full_tensors]:
             self._own(again)
-            copies.copy([self._wholes[p] for p in again], [grads[p] for p in again], accumulate=True, factor=factor)
-        fresh = {position: grad for position, grad in grads.items() if position not in self._wholes}
+            copies.copy(
+                [self._full_tensors[p] for p in again], [grads[p] for p in again], accumulate=True, factor=factor
+            )
+        fresh = {position: grad for position, grad in grads.items() if position not in self._full_tensors}
         # Cast before any is stored: a rank whose cast fails still serves reductions, and must send the agreed dtype.
         own = self._copies({p: x for p, x in fresh.items() if factor is not None or x.dtype != self.dtypes[p]}, factor)
-        self._wholes.update(fresh | own)
+        self._full_tensors.update(fresh | own)
         self._borrowed.update(fresh.keys() - own.keys())
         self._borrowed.difference_update(own)
 
     def _own(self, positions: list[int]) -> None:
         """Move those that are borrowed to memory that may be written to."""
-        own = self._copies({p: self._wholes[p] for p in positions if p in self._borrowed and p in self._wholes}, None)
-        self._wholes.update(own)
+        own = self._copies(
+            {p: self._full_tensors[p] for p in positions if p in self._borrowed and p in self._full_tensors}, None
+        )
+        self._full_tensors.update(own)
         self._borrowed.difference_update(own)
 
     def _copies(self, grads: Tensors, factor: Tensor | None) -> dict[int, Tensor]:
@@ -134,18 +140,20 @@ class Gradients:
             copies.copy(list(own.values()), list(grads.values()), factor=factor)
         return own
 
-    def _land(self) -> None:
-        blocks = self._in_flight.popleft()[0].wait()
-        sums = {position: loaded(self._blocks.pop(position)) for position in blocks if position in self._blocks}
-        copies.copy(list(sums.values()), [blocks[position] for position in sums], accumulate=True)
-        self._keep({**blocks, **sums})
+    def _wait_for_oldest(self) -> None:
+        shards = self._in_flight.popleft()[0].wait()
+        sums = {position: loaded(self._shards.pop(position)) for position in shards if position in self._shards}
+        copies.copy(list(sums.values()), [shards[position] for position in sums], accumulate=True)
+        self._keep({**shards, **sums})
 
-    def _keep(self, blocks: Tensors) -> None:
-        self._blocks.update({position: stow(self._rank, block, self._home) for position, block in blocks.items()})
+    def _keep(self, shards: Tensors) -> None:
+        self._shards.update(
+            {position: move_to(self._rank, shard, self._location) for position, shard in shards.items()}
+        )
 
-    def _zeros(self, position: int, whole: bool) -> Tensor:
+    def _zeros(self, position: int, full: bool) -> Tensor:
         layout = self._layouts[position]
-        shape = layout.shape if whole else layout.block_shape(self._rank.index)
+        shape = layout.shape if full else layout.shard_shape(self._rank.index)
         return torch.zeros(shape, dtype=self.dtypes[position], device=self._rank.device)
 
 

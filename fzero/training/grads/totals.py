@@ -12,7 +12,7 @@ import fzero.kernels.norms as kernel
 from fzero.comm import bucketing
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block, loaded
+from fzero.sharding.offload import Shard, loaded
 from fzero.sharding.sharded import layout_of_leaf
 from fzero.training.loss import Weight
 from fzero.training.stages import COPY_TOLERANCE, user_axes
@@ -22,7 +22,7 @@ from fzero.tree import Flat
 class Totals(NamedTuple):
     weighted_loss: float
     weight: float
-    reached: bool  # whether any piece's loss had a graph
+    reached: bool  # whether any microbatch's loss had a graph
     norms: dict[int, float]  # of each leaf's gradient
     extra: list[float]
 
@@ -31,7 +31,7 @@ class Totals(NamedTuple):
         return math.sqrt(sum(norm * norm for norm in self.norms.values()))
 
 
-class PieceLoss(NamedTuple):
+class MicrobatchLoss(NamedTuple):
     value: Tensor
     weight: Weight
     has_graph: bool
@@ -40,12 +40,12 @@ class PieceLoss(NamedTuple):
 def read_totals(
     rank: Rank,
     params: Flat,
-    grads: Mapping[int, Block],
-    losses: Sequence[PieceLoss] = (),
+    grads: Mapping[int, Shard],
+    losses: Sequence[MicrobatchLoss] = (),
     buffers: Mapping[int, Tensor] = {},
     extra: Sequence[Weight] = (),
 ) -> Totals:
-    """Sum over the mesh, counting each piece and each block once, however many ranks hold a copy.
+    """Sum over the mesh, counting each microbatch and each shard once, however many ranks hold a copy.
 
     The `extra` numbers are summed like the loss, and come along with the same read.
     """
@@ -69,19 +69,19 @@ def read_totals(
     )
     squares = [kernel.squared_norms([grad for (grad,) in group.values()]) for group in counted]
 
-    with rank.agreement.committed():
+    with rank.checker.committed():
         if theirs:
             _require_alike(rank, {"The loss": sums[0].abs()}, theirs, "Finish it with fz.psum or fz.pmean.")
-            for subject, blocks, fix in (
+            for subject, shards, fix in (
                 ("The gradient of", grads, "Use fz.pvary where a shared value meets a split one."),
                 ("The buffer", buffers, "Name the axis in its spec, or join its new value with fz.pmean."),
             ):
                 for axes in grid.subsets():
                     norms = {
-                        f"{subject} {params.names[p]}": loaded(block)
-                        .to(torch.complex128 if block.dtype.is_complex else sums.dtype)
+                        f"{subject} {params.names[p]}": loaded(shard)
+                        .to(torch.complex128 if shard.dtype.is_complex else sums.dtype)
                         .norm()
-                        for p, block in blocks.items()
+                        for p, shard in shards.items()
                         if grid.active(set(copied_along[p]) & set(theirs)) == axes
                     }
                     _require_alike(rank, norms, axes, fix)

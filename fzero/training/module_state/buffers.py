@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fzero import rules
 from fzero.comm import bucketing
-from fzero.comm.placement import block_from
+from fzero.comm.placement import shard_from
 from fzero.errors import UsageError, refuse
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Mark, mark_of
@@ -131,7 +131,7 @@ class Buffers:
             self._require_equal_integers(parts, rows, microbatches, counts)
         ranks = rank.grid.size(axes)
         return {
-            p: block_from(rank, _combined(ways[p], parts[p], old, counts[0], ranks), self._weights.layouts[p])
+            p: shard_from(rank, _combined(ways[p], parts[p], old, counts[0], ranks), self._weights.layouts[p])
             for p, old in self._initial.items()
         }
 

@@ -19,8 +19,8 @@ from fzero.errors import refuse
 from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.captured import Captured, without_side_effects
 from fzero.training.batch.randomness import keeping_rng, seed_rng
-from fzero.training.batch.split import Piece, Share
-from fzero.training.context import Sweep
+from fzero.training.batch.split import LocalBatch, Microbatch
+from fzero.training.context import StepContext
 from fzero.training.module_state.attributes import (
     Count,
     copied,
@@ -50,30 +50,39 @@ def refusing_lost_state(passes: Callable[..., T]) -> Callable[..., T]:
 
     @functools.wraps(passes)
     def checked(
-        rank: Rank, objective: Any, params: Flat, step: int, loss_scale: float, share: Share, consts: Any, *rest: Any
+        rank: Rank,
+        objective: Any,
+        params: Flat,
+        step: int,
+        loss_scale: float,
+        local_batch: LocalBatch,
+        consts: Any,
+        *rest: Any,
     ) -> T:
         loss_fn, stage, trainable, _, precision, tuning, *_ = objective
         watch = rank.module_observer = ModuleWatch(rank, loss_fn)
-        result = passes(rank, objective, params, step, loss_scale, share, consts, *rest)
+        result = passes(rank, objective, params, step, loss_scale, local_batch, consts, *rest)
         if watch.needs_check:
             flats = params, trees.flatten(consts)
-            sweep = Sweep(rank, "a check of its modules", *flats, STAGES[stage], trainable, loss_fn, precision, tuning)
-            _check(rank, sweep, loss_fn, share, consts)
+            context = StepContext(
+                rank, "a check of its modules", *flats, STAGES[stage], trainable, loss_fn, precision, tuning
+            )
+            _check(rank, context, loss_fn, local_batch, consts)
         watch.count_step()
         return result
 
     return checked
 
 
-def _check(rank: Rank, sweep: Sweep, loss_fn: Any, share: Share, consts: Any) -> None:
-    """Run the loss a few more times on one microbatch, without backward. All ranks take part, with a new `sweep`."""
-    sweep.open(share, "to see what its modules remember")
-    piece = next((piece for piece in share.pieces if piece.rows != 0), None)
+def _check(rank: Rank, context: StepContext, loss_fn: Any, local_batch: LocalBatch, consts: Any) -> None:
+    """Run the loss a few more times on one microbatch, without backward. All ranks take part, with a new `context`."""
+    context.open(local_batch, "to see what its modules remember")
+    microbatch = next((microbatch for microbatch in local_batch.microbatches if microbatch.rows != 0), None)
     problems: tuple[list[str], list[str]] = [], []
-    if piece is not None:
+    if microbatch is not None:
         with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
-            problems = _StateCheck(rank, sweep, loss_fn, consts, piece).problems()
-    everyone = sweep.close(problems)
+            problems = _StateCheck(rank, context, loss_fn, consts, microbatch).problems()
+    everyone = context.close(problems)
     refuse(
         "The module keeps state in these attributes, but apply starts each call from a new copy, so it would be lost",
         _listed([name for names, _ in everyone for name in names]),
@@ -106,9 +115,15 @@ class _LossRun:
 class _StateCheck:
     """Every rank makes the same number of runs, since the loss may have collectives."""
 
-    def __init__(self, rank: Rank, sweep: Sweep, loss_fn: Any, consts: Any, piece: Piece) -> None:
-        self._rank, self._sweep, self._loss_fn, self._consts, self._piece = rank, sweep, loss_fn, consts, piece
-        self._buffers = Buffers(rank, sweep.weights, sweep.weights.buffers)
+    def __init__(self, rank: Rank, context: StepContext, loss_fn: Any, consts: Any, microbatch: Microbatch) -> None:
+        self._rank, self._context, self._loss_fn, self._consts, self._microbatch = (
+            rank,
+            context,
+            loss_fn,
+            consts,
+            microbatch,
+        )
+        self._buffers = Buffers(rank, context.weights, context.weights.buffers)
 
     def problems(self) -> tuple[list[str], list[str]]:
         """The attributes that hold state, and those that the loss reads from the original module."""
@@ -199,7 +214,7 @@ class _StateCheck:
         rank.module_observer = recorder
         try:
             with torch.enable_grad():
-                result = _numbers(self._sweep.weights.call(loss_fn, self._piece.on(rank.device)))
+                result = _numbers(self._context.weights.call(loss_fn, self._microbatch.on(rank.device)))
             values, assigned = recorder.after()
             before = {place: recorder.before.get(place, MISSING) for place in values}
             classes = {place: type(recorder.calls[place.call][1][place.module]) for place in values}
@@ -207,7 +222,7 @@ class _StateCheck:
                 result, before, values, assigned, {place: recorder.name(place) for place in values}, classes
             )
         except Exception as error:  # the loss need not work on what it is given here
-            if rank.agreement.must_raise(error):
+            if rank.checker.must_raise(error):
                 raise
             return _LossRun()
         finally:

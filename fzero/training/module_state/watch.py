@@ -90,7 +90,7 @@ class ModuleWatch:
         self._recorder = ChangeRecorder()
         self._recorded: list[Any] = []  # the model of each of the recorder's calls
         self._changed: set[tuple[Any, str]] = set()
-        self.needs_check = False  # whether any rank had news; the sweep sets it
+        self.needs_check = False  # whether any rank had news; the context sets it
 
     def bound(self, model: Any, paths: Sequence[str], modules: Sequence[nn.Module]) -> None:
         """Called by `apply`. `model` is equal for all copies of one module in one mode."""

@@ -13,7 +13,7 @@ SHORTEST_RUN, LONGEST_RUN = 16, 64
 RUNS_KEPT = 4  # a loss may go through several lists at once, such as weights and biases
 
 
-class Shelf:
+class WeightCache:
     """It holds the latest gather, which is often needed again at once, and up to `budget` bytes of earlier ones."""
 
     pairs_tangents = False  # whether a leaf at p and its tangent at ~p come and go together
@@ -21,18 +21,18 @@ class Shelf:
     def __init__(self, budget: float, sizes: Mapping[int, int]) -> None:
         """`sizes` has the bytes of each leaf that may be gathered, in the order in which they were written."""
         self._budget, self._sizes, self._held = budget, sizes, 0
-        self._wholes: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
+        self._full_tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._together: dict[int, Collection[int]] = {}
         self._claims: Counter[int] = Counter()
         self._runs = {position: run for run in small_runs(sizes) for position in run}
         self._recent_runs: deque[Collection[int]] = deque(maxlen=RUNS_KEPT)
 
     def __contains__(self, position: int) -> bool:
-        return position in self._wholes
+        return position in self._full_tensors
 
     def take(self, position: int) -> Tensor:
-        self._wholes.move_to_end(position)
-        return self._wholes[position]
+        self._full_tensors.move_to_end(position)
+        return self._full_tensors[position]
 
     def keep_together(self, positions: Collection[int]) -> None:
         """From now on, gather all of these when one is needed."""
@@ -45,8 +45,8 @@ class Shelf:
     def settle_claim(self, position: int) -> None:
         """After its last use a leaf goes, budget permitting, so that a unit's gradients take its weights' place."""
         self._claims[position] -= 1
-        if not self._claims[position] and self._held > self._budget and position in self._wholes:
-            del self._wholes[position]
+        if not self._claims[position] and self._held > self._budget and position in self._full_tensors:
+            del self._full_tensors[position]
             self._held -= self._sizes[position]
 
     def make_room(self, positions: Iterable[int]) -> set[int]:
@@ -54,36 +54,38 @@ class Shelf:
         if self.pairs_tangents:
             positions = {max(position, ~position) for position in positions}
         wanted = {other for position in positions for other in self._together.get(position, [position])}
-        for run in dict.fromkeys(self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._wholes):
+        for run in dict.fromkeys(
+            self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._full_tensors
+        ):
             self._recent_runs.append(run)
             wanted.update(run)
         spared = wanted.union(*self._recent_runs)
         for group in (wanted, spared) if self.pairs_tangents else ():
             group.update([~position for position in group if ~position in self._sizes])
-        excess = self._held - sum(self._sizes[p] for p in spared if p in self._wholes) - self._budget
+        excess = self._held - sum(self._sizes[p] for p in spared if p in self._full_tensors) - self._budget
         leaving = []
-        for position in self._wholes:
+        for position in self._full_tensors:
             if excess <= 0:
                 break
             if position not in spared:
                 leaving.append(position)
                 excess -= self._sizes[position]
         for position in leaving:
-            del self._wholes[position]
+            del self._full_tensors[position]
             self._held -= self._sizes[position]
-        return {position for position in wanted if position in self._sizes and position not in self._wholes}
+        return {position for position in wanted if position in self._sizes and position not in self._full_tensors}
 
-    def put(self, position: int, whole: Tensor) -> None:
-        self._wholes[position] = whole
+    def put(self, position: int, full: Tensor) -> None:
+        self._full_tensors[position] = full
         self._held += self._sizes[position]
 
     def clear(self) -> None:
-        self._wholes.clear()
+        self._full_tensors.clear()
         self._held = 0
 
 
 def small_runs(sizes: Mapping[int, int]) -> list[tuple[int, ...]]:
-    """Runs of consecutive small leaves, or none if there are few. A block's own bias or norm is in no run."""
+    """Runs of consecutive small leaves, or none if there are few. A layer's own bias or norm is in no run."""
     if len(sizes) <= MANY_LEAVES:
         return []
     stretches = [tuple(keys) for small, keys in itertools.groupby(sizes, lambda p: sizes[p] <= SMALL_BYTES) if small]

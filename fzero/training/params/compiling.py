@@ -1,6 +1,6 @@
 """`compile=True`: the code between one gather and the next goes through `torch.compile`, and fzero's own does not.
 
-The compiler therefore sees only real tensors and no collective, and all blocks of one class share their kernels.
+The compiler therefore sees only real tensors and no collective, and all layers of one class share their kernels.
 """
 
 import contextlib

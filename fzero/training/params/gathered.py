@@ -15,7 +15,7 @@ from fzero.training.params.compiling import compiled, is_compiling
 from fzero.training.params.guarded import Guarded, changed_in_place, guarded
 from fzero.training.params.lazy_casts import Derived, Lent, is_autocasting
 from fzero.training.params.placeholder import Placeholder
-from fzero.training.params.weights import Weights, Wholes
+from fzero.training.params.weights import FullTensors, Weights
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -54,13 +54,13 @@ def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
         placeholder.source.require_open(placeholder.position)
     weights = cast(Weights, found[0].source)
     positions = {placeholder.position for placeholder in found}
-    with weights.pinned(positions) as wholes:
+    with weights.pinned(positions) as full_tensors:
         # A transform's graph cannot be reached from here, so let it save placeholders.
         if torch_private.in_transform() or torch_private.in_dual_level() or weights.has_tangents:
-            weights.shelf.keep_together(positions)
+            weights.cache.keep_together(positions)
             return f(*args, **kwargs)
         lazy = list({id(placeholder): placeholder for placeholder in found}.values())
-        return _call_with_real(f, args, kwargs, weights, lazy, wholes)
+        return _call_with_real(f, args, kwargs, weights, lazy, full_tensors)
 
 
 def _placeholders(tree: Any) -> Iterator[Placeholder]:
@@ -71,13 +71,13 @@ def _placeholders(tree: Any) -> Iterator[Placeholder]:
 
 
 def _call_with_real(
-    f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], wholes: Wholes
+    f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], full_tensors: FullTensors
 ) -> T:
     first_node = torch_private.next_node_number()
     defers_casts = is_autocasting(lazy[0].device) and not is_compiling()
     if defers_casts:
-        weights.shelf.keep_together(list(wholes))
-    real = dict(zip(map(id, lazy), _Gather.apply(weights, wholes, defers_casts, *lazy), strict=True))
+        weights.cache.keep_together(list(full_tensors))
+    real = dict(zip(map(id, lazy), _Gather.apply(weights, full_tensors, defers_casts, *lazy), strict=True))
     versions = [torch_private.version(weight) for weight in real.values()]
 
     def with_real(argument: Any) -> Any:
@@ -89,7 +89,7 @@ def _call_with_real(
     if changed := [x for x, was in zip(lazy, versions, strict=True) if torch_private.version(real[id(x)]) != was]:
         raise changed_in_place(", ".join(weights.name(x.position) for x in changed))
     made = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
-    _unsave(nodes_since(first_node, made), weights, wholes)
+    _unsave(nodes_since(first_node, made), weights, full_tensors)
     return result
 
 
@@ -99,7 +99,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     @torch_private.without_function_modes
     def forward(
-        ctx: Any, weights: Weights, wholes: Wholes, defers_casts: bool, *lazy: Placeholder
+        ctx: Any, weights: Weights, full_tensors: FullTensors, defers_casts: bool, *lazy: Placeholder
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.weights = weights
@@ -108,16 +108,16 @@ class _Gather(torch.autograd.Function):
         ]
         with torch_private.plain_operations():
             if defers_casts:
-                real: tuple[Tensor, ...] = tuple(Lent.of(x, wholes[x.position]) for x in lazy)
+                real: tuple[Tensor, ...] = tuple(Lent.of(x, full_tensors[x.position]) for x in lazy)
             else:
-                real = tuple(guarded(x.within(wholes[x.position])) for x in lazy)
+                real = tuple(guarded(x.within(full_tensors[x.position])) for x in lazy)
         ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
         return real
 
     @staticmethod
     @torch_private.without_function_modes
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Left to autograd, a leaf that two forward passes use would hold a whole gradient between them.
+        # Left to autograd, a leaf that two forward passes use would hold a full gradient between them.
         if ctx.weights.collect is None or not torch_private.backward_accumulates():
             return None, None, None, *grads
         pairs = list(zip(ctx.positions, grads, strict=True))
@@ -137,39 +137,39 @@ def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]
 
 
 @torch_private.without_function_modes
-def _unsave(nodes: Iterator[Node], weights: Weights, wholes: Wholes) -> None:
+def _unsave(nodes: Iterator[Node], weights: Weights, full_tensors: FullTensors) -> None:
     """Swap each weight that autograd has saved for a way to gather it again.
 
     Hooks around the call would do the same, but torch.func refuses to run under them, and they would displace
     those of an enclosing checkpoint.
     """
     # By id, since the hooks outlive the call and must not hold the storages.
-    owners = {id(whole.untyped_storage()): position for position, whole in wholes.items()}
+    owners = {id(full.untyped_storage()): position for position, full in full_tensors.items()}
     unit: set[int] = set()
     unused: set[int] = set()  # the handles, by id, that backward has yet to ask for
 
     def pack(saved: Tensor) -> Placeholder:
         handle = Placeholder(weights, owners[id(saved.untyped_storage())], saved, saved.device)
-        weights.shelf.claim(handle.position)
+        weights.cache.claim(handle.position)
         unused.add(id(handle))
         return handle
 
     @torch_private.without_function_modes
     def unpack(handle: Any) -> Tensor:
         if torch.is_grad_enabled():  # this backward pass is being recorded, and would save the real weight
-            weights.shelf.keep_together(unit)
+            weights.cache.keep_together(unit)
             return handle
-        whole = weights.refetch(handle.position, unit)
+        full = weights.refetch(handle.position, unit)
         if id(handle) in unused:
             unused.remove(id(handle))
-            weights.shelf.settle_claim(handle.position)
-        return handle.within(whole)
+            weights.cache.settle_claim(handle.position)
+        return handle.within(full)
 
     for node in nodes:
         for slot in torch_private.saved_tensors(node):
             saved = slot.data
             if type(saved) in (Tensor, Guarded, Lent) and saved.layout == torch.strided:
                 position = owners.get(id(saved.untyped_storage()))
-                if position is not None and saved.dtype == wholes[position].dtype:
+                if position is not None and saved.dtype == full_tensors[position].dtype:
                     unit.add(position)
                     slot.register_hooks(pack, unpack)

@@ -77,14 +77,14 @@ class Lent(Derived):
     @staticmethod
     def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Lent":
         with torch_private.plain_operations():
-            whole = source.fetch([position])[position]
-            self = torch_private.detached_as(cls, whole.as_strided(like.shape, like.stride(), like.storage_offset()))
+            full = source.fetch([position])[position]
+            self = torch_private.detached_as(cls, full.as_strided(like.shape, like.stride(), like.storage_offset()))
         self.source, self.position = source, position
         return self
 
     @classmethod
-    def of(cls, weight: Placeholder, whole: Tensor) -> "Lent":
-        return cls(_LentSource(weight.source, whole), weight.position, weight, weight.device)
+    def of(cls, weight: Placeholder, full: Tensor) -> "Lent":
+        return cls(_LentSource(weight.source, full), weight.position, weight, weight.device)
 
     data_ptr: Any = Tensor.data_ptr
     untyped_storage: Any = Tensor.untyped_storage
@@ -93,11 +93,11 @@ class Lent(Derived):
 class _LentSource(Source):
     writable = False
 
-    def __init__(self, leaves: Source, whole: Tensor) -> None:
-        self._leaves, self._whole = leaves, whole
+    def __init__(self, leaves: Source, full: Tensor) -> None:
+        self._leaves, self._full = leaves, full
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
-        return dict.fromkeys(positions, self._whole)
+        return dict.fromkeys(positions, self._full)
 
     def outline(self, position: int) -> Tensor:
         return self._leaves.outline(position)

@@ -42,7 +42,7 @@ class Placeholder(Guarded):
 
     @staticmethod
     def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Placeholder":
-        """`like` gives the dtype, and where this view lies in the whole leaf."""
+        """`like` gives the dtype, and where this view lies in the full leaf."""
         with torch.inference_mode(False):
             self = torch_private.tensor_without_storage(cls, like, device)
         self.source, self.position = source, position
@@ -51,8 +51,8 @@ class Placeholder(Guarded):
     def __init__(self, *args: Any) -> None:
         pass
 
-    def within(self, whole: Tensor) -> Tensor:
-        return whole.as_strided(self.shape, self.stride(), self.storage_offset())
+    def within(self, full: Tensor) -> Tensor:
+        return full.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
     @torch_private.uncompiled
@@ -78,9 +78,9 @@ class Placeholder(Guarded):
             if isinstance(leaf, Placeholder):
                 leaf.source.require_open(leaf.position)
                 wanted.setdefault(leaf.source, set()).add(leaf.position)
-        wholes = {source: source.fetch(positions) for source, positions in wanted.items()}
+        full_tensors = {source: source.fetch(positions) for source, positions in wanted.items()}
         args, kwargs = flat.rebuild(
-            x.within(wholes[x.source][x.position]) if isinstance(x, Placeholder) else x for x in flat.leaves
+            x.within(full_tensors[x.source][x.position]) if isinstance(x, Placeholder) else x for x in flat.leaves
         )
         return func(*args, **kwargs)
 
@@ -92,10 +92,10 @@ class Placeholder(Guarded):
         """Before a real tensor becomes a view of this one's values."""
 
     def _deferred_cast(self, options: dict[str, Any]) -> Tensor | None:
-        """Only a view of the whole leaf has the strides that its cast would have."""
-        is_whole = self.numel() == self.source.outline(self.position).numel() and 0 not in self.stride()
+        """Only a view of the full leaf has the strides that its cast would have."""
+        is_full = self.numel() == self.source.outline(self.position).numel() and 0 not in self.stride()
         changes_dtype = options.keys() == {"dtype"} and options["dtype"] != self.dtype
-        return self.source.deferred_cast(self, options["dtype"]) if is_whole and changes_dtype else None
+        return self.source.deferred_cast(self, options["dtype"]) if is_full and changes_dtype else None
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def placeholder(like: Tensor) -> Placeholder:

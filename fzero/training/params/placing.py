@@ -12,7 +12,7 @@ from fzero.comm.placement import place
 from fzero.errors import refuse
 from fzero.runtime.grid import Grid
 from fzero.runtime.mesh import Mesh
-from fzero.sharding.offload import Home
+from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Sharded, are_same, describe, mark_of
 from fzero.sharding.specs import P, axes_by_dim, axes_of, is_array, keeping, spec_of, specs_for
 from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
@@ -94,7 +94,7 @@ def _widened(spec: P, stage: Stage) -> P:
 
 
 def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
-    """Where a dimension is split by both kinds of axis, the batch axes' blocks must make up the user's."""
+    """Where a dimension is split by both kinds of axis, the batch axes' shards must make up the user's."""
     problems = []
     for position, spec in specs.items():
         shape = flat.leaves[position].shape
@@ -110,7 +110,7 @@ def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
 
 
 def place_like(
-    params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str, home: Home = None
+    params: Flat, trainable: list[int], tree: Tree, mesh: Mesh, name: str, complaint: str, location: Location = None
 ) -> list[Sharded]:
     """The leaves of `tree`, such as gradients, that belong to the trainable `params`, placed as those are."""
     given = trees.flatten(tree)
@@ -137,4 +137,6 @@ def place_like(
     )
     paths = [params.paths[position] for position in trainable]
     specs = dict(enumerate(params.leaves[position].spec for position in trainable))
-    return place(trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True, home=home)
+    return place(
+        trees.listed(paths, [by_path[path] for path in paths]), specs, mesh, name, must_match=True, location=location
+    )

@@ -99,7 +99,7 @@ class _Flattened:
         with torch.no_grad(), _ClosureFinder(self.inputs, stop=False) as watch:
             self.call(*self.inputs)
         # Those that are gone by now were made inside `f`, by something that the watch cannot see.
-        return self._apply([tensor for reference in watch.outsiders.values() if (tensor := reference()) is not None])
+        return self._apply([tensor for reference in watch.closed_over.values() if (tensor := reference()) is not None])
 
     def _apply(self, lifted: list[Tensor] | None) -> Any:
         """With None, give up as soon as `f` turns out to close over a tensor."""
@@ -207,17 +207,17 @@ class _ClosureFinder(TorchFunctionMode):
         super().__init__()
         self._inside = weakref.WeakValueDictionary({id(tensor): tensor for tensor in inputs})
         self._stop = stop
-        self.outsiders: dict[int, weakref.ref[Tensor]] = {}
+        self.closed_over: dict[int, weakref.ref[Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for leaf in trees.flatten((args, kwargs)).leaves:
             if isinstance(leaf, Tensor) and id(leaf) not in self._inside and _is_tracked(leaf):
                 if self._stop:
                     raise _ClosesOverTensor
-                self.outsiders[id(leaf)] = weakref.ref(leaf)
+                self.closed_over[id(leaf)] = weakref.ref(leaf)
         result = func(*args, **(kwargs or {}))
         for leaf in trees.flatten(result).leaves:
-            if isinstance(leaf, Tensor) and id(leaf) not in self.outsiders:
+            if isinstance(leaf, Tensor) and id(leaf) not in self.closed_over:
                 self._inside[id(leaf)] = leaf
         return result
 

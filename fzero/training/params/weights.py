@@ -19,27 +19,27 @@ from fzero.runtime.signals import interruptible
 from fzero.sharding.sharded import (
     Mark,
     Sharded,
-    block_of,
     distinct,
-    home_of,
     layout_of_leaf,
+    location_of,
     mark_of,
     private_copy,
+    shard_of,
     stored,
 )
 from fzero.sharding.specs import axes_of
 from fzero.training.params.autocast import autocast
-from fzero.training.params.cache import Shelf
+from fzero.training.params.cache import WeightCache
 from fzero.training.params.guarded import changed_in_place, guarded
 from fzero.training.params.lazy_casts import Cast, is_autocasting
 from fzero.training.params.placeholder import Placeholder, Source, explaining_memory
-from fzero.training.params.zeropp import Wire
+from fzero.training.params.zeropp import ZeroPlusPlus
 from fzero.training.precision import Precision, cast_positions, holds_numbers
 from fzero.training.stages import STATE_AXIS, batch_axes
 from fzero.training.tuning import Tuning
 from fzero.tree import Flat, Tree
 
-Wholes = dict[int, Tensor]
+FullTensors = dict[int, Tensor]
 
 
 class Weights(Source):
@@ -47,21 +47,21 @@ class Weights(Source):
 
     writable = False
     # Takes the gradients of one `gathered` call, during the step's own backward pass.
-    collect: Callable[[Wholes], None] | None = None
+    collect: Callable[[FullTensors], None] | None = None
 
     def __init__(
         self,
         rank: Rank,
         params: Flat,
         consts: Flat,
-        ask: Callable[[tuple[int, ...]], Wholes],
+        ask: Callable[[tuple[int, ...]], FullTensors],
         precision: Precision | None,
         tuning: Tuning,
         tangents: Mapping[int, Sharded],
     ) -> None:
         """`ask` gathers leaves once the ranks agree to."""
         self._rank, self._params, self._consts = rank, params, consts
-        self._ask: Callable[[tuple[int, ...]], Wholes] | None = ask
+        self._ask: Callable[[tuple[int, ...]], FullTensors] | None = ask
         self._offset = len(params.leaves)
         self.leaves = distinct(params) | {self._offset + p: leaf for p, leaf in distinct(consts).items()}
         self.leaves |= {~p: tangent for p, tangent in tangents.items()}
@@ -81,14 +81,14 @@ class Weights(Source):
         }
         self.dtypes |= {~p: self.dtypes[p] for p in tangents}
         self._starts_in_autocast = is_autocasting(rank.device)  # a local worker has no `with` block
-        self.copies: Wholes = {}
+        self.copies: FullTensors = {}
         self._versions: dict[int, int] = {}
-        self._pinned: Wholes = {}
-        self._budget, self.shelf = tuning.keep_gathered, Shelf(0, {})
+        self._pinned: FullTensors = {}
+        self._budget, self.cache = tuning.keep_gathered, WeightCache(0, {})
         weights = {p for p, x in distinct(params).items() if holds_numbers(x)}.difference(self.buffers)
-        self.wire = Wire(rank, self.layouts, tuning, weights)
+        self.zeropp = ZeroPlusPlus(rank, self.layouts, tuning, weights)
 
-    def hand_out(self, on_use: bool, trainable: Collection[int]) -> None:
+    def unshard(self, on_use: bool, trainable: Collection[int]) -> None:
         """Gather the params now, or, if `on_use`, stand placeholders in for them. Consts always wait for use."""
         now, sizes, buffers = [], {}, set(self.buffers)
         for position, leaf in self.leaves.items():
@@ -96,19 +96,21 @@ class Weights(Source):
             # A lone rank has nothing to gather, but need not hold all its casts, or all that is offloaded, at once.
             is_split = layout.axes or STATE_AXIS in axes_of(leaf.spec)
             waits = is_split and position not in buffers and (on_use or position >= self._offset)
-            if not layout.axes and dtype == leaf.dtype and not (waits and home_of(leaf)):
-                self.copies[position] = guarded(private_copy(block_of(leaf)))
+            if not layout.axes and dtype == leaf.dtype and not (waits and location_of(leaf)):
+                self.copies[position] = guarded(private_copy(shard_of(leaf)))
             elif waits:
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
                 sizes[position] = layout.padded_size * dtype.itemsize
             else:
                 now.append(position)
-        self.shelf = Shelf(self._budget, {position: sizes[position] for position in self.places if position in sizes})
+        self.cache = WeightCache(
+            self._budget, {position: sizes[position] for position in self.places if position in sizes}
+        )
         # All buckets set off at once, so that one is unpacked while the next travels.
         buckets = bucketing.buckets({p: self.layouts[p].padded_size * self.dtypes[p].itemsize for p in now})
         arriving = deque(self.start_gather(bucket, again=False) for bucket in buckets)
         while arriving:
-            self.copies.update({position: guarded(whole) for position, whole in arriving.popleft().wait().items()})
+            self.copies.update({position: guarded(full) for position, full in arriving.popleft().wait().items()})
         for position in trainable:
             self.copies[position].requires_grad_()
         self._versions = {p: torch_private.version(x) for p, x in self.copies.items() if p not in buffers}
@@ -132,38 +134,38 @@ class Weights(Source):
             raise changed_in_place(", ".join(map(self.name, changed)))
         return result
 
-    def fetch(self, positions: Collection[int]) -> Wholes:
-        """The whole of each leaf, with one gather for those that are not at hand."""
+    def fetch(self, positions: Collection[int]) -> FullTensors:
+        """Each leaf's full tensor, with one gather for those that are not at hand."""
         self.require_open(next(iter(positions)))
         assert self._ask is not None
-        if any(p not in self._pinned and p not in self.shelf for p in positions):
-            missing = self.shelf.make_room(positions) - self._pinned.keys()
+        if any(p not in self._pinned and p not in self.cache for p in positions):
+            missing = self.cache.make_room(positions) - self._pinned.keys()
             with torch_private.plain_operations():
                 gathered = self._ask(request := tuple(sorted(missing)))
             for position in request:
-                self.shelf.put(position, gathered[position])
-        return {p: self._pinned[p] if p in self._pinned else self.shelf.take(p) for p in positions}
+                self.cache.put(position, gathered[position])
+        return {p: self._pinned[p] if p in self._pinned else self.cache.take(p) for p in positions}
 
     def refetch(self, position: int, unit: Collection[int]) -> Tensor:
         """One leaf, along with the rest of its `unit` if it has to be gathered."""
-        at_hand = position in self._pinned or position in self.shelf
+        at_hand = position in self._pinned or position in self.cache
         return self.fetch([position] if at_hand else unit)[position]
 
     @contextlib.contextmanager
-    def pinned(self, positions: Collection[int]) -> Iterator[Wholes]:
+    def pinned(self, positions: Collection[int]) -> Iterator[FullTensors]:
         """Keep leaves at hand for a call, whatever else it gathers."""
-        wholes, before = self.fetch(positions), self._pinned
-        self._pinned = before | wholes
+        full_tensors, before = self.fetch(positions), self._pinned
+        self._pinned = before | full_tensors
         try:
-            yield wholes
+            yield full_tensors
         finally:
             self._pinned = before
 
-    def start_gather(self, positions: Collection[int], again: bool = True) -> Pending[Wholes]:
-        return self.wire.gather({p: stored(self.leaves[p]) for p in positions}, self.dtypes, again=again)
+    def start_gather(self, positions: Collection[int], again: bool = True) -> Pending[FullTensors]:
+        return self.zeropp.gather({p: stored(self.leaves[p]) for p in positions}, self.dtypes, again=again)
 
     def expect(self, positions: Collection[int]) -> None:
-        self.wire.expect({p: stored(self.leaves[p]) for p in positions})
+        self.zeropp.expect({p: stored(self.leaves[p]) for p in positions})
 
     def deferred_cast(self, weight: Placeholder, dtype: torch.dtype) -> Tensor | None:
         is_autocasts = self._starts_in_autocast or torch_private.in_autocast_block()
@@ -173,7 +175,7 @@ class Weights(Source):
             return Cast.of(weight, self, dtype)
 
     def outline(self, position: int) -> Tensor:
-        """A meta tensor like the whole leaf."""
+        """A meta tensor like the full leaf."""
         return _outline(self.layouts[position].shape, self.dtypes[position])
 
     def name(self, position: int) -> str:
@@ -194,12 +196,12 @@ class Weights(Source):
         """Free the compute copies. Gathers for other ranks can still be served."""
         self._ask = self.collect = None
         self.copies = {}
-        self.shelf.clear()
+        self.cache.clear()
 
     def forget(self) -> None:
         """Let go of the state, which a placeholder that the user kept would otherwise hold."""
         self.release()
-        self.wire.forget()
+        self.zeropp.forget()
         self.leaves = {}
         self._params, self._consts = (Flat([], flat.structure) for flat in (self._params, self._consts))
 

@@ -17,7 +17,7 @@ from fzero.runtime.backend.transport import Pending
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, layout_of, padded
-from fzero.sharding.offload import Block, loaded, prefetch
+from fzero.sharding.offload import Shard, loaded, prefetch
 from fzero.sharding.specs import P
 from fzero.training.precision import at_least_fp32
 from fzero.training.quantize import BITS
@@ -38,64 +38,68 @@ def bits_for(layout: Layout, kind: str | None) -> int | None:
     return BITS[kind] if kind is not None and len(layout.shape) > 1 else None
 
 
-class Wire:
+class ZeroPlusPlus:
     def __init__(self, rank: Rank, layouts: Mapping[int, Layout], tuning: Tuning, weights: Collection[int]) -> None:
         """Only `weights` may be quantised."""
         self._rank, self.layouts, self._tuning, self._weights = rank, layouts, tuning, weights
         self._in_host: dict[int, Pending[dict[int, Tensor]]] = {}  # hpZ's copy: a share of the leaf for each rank
 
     def gather(
-        self, blocks: Mapping[int, Block], dtypes: Mapping[int, torch.dtype], *, again: bool
+        self, shards: Mapping[int, Shard], dtypes: Mapping[int, torch.dtype], *, again: bool
     ) -> Pending[dict[int, Tensor]]:
-        """The whole of each leaf. `again` says that this step may well ask for them once more."""
+        """Each leaf's full tensor. `again` says that this step may well ask for them once more."""
         rank, layouts = self._rank, self.layouts
-        far = {p: None for p in blocks if has_two_hops(layouts[p], self._tuning)}
-        near = {p: None for p in blocks if self._weight_bits(p) and p not in far}
-        if not far and not near:
-            return bucketing.gather(rank, blocks, layouts, dtypes)
-        rows = {p: self._row(p, blocks[p], dtypes[p]) for p in (*far, *near) if p not in self._in_host}
+        inter_node = {p: None for p in shards if has_two_hops(layouts[p], self._tuning)}
+        one_hop = {p: None for p in shards if self._weight_bits(p) and p not in inter_node}
+        if not inter_node and not one_hop:
+            return bucketing.gather(rank, shards, layouts, dtypes)
+        rows = {p: self._row(p, shards[p], dtypes[p]) for p in (*inter_node, *one_hop) if p not in self._in_host}
         plain = bucketing.gather(
-            rank, {p: x for p, x in blocks.items() if p not in far and p not in near}, layouts, dtypes
+            rank, {p: x for p, x in shards.items() if p not in inter_node and p not in one_hop}, layouts, dtypes
         )
-        direct = self._gather_rows({p: rows.pop(p) for p in near}, {p: layouts[p].axes for p in near})
+        direct = self._gather_rows({p: rows.pop(p) for p in one_hop}, {p: layouts[p].axes for p in one_hop})
         crossing = self._gather_rows(rows, dict.fromkeys(rows, ACROSS))
-        shares = {p: self._in_host.get(p, crossing) for p in far}
+        shares = {p: self._in_host.get(p, crossing) for p in inter_node}
         self._in_host.update(shares if again else {})
         inside = Pending(
-            lambda: self._gather_rows({p: share.wait()[p] for p, share in shares.items()}, dict.fromkeys(far, WITHIN))
+            lambda: self._gather_rows(
+                {p: share.wait()[p] for p, share in shares.items()}, dict.fromkeys(inter_node, WITHIN)
+            )
         )
         if not rows:
             inside.wait()
 
         def unpack() -> dict[int, Tensor]:
             arrived = inside.wait().wait() | direct.wait()
-            wholes = {p: self._whole(p, arrived.pop(p), dtypes[p]) for p in (*far, *near)}
-            rank.transport.note_gathered(wholes.values())
-            return wholes | plain.wait()
+            full_tensors = {p: self._full(p, arrived.pop(p), dtypes[p]) for p in (*inter_node, *one_hop)}
+            rank.transport.note_gathered(full_tensors.values())
+            return full_tensors | plain.wait()
 
         return Pending(unpack)
 
-    def expect(self, blocks: Mapping[int, Block]) -> None:
-        """Start bringing offloaded blocks to the device, for a gather that is to come."""
-        prefetch(self._rank, (block for position, block in blocks.items() if position not in self._in_host))
+    def expect(self, shards: Mapping[int, Shard]) -> None:
+        """Start bringing offloaded shards to the device, for a gather that is to come."""
+        prefetch(self._rank, (shard for position, shard in shards.items() if position not in self._in_host))
 
     def forget(self) -> None:
         self._in_host.clear()
 
-    def reduce_scatter(self, wholes: Tensors) -> Pending[dict[int, Tensor]]:
-        """This rank's block of each leaf's sum."""
+    def reduce_scatter(self, full_tensors: Tensors) -> Pending[dict[int, Tensor]]:
+        """This rank's shard of each leaf's sum."""
         rank, layouts = self._rank, self.layouts
-        far = {p: None for p in wholes if has_two_hops(layouts[p], self._tuning)}
-        near = {p: None for p in wholes if self._grad_bits(p) and p not in far}
-        rows = {p: layouts[p].whole_to_rows(wholes[p]) for p in near}
-        inside = self._sum_rows({p: self._by_host(p, wholes[p]) for p in far}, dict.fromkeys(far, WITHIN)).wait()
+        inter_node = {p: None for p in full_tensors if has_two_hops(layouts[p], self._tuning)}
+        one_hop = {p: None for p in full_tensors if self._grad_bits(p) and p not in inter_node}
+        rows = {p: layouts[p].full_to_rows(full_tensors[p]) for p in one_hop}
+        inside = self._sum_rows(
+            {p: self._by_host(p, full_tensors[p]) for p in inter_node}, dict.fromkeys(inter_node, WITHIN)
+        ).wait()
         rows |= {p: sums.view(rank.grid.size(ACROSS), layouts[p].row_length) for p, sums in inside.items()}
-        summed = self._sum_rows(rows, {p: ACROSS if p in far else layouts[p].axes for p in rows})
-        plain = bucketing.reduce_scatter(rank, {p: whole for p, whole in wholes.items() if p not in rows}, layouts)
-        dtypes = {position: wholes[position].dtype for position in rows}
+        summed = self._sum_rows(rows, {p: ACROSS if p in inter_node else layouts[p].axes for p in rows})
+        plain = bucketing.reduce_scatter(rank, {p: full for p, full in full_tensors.items() if p not in rows}, layouts)
+        dtypes = {position: full_tensors[position].dtype for position in rows}
         return Pending(
             lambda: (
-                {p: layouts[p].row_to_block(row.to(dtypes[p]), rank.index) for p, row in summed.wait().items()}
+                {p: layouts[p].row_to_shard(row.to(dtypes[p]), rank.index) for p, row in summed.wait().items()}
                 | plain.wait()
             )
         )
@@ -126,23 +130,23 @@ class Wire:
     def _grad_bits(self, position: int) -> int | None:
         return bits_for(self.layouts[position], self._tuning.quantize.grads)
 
-    def _row(self, position: int, block: Block, dtype: torch.dtype) -> Tensor:
-        row, bits = self.layouts[position].block_to_row(loaded(block)), self._weight_bits(position)
+    def _row(self, position: int, shard: Shard, dtype: torch.dtype) -> Tensor:
+        row, bits = self.layouts[position].shard_to_row(loaded(shard)), self._weight_bits(position)
         return codec.encode(row[None], bits)[0] if bits else row.to(dtype)
 
-    def _whole(self, position: int, arrived: Tensor, dtype: torch.dtype) -> Tensor:
+    def _full(self, position: int, arrived: Tensor, dtype: torch.dtype) -> Tensor:
         layout = self.layouts[position]
         rows = arrived.view(layout.ranks, len(arrived) // layout.ranks)
         if bits := self._weight_bits(position):
             rows = codec.decode(rows, layout.row_length, bits, dtype)
         if has_two_hops(layout, self._tuning) and layout.axes[0] == REPLICA_AXIS:
             rows = rows.unflatten(0, (self._rank.grid.size(WITHIN), self._rank.grid.size(ACROSS))).transpose(0, 1)
-        return layout.rows_to_whole(rows)
+        return layout.rows_to_full(rows)
 
-    def _by_host(self, position: int, whole: Tensor) -> Tensor:
-        """A row for each rank of this host, with the blocks of all its peers on the others."""
+    def _by_host(self, position: int, full: Tensor) -> Tensor:
+        """A row for each rank of this host, with the shards of all its peers on the others."""
         layout, grid = self.layouts[position], self._rank.grid
-        rows = layout.whole_to_grid(whole)
+        rows = layout.full_to_grid(full)
         rows = rows.transpose(0, 1) if layout.axes[0] == REPLICA_AXIS else rows
         return rows.reshape(grid.size(WITHIN), grid.size(ACROSS) * layout.row_length)
 
@@ -156,7 +160,7 @@ class Wire:
         for position, rows in matrices.items():
             (coded.setdefault(along[position], {}) if self._grad_bits(position) else plain)[position] = rows
         layouts = {p: self._joined(rows.shape[1], along[p]) for p, rows in plain.items()}
-        arriving = [self._sum_coded(parcel, axes) for axes, parcel in coded.items()]
+        arriving = [self._sum_coded(bucket, axes) for axes, bucket in coded.items()]
         arriving.append(bucketing.reduce_scatter(self._rank, {p: rows.flatten() for p, rows in plain.items()}, layouts))
         return Pending(lambda: {p: row for pending in arriving for p, row in pending.wait().items()})
 

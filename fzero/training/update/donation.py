@@ -9,24 +9,24 @@ from torch import Tensor
 
 from fzero.comm import bucketing
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block, Stowed, reserve
+from fzero.sharding.offload import OffloadedShard, Shard, reserve
 from fzero.training.offload import Offload
 
 _SCALARS_BYTES = 2 * 1024**2  # for the kernel's table and its like: the least that CUDA's allocator takes
 
 # A row is a leaf's gradient, its weight, and then its moments.
-Rows = Mapping[int, Sequence[Block]]
+Rows = Mapping[int, Sequence[Shard]]
 
 
 def make_room(rank: Rank, rows: Rows, is_writable: Sequence[Sequence[bool]], offload: Offload) -> None:
     """`is_writable` says, of each row's weight and moments, which are not copied before they are updated."""
     copied = 0
-    for i, (_, *blocks) in rows.items():
-        for block, in_place in zip(blocks, is_writable[i], strict=True):
-            if isinstance(block, Tensor) and in_place:
-                block.data_ptr()  # ends any copy-on-write
-            elif isinstance(block, Tensor):
-                copied += block.nbytes
+    for i, (_, *shards) in rows.items():
+        for shard, in_place in zip(shards, is_writable[i], strict=True):
+            if isinstance(shard, Tensor) and in_place:
+                shard.data_ptr()  # ends any copy-on-write
+            elif isinstance(shard, Tensor):
+                copied += shard.nbytes
     # The allocator keeps this memory, or at least has shown that it can get it.
     torch.empty(_SCALARS_BYTES + copied + _working_bytes(rows, offload), dtype=torch.uint8, device=rank.device)
     if offload != Offload():
@@ -41,18 +41,20 @@ def _working_bytes(rows: Rows, offload: Offload) -> int:
     if offload == Offload():
         return casts
     turns = bucketing.turns(rows, bounded=True)
-    loaded = [sum(block.nbytes for i in turn for block in rows[i] if isinstance(block, Stowed)) for turn in turns]
+    loaded = [
+        sum(shard.nbytes for i in turn for shard in rows[i] if isinstance(shard, OffloadedShard)) for turn in turns
+    ]
     return casts + max(map(sum, zip(loaded, [*loaded[1:], 0], strict=False)), default=0)
 
 
 def _bytes_on_disk(rows: Rows, offload: Offload) -> dict[Path, int]:
-    """How much each folder may grow. A new block takes the place of the old, if that is in its folder and unshared."""
+    """How much each folder may grow. A new shard takes the place of the old, if that is in its folder and unshared."""
     added, largest = Counter[Path](), Counter[Path]()
-    uses = Counter(id(block) for row in rows.values() for block in row)
+    uses = Counter(id(shard) for row in rows.values() for shard in row)
     for _, weight, *moments in rows.values():
-        for block, home in [(weight, offload.params), *((moment, offload.optimizer) for moment in moments)]:
-            if isinstance(home, Path):
-                is_freed = isinstance(block, Stowed) and block.home == home and not block.is_shared
-                added[home] += 0 if is_freed and uses[id(block)] == 1 else block.nbytes
-                largest[home] = max(largest[home], block.nbytes)
+        for shard, location in [(weight, offload.params), *((moment, offload.optimizer) for moment in moments)]:
+            if isinstance(location, Path):
+                is_freed = isinstance(shard, OffloadedShard) and shard.location == location and not shard.is_shared
+                added[location] += 0 if is_freed and uses[id(shard)] == 1 else shard.nbytes
+                largest[location] = max(largest[location], shard.nbytes)
     return {folder: added[folder] + largest[folder] for folder in largest}  # one may be written before it is freed

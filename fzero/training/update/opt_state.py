@@ -77,7 +77,7 @@ def _probe(part: Transform, params: Tree) -> Flat:
             for name, x in zip(state.names, state.leaves, strict=True)
             if isinstance(x, Tensor) and tuple(x.shape) not in known
         ],
-        "Leave out elementwise=True, so that it sees whole leaves.",
+        "Leave out elementwise=True, so that it sees full leaves.",
     )
     return state
 

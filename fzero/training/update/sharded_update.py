@@ -1,6 +1,6 @@
 """From an optimizer of tensors to one of sharded leaves. Each of its parts runs where it gives the unsharded result.
 
-An elementwise part runs on every rank's blocks. A per-leaf part runs on one rank for each leaf. Any other may relate
+An elementwise part runs on every rank's shards. A per-leaf part runs on one rank for each leaf. Any other may relate
 leaves to one another, so it runs on one rank for the whole tree.
 """
 
@@ -21,10 +21,10 @@ from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, wit
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
-from fzero.sharding.elementwise import call_on_blocks
+from fzero.sharding.elementwise import call_on_shards
 from fzero.sharding.layout import Layout, Shape, layout_of
-from fzero.sharding.offload import Block, Home, stow
-from fzero.sharding.sharded import Sharded, block_of, from_block, home_of, layout_of_leaf, private_copy, stored
+from fzero.sharding.offload import Location, Shard, move_to
+from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, location_of, private_copy, shard_of, stored
 from fzero.sharding.specs import P
 from fzero.training.batch.randomness import keeping_rng, seed_rng
 from fzero.training.params.placing import default_spec
@@ -35,19 +35,19 @@ from fzero.tree import Flat, Path, Tree
 Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
 
 
-def lift(optimizer: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> Transform:
-    """What its parts make goes to `home`."""
+def sharded_optimizer(optimizer: Transform, rank: Rank, stage: Stage, location: Location, seed: Any) -> Transform:
+    """What its parts make goes to `location`."""
 
-    def lift_part(part: Transform) -> Transform:
-        lifted = _OnBlocks(part, rank, home) if part.elementwise else _OnOwners(part, rank, stage, home, seed)
-        return Transform(lifted.init, lifted.update)
+    def shard_part(part: Transform) -> Transform:
+        sharded = _OnBlocks(part, rank, location) if part.elementwise else _OnOwners(part, rank, stage, location, seed)
+        return Transform(sharded.init, sharded.update)
 
-    return with_parts(optimizer, lift_part)
+    return with_parts(optimizer, shard_part)
 
 
 class _OnBlocks:
-    def __init__(self, part: Transform, rank: Rank, home: Home) -> None:
-        self._part, self._rank, self._home = part, rank, home
+    def __init__(self, part: Transform, rank: Rank, location: Location) -> None:
+        self._part, self._rank, self._location = part, rank, location
 
     def init(self, params: Tree) -> Tree:
         flat, owners = trees.flatten(params), owners_by_probe(self._part, params)
@@ -71,7 +71,7 @@ class _OnBlocks:
         return tuple(self._in_turns(self._part.update, args, owners, _layouts_by_path(args[:2]), owners, check))
 
     def _is_offloaded(self, args: Flat) -> bool:
-        return self._home is not None or any(map(home_of, args.leaves))
+        return self._location is not None or any(map(location_of, args.leaves))
 
     def _in_turns(
         self,
@@ -82,29 +82,29 @@ class _OnBlocks:
         made_owners: Owners,
         check: Callable[[Any, Mapping[Path, Shape]], None],
     ) -> Tree:
-        """`fn(*args)` on blocks. Offloaded parameters take turns, and the others' blocks are empty meanwhile."""
+        """`fn(*args)` on shards. Offloaded parameters take turns, and the others' shards are empty meanwhile."""
         rank, given = self._rank, trees.flatten(args)
         sharded = {position: leaf for position, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
         members: dict[int | None, list[int]] = {}
         for position in sharded:
             members.setdefault(owners.get(given.paths[position]), []).append(position)
-        always = {position: block_of(sharded[position]) for position in members.pop(None, [])}
-        rows: dict[Any, Sequence[Block]] = {owner: [stored(sharded[p]) for p in own] for owner, own in members.items()}
+        always = {position: shard_of(sharded[position]) for position in members.pop(None, [])}
+        rows: dict[Any, Sequence[Shard]] = {owner: [stored(sharded[p]) for p in own] for owner, own in members.items()}
         made, problems = dict[int, Any](), list[str]()
         for turn in bucketing.streamed(rank, rows, bounded=self._is_offloaded(given)) if rows else [{}]:
-            blocks = always | {p: x for owner, row in turn.items() for p, x in zip(members[owner], row, strict=True)}
-            blocks |= {p: _no_rows(stored(leaf)) for p, leaf in sharded.items() if p not in blocks}
+            shards = always | {p: x for owner, row in turn.items() for p, x in zip(members[owner], row, strict=True)}
+            shards |= {p: _no_rows(stored(leaf)) for p, leaf in sharded.items() if p not in shards}
             waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in turn}
-            shapes = {path: layout.block_shape(rank.index) for path, layout in made_layouts.items()}
+            shapes = {path: layout.shard_shape(rank.index) for path, layout in made_layouts.items()}
             shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
             with _explaining_turns(len(turn) < len(members) and not isinstance(self._part, Trusted)):
-                check(returned := self._call(fn, given, blocks), shapes)
+                check(returned := self._call(fn, given, shards), shapes)
             flat = trees.flatten(returned)
             for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
                 if isinstance(leaf, Tensor) and leaf.shape != shapes.get(path, ()):
                     problems.append(flat.names[position])
                 elif position not in made and path not in waiting:
-                    made[position] = self._stowed(leaf) if isinstance(leaf, Tensor) else leaf
+                    made[position] = self._offloaded(leaf) if isinstance(leaf, Tensor) else leaf
             refuse(
                 "The optimizer is declared elementwise, but these leaves of its state changed shape",
                 problems,
@@ -113,26 +113,28 @@ class _OnBlocks:
         # Only now: ranks cut their turns differently, and must make their leaves in one order.
         scalar = layout_of((), P(), rank.grid)
         return flat.rebuild(
-            from_block(rank, made[p], made_layouts.get(path, scalar), home=self._home)
-            if isinstance(made[p], Block)
+            from_shard(rank, made[p], made_layouts.get(path, scalar), location=self._location)
+            if isinstance(made[p], Shard)
             else made[p]
             for p, path in enumerate(flat.paths)
         )
 
-    def _call(self, fn: Any, args: Flat, blocks: Mapping[int, Tensor]) -> Tree:
+    def _call(self, fn: Any, args: Flat, shards: Mapping[int, Tensor]) -> Tree:
         if isinstance(self._part, Trusted):
-            return interruptible(fn, *args.rebuild(blocks.get(p, leaf) for p, leaf in enumerate(args.leaves)))
+            return interruptible(fn, *args.rebuild(shards.get(p, leaf) for p, leaf in enumerate(args.leaves)))
         # The user's function gets copies, in case it writes to them.
-        given = Flat([private_copy(blocks[p]) if p in blocks else x for p, x in enumerate(args.leaves)], args.structure)
-        layouts = {position: layout_of_leaf(args.leaves[position]) for position in blocks}
+        given = Flat([private_copy(shards[p]) if p in shards else x for p, x in enumerate(args.leaves)], args.structure)
+        layouts = {position: layout_of_leaf(args.leaves[position]) for position in shards}
         fix = "Leave out elementwise=True, or write it with fz.optim.per_leaf."
         subject = "The optimizer is declared elementwise, but"
-        result, operations = call_on_blocks(functools.partial(interruptible, fn), given, layouts, subject, fix)
+        result, operations = call_on_shards(functools.partial(interruptible, fn), given, layouts, subject, fix)
         note(checksum_of_operations=operations % 10**9)
         return result
 
-    def _stowed(self, block: Tensor) -> Block:
-        return stow(self._rank, private_copy(block if block.is_meta else block.to(self._rank.device)), self._home)
+    def _offloaded(self, shard: Tensor) -> Shard:
+        return move_to(
+            self._rank, private_copy(shard if shard.is_meta else shard.to(self._rank.device)), self._location
+        )
 
 
 @contextlib.contextmanager
@@ -153,13 +155,13 @@ def _numbered(flat: Flat, argument: int) -> dict[Path, int | None]:
     return {(argument, *path): p if flat.leaves[p].ndim else None for p, path in enumerate(flat.paths)}
 
 
-def _no_rows(block: Block) -> Tensor:
-    return torch.empty(0, *block.shape[1:], dtype=block.dtype, device=block.device)
+def _no_rows(shard: Shard) -> Tensor:
+    return torch.empty(0, *shard.shape[1:], dtype=shard.dtype, device=shard.device)
 
 
 class _OnOwners:
-    def __init__(self, part: Transform, rank: Rank, stage: Stage, home: Home, seed: Any) -> None:
-        self._part, self._rank, self._stage, self._home, self._seed = part, rank, stage, home, seed
+    def __init__(self, part: Transform, rank: Rank, stage: Stage, location: Location, seed: Any) -> None:
+        self._part, self._rank, self._stage, self._location, self._seed = part, rank, stage, location, seed
 
     def init(self, params: Tree) -> Tree:
         part, flat = self._part, trees.flatten(params)
@@ -193,18 +195,22 @@ class _OnOwners:
     def _update_job(self, name: str, update: Any, *args: Tree) -> Job:
         layouts = _layouts_by_path(args[0])
 
-        def checked(*wholes: Tree) -> tuple[Tree, Tree]:
-            _require_updates(returned := update(*wholes), {path: layout.shape for path, layout in layouts.items()})
+        def checked(*full_tensors: Tree) -> tuple[Tree, Tree]:
+            _require_updates(
+                returned := update(*full_tensors), {path: layout.shape for path, layout in layouts.items()}
+            )
             return returned[0], returned[1]
 
         return self._job(name, checked, args, {(0, *path): layout.spec for path, layout in layouts.items()})
 
     def _job(self, name: str, fn: Any, args: tuple[Tree, ...], specs: Mapping[Path, P]) -> Job:
-        def work(wholes: tuple[Tree, ...]) -> Tree:
+        def work(full_tensors: tuple[Tree, ...]) -> Tree:
             with self._alone(name):
-                return interruptible(fn, *wholes)
+                return interruptible(fn, *full_tensors)
 
-        return Job(args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)), self._home)
+        return Job(
+            args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)), self._location
+        )
 
     @contextlib.contextmanager
     def _alone(self, name: str) -> Iterator[None]:

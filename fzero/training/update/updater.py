@@ -1,4 +1,4 @@
-"""The optimizer's half of a step: each rank updates the blocks that it owns."""
+"""The optimizer's half of a step: each rank updates the shards that it owns."""
 
 import itertools
 import operator
@@ -18,13 +18,13 @@ from fzero.optim.many import map_many
 from fzero.optim.transform import Fused, Transform, note, noting
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
-from fzero.sharding.offload import Block, Home
-from fzero.sharding.sharded import Sharded, copy_of, distinct, give_up, home_of, rehomed, stored
+from fzero.sharding.offload import Location, Shard
+from fzero.sharding.sharded import Sharded, copy_of, distinct, give_up, location_of, stored, with_shard_at
 from fzero.training.offload import Offload
 from fzero.training.stages import Stage
 from fzero.training.state import State
-from fzero.training.update.sharded_update import lift
-from fzero.training.update.updater import donation
+from fzero.training.update import donation
+from fzero.training.update.sharded_update import sharded_optimizer
 from fzero.tree import Flat, Tree
 
 
@@ -38,13 +38,13 @@ class Updater(NamedTuple):
 
     def init(self, rank: Rank, params: Flat, trainable: list[int]) -> Tree:
         with torch.no_grad():
-            return self._lifted(rank, "init").init(params.only({p: params.leaves[p] for p in trainable}))
+            return self._sharded_optimizer(rank, "init").init(params.only({p: params.leaves[p] for p in trainable}))
 
     def apply(
         self,
         rank: Rank,
         state: State,
-        grads: dict[int, Block],
+        grads: dict[int, Shard],
         scale: float,
         norm: float,
         buffers: Mapping[int, Tensor],
@@ -54,11 +54,11 @@ class Updater(NamedTuple):
             scale *= min(1.0, self.clip_norm / (norm + 1e-6))
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         # First, since nothing should be left to fail once a donated state has been touched.
-        home = self.offload.params
-        others = {p: rehomed(rank, params.leaves[p], block, home) for p, block in buffers.items()}
+        location = self.offload.params
+        others = {p: with_shard_at(rank, params.leaves[p], shard, location) for p, shard in buffers.items()}
         for position, leaf in distinct(params).items():
-            if position not in grads and position not in others and home_of(leaf) != home:
-                others[position] = copy_of(rank, leaf, home)  # a frozen leaf, from another trainer's state
+            if position not in grads and position not in others and location_of(leaf) != location:
+                others[position] = copy_of(rank, leaf, location)  # a frozen leaf, from another trainer's state
         with torch.no_grad(), noting() as used:
             counts = [checksum(leaf) for leaf in opt_state.leaves if not isinstance(leaf, Sharded)]
             note(checksum_of_counts=digest(counts) % 10**9)
@@ -76,7 +76,7 @@ class Updater(NamedTuple):
         params: Flat,
         opt_state: Flat,
         step: int,
-        grads: dict[int, Block],
+        grads: dict[int, Shard],
         scale: float,
         used: Collection[str],
     ) -> tuple[dict[int, Sharded], Tree]:
@@ -91,13 +91,13 @@ class Updater(NamedTuple):
         ]
         # The user may have put one leaf in two places, such as both moments.
         uses = Counter(id(leaf) for row in old for leaf in row)
-        is_writable = [[home_of(x) is not None or (self.donate and uses[id(x)] == 1) for x in row] for row in old]
-        rows: dict[int, Sequence[Block]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
+        is_writable = [[location_of(x) is not None or (self.donate and uses[id(x)] == 1) for x in row] for row in old]
+        rows: dict[int, Sequence[Shard]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
         if self.donate:
             donation.make_room(rank, rows, is_writable, self.offload)
         self._agree(rank, used)
         for leaf in itertools.chain(*old) if self.donate else ():
-            give_up(leaf)  # now, so that on a disk each new block can take an old one's place
+            give_up(leaf)  # now, so that on a disk each new shard can take an old one's place
 
         successors, new_state = {}, list(trees.flatten(counted).leaves)
         for group in bucketing.streamed(rank, rows, bounded=self.offload != Offload()):
@@ -105,10 +105,10 @@ class Updater(NamedTuple):
                 [(row, at) for i, row in group.items() for at, ours in enumerate(is_writable[i], 1) if not ours]
             )
             overwrite(group)
-            for i, (_, block, *moments) in group.items():
-                successors[trained[i]] = rehomed(rank, old[i][0], block, self.offload.params)
+            for i, (_, shard, *moments) in group.items():
+                successors[trained[i]] = with_shard_at(rank, old[i][0], shard, self.offload.params)
                 for slot, moment in zip(slots[i], moments, strict=True):
-                    new_state[slot] = rehomed(rank, opt_state.leaves[slot], moment, self.offload.optimizer)
+                    new_state[slot] = with_shard_at(rank, opt_state.leaves[slot], moment, self.offload.optimizer)
         return successors, opt_state.rebuild(new_state)
 
     def _generic(
@@ -117,42 +117,42 @@ class Updater(NamedTuple):
         params: Flat,
         opt_state: Flat,
         step: int,
-        grads: dict[int, Block],
+        grads: dict[int, Shard],
         scale: float,
         used: Collection[str],
     ) -> tuple[dict[int, Sharded], Tree]:
         leaves = {position: params.leaves[position] for position in grads}
         scaled = params.only(rescaled(rank, grads, scale, params, self.offload.optimizer))
-        updates, new_state = self._lifted(rank, step).update(
+        updates, new_state = self._sharded_optimizer(rank, step).update(
             scaled, opt_state.rebuild(opt_state.leaves), params.only(leaves)
         )
         by_path = dict(zip((flat := trees.flatten(updates)).paths, flat.leaves, strict=True))
         del scaled, flat, updates
-        rows: dict[int, Sequence[Block]] = {
+        rows: dict[int, Sequence[Shard]] = {
             p: (stored(x), stored(by_path.pop(params.paths[p]))) for p, x in leaves.items()
         }
         successors = {}
         for group in bucketing.streamed(rank, rows, bounded=self.offload != Offload()):
             sums = map_many(operator.add, *({p: row[column] for p, row in group.items()} for column in (0, 1)))
             for p in group:
-                successors[p] = rehomed(
+                successors[p] = with_shard_at(
                     rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.offload.params
                 )
         rank.read()
         self._agree(rank, used)
         return successors, new_state
 
-    def _lifted(self, rank: Rank, moment: Any) -> Transform:
-        return lift(self.optimizer, rank, self.stage, self.offload.optimizer, (self.seed, moment))
+    def _sharded_optimizer(self, rank: Rank, moment: Any) -> Transform:
+        return sharded_optimizer(self.optimizer, rank, self.stage, self.offload.optimizer, (self.seed, moment))
 
     def _agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
         """If any rank has failed, or would update in another way, none touches a donated state."""
-        rank.agreement.meet(
+        rank.checker.barrier(
             f"an update with {', '.join([*hyperparameters, f'clip_norm={self.clip_norm}', f'donate={self.donate}'])}",
             hint="Give every process the same optimizer. A schedule must not depend on a process's own data.",
         )
         if self.donate:
-            rank.agreement.loss_on_failure = "The update had begun, so the donated state is lost. Load a checkpoint."
+            rank.checker.loss_on_failure = "The update had begun, so the donated state is lost. Load a checkpoint."
 
 
 def _copy_those(places: Sequence[tuple[list[Tensor], int]]) -> None:
@@ -163,7 +163,7 @@ def _copy_those(places: Sequence[tuple[list[Tensor], int]]) -> None:
     copies.copy([row[at] for row, at in places], sources)
 
 
-def rescaled(rank: Rank, grads: dict[int, Block], scale: float, params: Flat, home: Home) -> dict[int, Sharded]:
+def rescaled(rank: Rank, grads: dict[int, Shard], scale: float, params: Flat, location: Location) -> dict[int, Sharded]:
     """`grads * scale` in the parameters' dtypes, using up `grads`. The product is taken in the wider dtype."""
     scaled = {}
     # Not in place, where a gradient that shares its memory would first be copied by a launch of its own.
@@ -171,5 +171,5 @@ def rescaled(rank: Rank, grads: dict[int, Block], scale: float, params: Flat, ho
         leaves = {position: params.leaves[position] for position in group}
         wide = [grad.to(torch.promote_types(grad.dtype, leaves[p].dtype)) for p, (grad,) in group.items()]
         for (p, leaf), product in zip(leaves.items(), torch_private.foreach("mul")(wide, scale), strict=True):
-            scaled[p] = rehomed(rank, leaf, product.to(leaf.dtype), home)
+            scaled[p] = with_shard_at(rank, leaf, product.to(leaf.dtype), location)
     return scaled

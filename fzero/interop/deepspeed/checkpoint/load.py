@@ -1,4 +1,4 @@
-"""`load_deepspeed`. Each rank reads its own blocks from whichever of DeepSpeed's partitions hold them."""
+"""`load_deepspeed`. Each rank reads its own shards from whichever of DeepSpeed's partitions hold them."""
 
 import os
 from typing import Any
@@ -15,7 +15,7 @@ from fzero.paths import as_path
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
-from fzero.sharding.sharded import Sharded, layout_of_leaf, marked, with_block
+from fzero.sharding.sharded import Sharded, layout_of_leaf, marked, with_shard
 from fzero.training.state import State
 from fzero.tree import Tree
 
@@ -29,7 +29,7 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     `path` is the folder that has `latest`, or that of one tag. If `like` is a state, the result has the master weights,
     the optimizer's moments, the step and the loss scale. If it is params, it has the weights that those name, and no
     others. Either may be abstract and on any mesh: the result has its layouts and dtypes, and each rank reads only its
-    own blocks.
+    own shards.
 
     Without `like`, it is a state of plain tensors. Its `opt_state` is a dict by DeepSpeed's names, such as "exp_avg".
 
@@ -60,7 +60,7 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
         raise
     if meshes:
         targets = {p: (x.spread, x.like) for p, x in wanted.items() if p not in loaded}
-        loaded |= run(meshes[0], _NAME, _read_blocks, f"{contents.folder.name} at step {contents.step}", targets)
+        loaded |= run(meshes[0], _NAME, _read_shards, f"{contents.folder.name} at step {contents.step}", targets)
     return flat.replacing(loaded)
 
 
@@ -76,17 +76,17 @@ def _read(
     return reader.region(spread, cuts, dtype)
 
 
-def _read_blocks(
+def _read_shards(
     rank: Rank, save: str, targets: dict[int, tuple[PartitionedTensor | None, Sharded]]
 ) -> dict[int, Sharded]:
     facts = [(spread and spread._replace(files=()), repr(like)) for spread, like in targets.values()]
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"{_NAME} of {save} #{digest(facts):x}", hint=f"All ranks must call {_NAME} with one like, on one checkpoint."
     )
     reader, loaded = PartitionReader(), {}
     for position, (spread, like) in targets.items():
-        block = _read(reader, spread, layout_of_leaf(like).slices(rank.index), like.dtype)
-        loaded[position] = with_block(rank, like, block.to(rank.device))
+        shard = _read(reader, spread, layout_of_leaf(like).slices(rank.index), like.dtype)
+        loaded[position] = with_shard(rank, like, shard.to(rank.device))
     return loaded
 
 
