@@ -20,15 +20,14 @@ from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Mark, mark_of
 from fzero.sharding.specs import P, axes_of
 from fzero.tables import Shown, Table, in_units
+from fzero.training.axes import STATE_AXIS, batch_axes
+from fzero.training.config import Config, config_from
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
 from fzero.training.params.zeropp import ACROSS, WITHIN, bits_for, has_two_hops
 from fzero.training.precision import Precision, at_least_fp32, cast_positions
 from fzero.training.quantize import Quantize
-from fzero.training.stages import STATE_AXIS, Stage, batch_axes, stage_on
-from fzero.training.trainer import checked_options
-from fzero.training.tuning import Tuning, tuning_from
 from fzero.training.update.opt_state import expected_state, state_specs
 from fzero.tree import Flat, Path, Tree
 
@@ -108,13 +107,25 @@ def plan(
     [120.0, 31.4, 16.6, 1.9]
     """
     require_transform("optimizer", optimizer)
-    tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
-    precision, _ = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
+    config = config_from(
+        stage=stage,
+        microbatches=microbatches,
+        clip_norm=clip_norm,
+        precision=precision,
+        offload=offload,
+        compile=compile,
+        donate=donate,
+        seed=seed,
+        keep_gathered=keep_gathered,
+        hpz=hpz,
+        quantize=quantize,
+    )
+    precision = config.precision
     grid, flat = _grid_of(ranks), trees.flatten(params)
     buffer_ways(flat, buffer_rules_from(buffers))
-    placement = stage_on(grid, stage, hpz)
+    config.require_axes(grid)
     chosen = {
-        p: spec for p, spec in placing.param_specs(flat, specs, placement, grid).items() if flat.first_places[p] == p
+        p: spec for p, spec in placing.param_specs(flat, specs, config, grid).items() if flat.first_places[p] == p
     }
     if not chosen:
         raise UsageError("fz.plan found no tensor in params. For a module, use the params from fz.functional(module).")
@@ -128,7 +139,7 @@ def plan(
 
     held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
     gathers = crossings = on_use = 0
-    reductions, locations, in_place = 0.0, tuning.offload, isinstance(optimizer, Fused)
+    reductions, locations, in_place = 0.0, config.offload, isinstance(optimizer, Fused)
 
     def hold(kind: str, size: int, location: Location = None) -> None:
         if location is None:
@@ -144,12 +155,12 @@ def plan(
         shard, full = layout.row_length, math.prod(layout.shape)
         compute = precision.compute if precision and position in cast else master
         is_weight = master.is_floating_point and mark_of(leaf) is not Mark.BUFFER
-        row = _row_bytes(shard, compute.itemsize, bits_for(layout, tuning.quantize.weights if is_weight else None))
-        hosts = grid.size(ACROSS) if has_two_hops(layout, tuning) else 1
+        row = _row_bytes(shard, compute.itemsize, bits_for(layout, config.quantize.weights if is_weight else None))
+        hosts = grid.size(ACROSS) if has_two_hops(layout, config) else 1
         is_copy = bool(layout.axes or compute != master or locations.params)
         kind = "master weights" if position in trains else "frozen leaves and buffers"
         hold(kind, shard * master.itemsize, locations.params)
-        if placement.shards_params and STATE_AXIS in axes_of(spec):
+        if config.stage == 3 and STATE_AXIS in axes_of(spec):
             # The ZeRO paper's 16-bit shard. A step makes it for each gather, and keeps only hpZ's share.
             cast_shard = shard * compute.itemsize * (compute != master and locations.params is None)
             hold("compute copies", hosts * row if hosts > 1 else cast_shard)
@@ -160,21 +171,21 @@ def plan(
         crossings, gathers = crossings + (hosts - 1) * row, gathers + (layout.ranks - hosts) * row
         if position in trains:
             width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
-            if placement.shards_gradients or locations.optimizer:
+            if config.stage >= 2 or locations.optimizer:
                 hold("gradients", shard * width, locations.optimizer)
-            if not placement.shards_gradients:
+            if config.stage < 2:
                 hold("gradients", full * width)
             if not in_place:  # the first takes the place of the gradients' shards
                 hold("updates", shard * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), locations.optimizer)
-            reductions += _reduced_bytes(layout, width, microbatches if placement.shards_gradients else 1, tuning)
-    hold("compute copies", int(min(tuning.keep_gathered, on_use)))
+            reductions += _reduced_bytes(layout, width, microbatches if config.stage >= 2 else 1, config)
+    hold("compute copies", int(min(config.keep_gathered, on_use)))
     hold(
         "optimizer state",
-        _optimizer_bytes(optimizer, flat, trainable, stored, chosen, placement, grid),
+        _optimizer_bytes(optimizer, flat, trainable, stored, chosen, config, grid),
         locations.optimizer,
     )
 
-    passes = 2 * microbatches if tuning.keep_gathered < on_use else 1
+    passes = 2 * microbatches if config.keep_gathered < on_use else 1
     (unit, size), count = units.most_common(1)[0], sum(flat.leaves[position].numel() for position in chosen)
     title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
     return Plan(held, dict(away), trees.dotted(unit), size, round(crossings + gathers * passes + reductions), title)
@@ -184,11 +195,11 @@ def _row_bytes(length: int, width: int, bits: int | None) -> int:
     return codec.coded_bytes(length, bits) if bits else length * width
 
 
-def _reduced_bytes(layout: Layout, width: int, times: int, tuning: Tuning) -> float:
+def _reduced_bytes(layout: Layout, width: int, times: int, config: Config) -> float:
     """What a rank sends of one gradient: to the owners of its shards `times` a step, and then among their copies."""
-    grid, shard, bits = layout.grid, layout.row_length, bits_for(layout, tuning.quantize.grads)
+    grid, shard, bits = layout.grid, layout.row_length, bits_for(layout, config.quantize.grads)
     scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
-    if has_two_hops(layout, tuning):
+    if has_two_hops(layout, config):
         hosts = grid.size(ACROSS)
         scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * shard, width, bits)
         scattered += (hosts - 1) * _row_bytes(shard, width, bits)
@@ -215,7 +226,7 @@ def _optimizer_bytes(
     trainable: list[int],
     dtypes: Mapping[int, torch.dtype],
     specs: Mapping[int, P],
-    stage: Stage,
+    config: Config,
     grid: Grid,
 ) -> int:
     outlines = {p: torch.empty(params.leaves[p].shape, dtype=dtypes[p], device="meta") for p in trainable}
@@ -225,6 +236,6 @@ def _optimizer_bytes(
         raise UsageError(
             f"The optimizer's init raised {error!r}. For fz.plan, it must work on meta tensors."
         ) from error
-    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, stage)
+    placed = state_specs(state, expected_state(optimizer, params, trainable), params, specs, config)
     leaves: dict[int, Tensor] = {position: state.leaves[position] for position in placed}
     return sum(layout_of(leaf.shape, placed[p], grid).row_length * leaf.itemsize for p, leaf in leaves.items())

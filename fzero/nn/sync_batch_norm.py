@@ -9,8 +9,8 @@ from fzero.comm.collectives import all_gather
 from fzero.errors import UsageError
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import on_a_rank, running_rank
+from fzero.training.axes import batch_axes
 from fzero.training.precision import at_least_fp32
-from fzero.training.stages import batch_axes
 
 
 def synchronised(cls: type[nn.Module]) -> type[nn.Module]:

@@ -1,1 +1,1 @@
-"""ZeRO. `passes.py` has the algorithm, and `stages.py` says where the stages differ."""
+"""ZeRO. Start with `algorithm.py`."""

@@ -1,144 +1,215 @@
-"""One rank's run of a user's function over its microbatches: what a training step and `evaluate` share."""
+"""What one rank needs while it runs a user's function over its microbatches, in a step or in a transform."""
 
 import struct
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import Request, digest
-from fzero.runtime.backend.prefetch import GATHER, REDUCE, Requests
+from fzero.runtime.backend.prefetch import GATHER, REDUCE, Prefetcher
 from fzero.runtime.backend.transport import Pending
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, identity, require_usable
+from fzero.training.axes import batch_axes
 from fzero.training.batch.randomness import seed_microbatch
 from fzero.training.batch.split import LocalBatch, Microbatch, global_size
+from fzero.training.combine.findings import Findings
+from fzero.training.config import Config
 from fzero.training.grads.per_example import ExampleGradients
 from fzero.training.grads.reduce import Gradients
 from fzero.training.params.compiling import prepare_compiler
 from fzero.training.params.weights import Weights
-from fzero.training.precision import Precision, at_least_fp32
+from fzero.training.precision import at_least_fp32
 from fzero.training.quantize import Quantize
-from fzero.training.stages import Stage, batch_axes
-from fzero.training.tuning import Tuning
 from fzero.tree import Flat
 
 T = TypeVar("T")
 
-_FORWARD, _TURN, _BACKWARD = range(3)
+_FORWARD, _PRE_BACKWARD, _BACKWARD = range(3)
+
+
+class Objective(NamedTuple):
+    """A user's function, and how to run it. The program sends this to the ranks with each call."""
+
+    fn: Callable[..., Any]
+    config: Config
+    trainable: list[int]  # positions in the flattened parameters
+    buffer_ways: Mapping[int, str] | None = None  # by position; None if changes to buffers are dropped
+    findings: Findings = Findings()
+
+
+class StepInputs(NamedTuple):
+    """The arguments of one call, as a rank has them."""
+
+    rank: Rank
+    objective: Objective
+    params: Flat
+    local_batch: LocalBatch
+    consts: tuple[Any, ...]
+    tangents: Mapping[int, Sharded] = {}  # by the position of their parameter
+
+    def training(self, positions: list[int]) -> "StepInputs":
+        """The same call, in which the parameters at `positions` require gradients."""
+        return self._replace(objective=self.objective._replace(trainable=positions))
+
+
+class _Ending(NamedTuple):
+    """What a rank has seen by the end of its last microbatch."""
+
+    unreduced: list[int]
+    has_collectives: bool
+    has_time_first: bool
+    has_compiled: bool
+    has_changed_attributes: bool
 
 
 class StepContext:
-    """Connects the weights and gradients to the other ranks' requests."""
+    """One run of a function over the batch, from `open` to `close`.
 
-    def __init__(
-        self,
-        rank: Rank,
-        title: str,
-        params: Flat,
-        consts: Flat,
-        stage: Stage,
-        trainable: Collection[int],
-        fn: Any,
-        precision: Precision | None,
-        tuning: Tuning,
-        tangents: Mapping[int, Sharded] = {},
-    ) -> None:
-        """`title` says what is being done with `fn`, and is the same from step to step."""
-        require_usable(rank, params, "params")
+    Between the two, this rank also joins every all-gather and reduce-scatter that another rank asks for. That is why
+    ranks may take different branches.
+    """
+
+    # Set by `open`.
+    rows: int  # of the global batch
+    microbatch_count: int  # likewise
+    idle_ranks: int
+    # Set by `close`, from all ranks together.
+    unreduced: list[int]  # the leaves of which some rank still holds a full gradient
+    has_collectives: bool  # whether the function called one
+    has_time_first: bool  # whether it used a module with batch_first=False
+    has_compiled: bool
+
+    def __init__(self, inputs: StepInputs, title: str) -> None:
+        """`title` says what is being done with the function, and is the same from step to step."""
+        rank, objective, config = inputs.rank, inputs.objective, inputs.objective.config
+        self.rank, self.inputs = rank, inputs
+        consts = trees.flatten(inputs.consts)
+        tangents = trees.flatten({inputs.params.names[p]: tangent for p, tangent in inputs.tangents.items()})
+        require_usable(rank, inputs.params, "params")
         require_usable(rank, consts, "consts")
-        self._rank, self._stage, self._trainable = rank, stage, trainable
-        self._subject = f"{title} on {identity(params)} and consts {identity(consts)}"
-        if tangents:
-            require_usable(rank, along := trees.flatten({params.names[p]: x for p, x in tangents.items()}), "tangents")
-            self._subject += f" along {identity(along)}"
-        self.weights = Weights(rank, params, consts, self._gather, precision, tuning, tangents)
+        require_usable(rank, tangents, "tangents")
+
+        self.weights = Weights(rank, config, inputs.params, consts, inputs.tangents, self._gather)
         rank.cleanup.callback(self._forget)
         rank.transport.name_leaves(self.weights.name)
-        leaves, cast = self.weights.leaves, self.weights.cast
-        rank.mixed_precision = precision is not None
-        prepare_compiler(rank, tuning.compile)
-        if precision is not None:
-            self._subject += f" in {precision.compute}, {precision.grads} #{digest(sorted(cast)):x}"
-        if tuning.hpz or tuning.quantize != Quantize():
-            self._subject += f" with hpz={tuning.hpz} and {tuning.quantize}"
-        self.gradients = Gradients(
-            rank,
-            self.weights.zeropp,
-            {p: precision.grads if precision and p in cast else at_least_fp32(leaves[p].dtype) for p in trainable},
-            self._reduce,
-            stage.shards_gradients,
-            tuning.offload.optimizer,
-        )
-        # A window's requests are positions, so they hold only for trees like this one.
-        placed = tuple(self.weights.layouts), tuple(self.weights.layouts.values()), tuple(self.weights.dtypes.values())
-        self._program = title, getattr(fn, "__qualname__", ""), tuple(trainable), placed, tuning
-        self._requests = Requests(rank.checker, self._start, self.weights.expect, rank.recall(self._program))
-        self._index, self._phase, self.is_last = 0, _FORWARD, True
+        rank.mixed_precision = config.precision is not None
+        prepare_compiler(rank, config.compile)
+        grad_dtypes = {position: self._grad_dtype(position) for position in objective.trainable}
+        self.gradients = Gradients(rank, self.weights.zeropp, grad_dtypes, self._reduce, config.offload.optimizer)
 
-    def keep_examples_apart(self, local_batch: LocalBatch) -> None:
-        """Before `open`: gradients then have a row for each example, and are exchanged instead of summed."""
-        rank, requests = self._rank, self._requests
-        everyone = rank.checker.barrier(
-            self._subject, [microbatch.rows or 0 for microbatch in local_batch.microbatches]
-        )
-        microbatches = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
-        zeropp, dtypes = self.weights.zeropp, self.gradients.dtypes
-        self.gradients = ExampleGradients(rank, zeropp, dtypes, self._reduce, microbatches, lambda: requests.turned)
+        self._description = self._describe(title, consts, tangents)
+        self._history_key = self._key_of_history(title)
+        self._prefetcher = Prefetcher(rank.checker, self._start, self.weights.expect, rank.recall(self._history_key))
+        self._index, self._phase = 0, _FORWARD
+        self._called_collectives = False
 
-    def open(self, local_batch: LocalBatch, detail: str) -> int:
-        """Wait for the other ranks, and return the rows of the global batch."""
-        checker = self._rank.checker
-        checker.server, checker.level = self._requests, 0
-        rows, self.microbatch_count = global_size(
-            self._rank, checker.barrier(f"{self._subject}, {detail}", local_batch.info)
-        )
-        self.idle_ranks = (
-            max(0, self._rank.grid.size(batch_axes(self._rank.grid)) - self.microbatch_count) if rows else 0
-        )
-        with checker.committed():
-            self.weights.unshard(self._stage.shards_params, self._trainable)
-        return rows
+    def _grad_dtype(self, position: int) -> torch.dtype:
+        precision = self.inputs.objective.config.precision
+        if precision is not None and position in self.weights.cast:
+            return precision.grads
+        return at_least_fp32(self.weights.leaves[position].dtype)
 
-    def microbatches(self, local_batch: LocalBatch, seed: Any) -> Iterator[Microbatch]:
-        """The microbatches that have rows. Each has its own random numbers; `keeping_rng` must be around the loop."""
-        rank = self._rank
-        for self._index, microbatch in enumerate(local_batch.microbatches):
-            if microbatch.rows != 0:
-                self._phase, rank.phase = _FORWARD, f" in microbatch {self._index}"
-                self.is_last = self._index == len(local_batch.microbatches) - 1
-                rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
-                seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), self._index)
-                yield microbatch
+    def _describe(self, title: str, consts: Flat, tangents: Flat) -> str:
+        """Text that must be equal on all ranks."""
+        config = self.inputs.objective.config
+        text = f"{title} on {identity(self.inputs.params)} and consts {identity(consts)}"
+        if tangents.leaves:
+            text += f" along {identity(tangents)}"
+        if config.precision is not None:
+            text += f" in {config.precision.compute}, {config.precision.grads} #{digest(sorted(self.weights.cast)):x}"
+        if config.hpz or config.quantize != Quantize():
+            text += f" with hpz={config.hpz} and {config.quantize}"
+        return text
+
+    def _key_of_history(self, title: str) -> Any:
+        """Equal for calls that can use one another's prefetch order, which names leaves by their positions."""
+        objective, weights = self.inputs.objective, self.weights
+        leaves = tuple(weights.layouts.items()), tuple(weights.dtypes.values()), tuple(objective.trainable)
+        config = objective.config
+        options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize
+        return title, getattr(objective.fn, "__qualname__", ""), leaves, options
+
+    def keep_examples_apart(self) -> None:
+        """Exchange a gradient for each example, instead of summing them. Call this before `open`."""
+        rank, prefetcher = self.rank, self._prefetcher
+        own_rows = [microbatch.rows or 0 for microbatch in self.inputs.local_batch.microbatches]
+        everyone = rank.checker.barrier(self._description, own_rows)
+        rows = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
+        self.gradients = ExampleGradients(
+            rank, self.weights.zeropp, self.gradients.dtypes, self._reduce, rows, lambda: prefetcher.in_backward
+        )
+
+    def open(self, description: str) -> None:
+        """Wait for the other ranks, which must give the same `description`, and learn the size of the batch."""
+        rank = self.rank
+        rank.checker.server, rank.checker.level = self._prefetcher, 0
+        infos = rank.checker.barrier(f"{self._description}, {description}", self.inputs.local_batch.info)
+        self.rows, self.microbatch_count = global_size(rank, infos)
+        ranks = rank.grid.size(batch_axes(rank.grid))
+        self.idle_ranks = max(0, ranks - self.microbatch_count) if self.rows else 0
+
+    def begin_forward(self, index: int, seed: Any) -> None:
+        """Start this rank's microbatch number `index`."""
+        rank = self.rank
+        self._index, self._phase = index, _FORWARD
+        rank.phase = f" in microbatch {index}"
+        rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
+        seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
+
+    def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
+        """`fn(params, batch, *consts)` for one microbatch."""
+        result = self.weights.call(fn, microbatch.on(self.rank.device))
+        self._called_collectives |= self.rank.collectives > 0
+        return result
+
+    def begin_backward(self, graph: int, weight: float) -> None:
+        """Wait for the ranks that are still in this microbatch's forward. `graph` digests what backward will do."""
+        (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
+        self._prefetcher.pre_backward(self._index, graph, (self._index, _PRE_BACKWARD), level)
+        self._phase = _BACKWARD
 
     @property
-    def unit(self) -> float:
-        """The weight that counts as 1 until the total is known: the largest among the first microbatches to have any.
+    def is_last_microbatch(self) -> bool:
+        return self._index == len(self.inputs.local_batch.microbatches) - 1
 
-        All ranks have the same after a turn. Where all weigh alike, no gradient then needs to be multiplied.
+    @property
+    def unit_weight(self) -> float:
+        """The weight by which each microbatch's is divided, since their total is known only at the end.
+
+        It is the largest weight in the first round of microbatches that has any, and all ranks learn it in
+        `begin_backward`. Where all microbatches weigh alike, no gradient then needs to be multiplied.
         """
-        return struct.unpack("d", struct.pack("q", self._rank.checker.level))[0] or 1.0
-
-    def turn(self, graph: int, weight: float) -> None:
-        """End this microbatch's forward pass. `graph` digests what backward will do."""
-        (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
-        self._requests.turn(self._index, graph, (self._index, _TURN), level)
-        self._phase = _BACKWARD
+        return struct.unpack("d", struct.pack("q", self.rank.checker.level))[0] or 1.0
 
     def close(self, detail: T) -> list[T]:
         """Serve the other ranks until all are done, and return each one's `detail`."""
-        rank = self._rank
+        rank = self.rank
         self.weights.release()
         watch = rank.module_observer
-        has_news = watch is not None and watch.finish()
+        ending = _Ending(
+            unreduced=self.gradients.unreduced(),
+            has_collectives=self._called_collectives,
+            has_time_first=rank.has_time_first,
+            has_compiled=rank.has_compiled,
+            has_changed_attributes=watch is not None and watch.finish(),
+        )
         rank.after_use.close()
-        everyone = rank.checker.barrier("the end of its last microbatch", (detail, has_news))
+        everyone = rank.checker.barrier("the end of its last microbatch", (detail, ending))
+        endings = [ending for _, ending in everyone]
+        self.unreduced = sorted({position for ending in endings for position in ending.unreduced})
+        self.has_collectives = any(ending.has_collectives for ending in endings)
+        self.has_time_first = any(ending.has_time_first for ending in endings)
+        self.has_compiled = any(ending.has_compiled for ending in endings)
         if watch is not None:
-            watch.needs_check = any(has_news for _, has_news in everyone)
+            watch.needs_check = any(ending.has_changed_attributes for ending in endings)
+
         rank.checker.server, rank.phase = None, ""
         self.weights.zeropp.forget()
-        rank.remember(self._program, self._requests.recorded)
+        rank.remember(self._history_key, self._prefetcher.recorded)
         return [detail for detail, _ in everyone]
 
     def _forget(self) -> None:
@@ -147,17 +218,21 @@ class StepContext:
         vars(self).clear()
 
     def _gather(self, positions: tuple[int, ...]) -> dict[int, Tensor]:
-        pending = self._requests.want(Request(GATHER, positions), self._order(positions, 0))
-        with self._rank.checker.committed():
+        pending = self._prefetcher.want(Request(GATHER, positions), self._priority(positions, is_reduction=False))
+        with self.rank.checker.committed():
             return pending.wait()
 
     def _reduce(self, positions: tuple[int, ...]) -> None:
-        self._requests.want(Request(REDUCE, positions), self._order(positions, 1))
+        self._prefetcher.want(Request(REDUCE, positions), self._priority(positions, is_reduction=True))
 
-    def _order(self, positions: tuple[int, ...], last: int) -> tuple[int, ...]:
-        """Ranks that are behind go first. This never depends on an earlier step, or sums would."""
+    def _priority(self, positions: tuple[int, ...], *, is_reduction: bool) -> tuple[int, ...]:
+        """Sorts the requests of different ranks, so that those of a rank that is behind come first.
+
+        It depends on this step alone. Otherwise the grouping of a gradient's sum, and so its rounding, would depend on
+        the steps before.
+        """
         place = min(self.weights.places[position] for position in positions)
-        return self._index, self._phase, place if self._phase == _FORWARD else -place, last
+        return self._index, self._phase, place if self._phase == _FORWARD else -place, int(is_reduction)
 
     def _start(self, request: Request) -> Pending[Any]:
         if request.kind == GATHER:

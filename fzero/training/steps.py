@@ -21,30 +21,26 @@ from fzero.sharding.sharded import (
     with_shard,
     with_shard_at,
 )
+from fzero.training.algorithm import clip_and_update
 from fzero.training.batch.split import LocalBatch
+from fzero.training.checks import checked_gradients
 from fzero.training.combine.findings import Findings
-from fzero.training.diagnostics import GradStatistics, stats_of
+from fzero.training.context import Objective, StepInputs
+from fzero.training.grads.diagnostics import GradStatistics, stats_of
+from fzero.training.grads.metrics import GradientResult
 from fzero.training.grads.totals import read_totals
-from fzero.training.passes import Objective, Passed, forward_and_backward
-from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
+from fzero.training.precision import at_least_fp32, next_scale, scale_in_use
 from fzero.training.state import Metrics, State
 from fzero.training.update.updater import Updater, rescaled
 from fzero.tree import Flat, Tree
 
 
-def init(
-    rank: Rank,
-    updater: Updater,
-    placed: Tree,
-    trainable: list[int],
-    precision: Precision | None,
-    donated: list[Sharded],
-) -> State:
-    given = trees.flatten(placed)
+def init(rank: Rank, updater: Updater, placed: Tree, trainable: list[int], donated: list[Sharded]) -> State:
+    given, precision = trees.flatten(placed), updater.config.precision
     require_usable(rank, given, "params", abstract=True)
     rank.checker.barrier(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
     masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if precision is not None}
-    location, leaves = updater.offload.params, distinct(given)
+    location, leaves = updater.config.offload.params, distinct(given)
     widened = {
         p: with_shard_at(rank, x, shard_of(x).to(masters[p]), location)
         for p, x in leaves.items()
@@ -62,27 +58,29 @@ def init(
 def step(
     rank: Rank, local_batch: LocalBatch, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, GradStatistics, Findings]:
-    state, passed, metrics = _passes(rank, local_batch, objective, state, consts)
+    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
     if not metrics.skipped:
-        state = updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers)
-    return state, metrics, passed.stats, passed.findings
+        state = clip_and_update(
+            rank, updater, state, result.grads, scale=result.scale, norm=result.grad_norm, buffers=result.buffers
+        )
+    return state, metrics, result.stats, result.findings
 
 
 def gradients(
     rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, Tree, GradStatistics, Findings]:
-    state, passed, metrics = _passes(rank, local_batch, objective, state, consts)
+    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
     params = trees.flatten(state.params)
     if not metrics.skipped:
-        buffers = {p: with_shard(rank, params.leaves[p], shard) for p, shard in passed.buffers.items()}
+        buffers = {p: with_shard(rank, params.leaves[p], shard) for p, shard in result.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    grads = gradient_tree(rank, params, passed, objective.tuning.offload.optimizer)
-    return state, metrics, grads, passed.stats, passed.findings
+    grads = gradient_tree(rank, params, result, objective.config.offload.optimizer)
+    return state, metrics, grads, result.stats, result.findings
 
 
-def gradient_tree(rank: Rank, params: Flat, passed: Passed, location: Location = None) -> Tree:
+def gradient_tree(rank: Rank, params: Flat, result: GradientResult, location: Location = None) -> Tree:
     """Shaped like the parameters, with None for what does not train."""
-    grads = rescaled(rank, passed.grads, passed.scale, params, location)
+    grads = rescaled(rank, result.grads, result.scale, params, location)
     return params.rebuild(map(grads.get, params.first_places))
 
 
@@ -98,25 +96,28 @@ def apply_gradients(
         dtype = at_least_fp32(params.leaves[position].dtype)
         is_ready = location_of(grad) is not None and grad.dtype == dtype
         shard = stored(grad) if is_ready else private_copy(shard_of(grad)).to(dtype)
-        shards[position] = move_to(rank, shard, updater.offload.optimizer)
+        shards[position] = move_to(rank, shard, updater.config.offload.optimizer)
     totals = read_totals(rank, params, shards)
     norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
     if not metrics.skipped:
-        state = updater.apply(rank, state, shards, 1.0, norm, {})
+        state = clip_and_update(rank, updater, state, shards, scale=1.0, norm=norm, buffers={})
     return state, metrics, stats_of(params, totals, has_loss=False)
 
 
-def _passes(
+def _scaled_gradients(
     rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Passed, Metrics]:
-    """The state has its next loss scale."""
+) -> tuple[State, GradientResult, Metrics]:
+    """The gradients, and the state with its next loss scale."""
     require_usable(rank, trees.flatten(state), "The state")
-    used, params = scale_in_use(objective.precision, state.loss_scale), trees.flatten(state.params)
-    passed = forward_and_backward(rank, objective, params, state.step, used.scale if used else 1.0, local_batch, consts)
-    skipped = not math.isfinite(passed.grad_norm)
-    if used is not None and objective.precision is not None:
-        state = state._replace(loss_scale=(following := next_scale(objective.precision, used, skipped)))
-        searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(passed.loss)
-        passed = passed._replace(stats=passed.stats._replace(finding_scale=searching))
-    return state, passed, Metrics(passed.loss, passed.grad_norm, skipped, passed.aux)
+    precision = objective.config.precision
+    used = scale_in_use(precision, state.loss_scale)
+    inputs = StepInputs(rank, objective, trees.flatten(state.params), local_batch, consts)
+    result = checked_gradients(inputs, state.step, used.scale if used else 1.0)
+    skipped = not math.isfinite(result.grad_norm)
+    if used is not None and precision is not None:
+        following = next_scale(precision, used, skipped)
+        state = state._replace(loss_scale=following)
+        searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(result.loss)
+        result = result._replace(stats=result.stats._replace(finding_scale=searching))
+    return state, result, Metrics(result.loss, result.grad_norm, skipped, result.aux)

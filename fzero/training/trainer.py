@@ -7,7 +7,7 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.comm.equality import compare_consts
 from fzero.comm.placement import place
-from fzero.errors import UsageError, refuse, require_callable, require_int, require_number
+from fzero.errors import UsageError, refuse, require_callable, require_int
 from fzero.optim.transform import Transform, require_transform
 from fzero.runtime import signals
 from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
@@ -16,16 +16,15 @@ from fzero.sharding.sharded import Sharded, distinct
 from fzero.training import steps
 from fzero.training.batch.split import splitter
 from fzero.training.combine.findings import Findings
-from fzero.training.diagnostics import Diagnostics
+from fzero.training.config import Config, config_from
+from fzero.training.context import Objective
+from fzero.training.grads.diagnostics import Diagnostics
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
-from fzero.training.passes import Objective
-from fzero.training.precision import Precision, precision_from
+from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
-from fzero.training.stages import STAGES, stage_on
 from fzero.training.state import Metrics, State
-from fzero.training.tuning import tuning_from
 from fzero.training.update.opt_state import ExpectedState, expected_state, state_specs
 from fzero.training.update.updater import Updater
 from fzero.tree import Flat, Tree
@@ -85,30 +84,21 @@ def zero(
     """
     require_callable("loss_fn", loss_fn)
     require_transform("optimizer", optimizer)
-    tuning = tuning_from(keep_gathered, compile, offload, hpz, quantize)
-    precision, clip_norm = checked_options(stage, microbatches, clip_norm, precision, donate, seed)
-    return Trainer(
-        mesh,
-        Objective(loss_fn, int(stage), [], int(seed), precision, tuning),
-        Updater(optimizer, stage_on(grid_of(mesh), stage, hpz), tuning.offload, clip_norm, donate, seed),
-        specs,
-        int(microbatches),
-        rules.rule_from("frozen", frozen),
-        buffer_rules_from(buffers),
+    config = config_from(
+        stage=stage,
+        microbatches=microbatches,
+        clip_norm=clip_norm,
+        precision=precision,
+        offload=offload,
+        compile=compile,
+        donate=donate,
+        seed=seed,
+        keep_gathered=keep_gathered,
+        hpz=hpz,
+        quantize=quantize,
     )
-
-
-def checked_options(
-    stage: Any, microbatches: Any, clip_norm: Any, precision: Any, donate: Any, seed: Any
-) -> tuple[Precision | None, float | None]:
-    require_int("microbatches", microbatches, 1)
-    require_int("seed", seed)
-    if require_int("stage", stage) not in range(len(STAGES)):
-        raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
-    if not isinstance(donate, bool):
-        raise UsageError(f"donate must be True or False, not {donate!r}.")
-    clip_norm = None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True)
-    return precision_from(precision), clip_norm
+    config.require_axes(grid_of(mesh))
+    return Trainer(loss_fn, optimizer, mesh, config, specs=specs, frozen=frozen, buffers=buffers)
 
 
 class Trainer:
@@ -116,25 +106,27 @@ class Trainer:
 
     def __init__(
         self,
+        loss_fn: Callable[..., Any],
+        optimizer: Transform,
         mesh: Mesh,
-        objective: Objective,
-        updater: Updater,
+        config: Config,
+        *,
         specs: Tree,
-        microbatches: int,
-        frozen: rules.Rule,
-        buffer_rules: Mapping[str, str],
+        frozen: rules.Selector,
+        buffers: Mapping[str, str] | None,
     ) -> None:
-        self._mesh, self._objective, self._updater = mesh, objective, updater
-        self._specs, self._microbatches, self._frozen = specs, microbatches, frozen
-        self._stage, self._offload = updater.stage, updater.offload
-        self._buffer_rules = buffer_rules
+        self._loss_fn, self._mesh, self._config = loss_fn, mesh, config
+        self._updater = Updater(optimizer, config)
+        self._specs = specs
+        self._frozen = rules.rule_from("frozen", frozen)
+        self._buffer_rules = buffer_rules_from(buffers)
         self._diagnostics, self._findings = Diagnostics(), Findings()
         self._probed: tuple[Any, ExpectedState] | None = None
         self._latest: tuple[Any, Objective] | None = None  # what the last step returned needs no checking
 
     def __repr__(self) -> str:
-        name = getattr(self._objective.loss_fn, "__name__", "a loss")
-        return f"Trainer({name}, stage={self._objective.stage}, {self._mesh!r})"
+        name = getattr(self._loss_fn, "__name__", "a loss")
+        return f"Trainer({name}, stage={self._config.stage}, {self._mesh!r})"
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
@@ -145,20 +137,20 @@ class Trainer:
         placing.refuse_half_ties(named)
         self._expected(given, trainable)
         buffer_ways(given, self._buffer_rules)
-        if (precision := self._objective.precision) is not None:
+        if (precision := self._config.precision) is not None:
             rules.require_matches("keep_fp32", precision.keep_fp32, given.names)
         placed = self._place_params(given, "trainer.init")
         donated = list(distinct(given).values()) if donate else []
-        arguments = self._updater, placed, trainable, self._objective.precision
+        arguments = self._updater, placed, trainable
         with signals.held(donates=donate):
             return run(self._mesh, "trainer.init", steps.init, *arguments, donated, less_memory=self._less_memory)
 
     def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
-        with signals.held(donates=self._updater.donate):
+        with signals.held(donates=self._config.donate):
             state, objective = self._prepare(state, "trainer.step")
             arguments = objective, self._updater, state, prepare_consts(consts, self._mesh)
-            local_batch = splitter(batch, self._mesh, self._microbatches)
+            local_batch = splitter(batch, self._mesh, self._config.microbatches)
             result = run(
                 self._mesh, "trainer.step", steps.step, *arguments, own=local_batch, less_memory=self._less_memory
             )
@@ -175,7 +167,7 @@ class Trainer:
         """
         state, objective = self._prepare(state, "trainer.gradients")
         arguments = objective, state, prepare_consts(consts, self._mesh)
-        local_batch = splitter(batch, self._mesh, self._microbatches)
+        local_batch = splitter(batch, self._mesh, self._config.microbatches)
         result = run(
             self._mesh, "trainer.gradients", steps.gradients, *arguments, own=local_batch, less_memory=self._less_memory
         )
@@ -189,10 +181,10 @@ class Trainer:
         state, objective = self._prepare(state, name)
         params, complaint = trees.flatten(state.params), "grads do not match state.params"
         placed = placing.place_like(
-            params, objective.trainable, grads, self._mesh, name, complaint, self._offload.optimizer
+            params, objective.trainable, grads, self._mesh, name, complaint, self._config.offload.optimizer
         )
         arguments = self._updater, state, placed, objective.trainable
-        with signals.held(donates=self._updater.donate):
+        with signals.held(donates=self._config.donate):
             state, metrics, stats = run(
                 self._mesh, name, steps.apply_gradients, *arguments, less_memory=self._less_memory
             )
@@ -201,14 +193,14 @@ class Trainer:
 
     def _less_memory(self) -> str:
         """The options that would help, among those that this trainer does not use yet."""
-        objective = self._objective
+        config = self._config
         options = {
-            f"microbatches={2 * self._microbatches}": True,
-            "donate=True": not self._updater.donate,
-            "stage=3": objective.stage < 3,
-            "keep_gathered=0": objective.tuning.keep_gathered > 0,
-            'precision="bf16"': objective.precision is None,
-            'offload="cpu" or a fz.Offload folder': self._offload.optimizer is None,
+            f"microbatches={2 * self._config.microbatches}": True,
+            "donate=True": not self._config.donate,
+            "stage=3": config.stage < 3,
+            "keep_gathered=0": config.keep_gathered > 0,
+            'precision="bf16"': config.precision is None,
+            'offload="cpu" or a fz.Offload folder': self._config.offload.optimizer is None,
         }
         unused = ", ".join(option for option, helps in options.items() if helps)
         return (
@@ -226,15 +218,15 @@ class Trainer:
         trainable = placing.trainable_positions(given, self._frozen)
         params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
         placed = {position: leaf.spec for position, leaf in distinct(trees.flatten(params)).items()}
-        specs = state_specs(opt_state, self._expected(given, trainable), given, placed, self._stage)
+        specs = state_specs(opt_state, self._expected(given, trainable), given, placed, self._config)
         refuse(
             "With precision=, the master weights must be float32, but these are not",
-            [given.names[p] for p in trainable if self._objective.precision and given.leaves[p].dtype.itemsize < 4],
+            [given.names[p] for p in trainable if self._config.precision and given.leaves[p].dtype.itemsize < 4],
             "Make the state with this trainer's init.",
         )
-        placed_state = place(opt_state, specs, self._mesh, name, location=self._offload.optimizer)
+        placed_state = place(opt_state, specs, self._mesh, name, location=self._config.offload.optimizer)
         ways = buffer_ways(given, self._buffer_rules)
-        objective = self._objective._replace(trainable=trainable, buffer_ways=ways, findings=self._findings)
+        objective = Objective(self._loss_fn, self._config, trainable, ways, self._findings)
         return state._replace(params=params, opt_state=placed_state), objective
 
     def _fingerprint(self, state: State) -> Any:
@@ -246,8 +238,8 @@ class Trainer:
         )
 
     def _place_params(self, params: Flat, name: str) -> Tree:
-        specs = placing.param_specs(params, self._specs, self._stage, grid_of(self._mesh))
-        placed = place(params, specs, self._mesh, name, location=self._offload.params)
+        specs = placing.param_specs(params, self._specs, self._config, grid_of(self._mesh))
+        placed = place(params, specs, self._mesh, name, location=self._config.offload.params)
         if not specs:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed

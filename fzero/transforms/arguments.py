@@ -9,17 +9,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fzero import rules
 from fzero import tree as trees
 from fzero.comm.placement import mesh_of, place
-from fzero.errors import require_callable, require_int
+from fzero.errors import require_callable
 from fzero.runtime.mesh import Mesh, grid_of
 from fzero.sharding.sharded import Sharded
 from fzero.sharding.specs import P, is_array
 from fzero.training.batch.split import LocalBatch, splitter
 from fzero.training.combine.findings import Memory
+from fzero.training.config import config_from
+from fzero.training.context import Objective
 from fzero.training.params import placing
-from fzero.training.passes import Objective
-from fzero.training.precision import next_scale, precision_from, scale_in_use
+from fzero.training.precision import Precision, next_scale, scale_in_use
 from fzero.training.trainer import prepare_consts
-from fzero.training.tuning import tuning_from
 from fzero.tree import Tree
 
 
@@ -44,23 +44,19 @@ class Call(NamedTuple):
         return dict(zip(trainable, placed, strict=True))
 
 
-def preparer(
-    name: str, loss_fn: Any, microbatches: Any, precision: Any, frozen: Any, seed: Any, keep_gathered: Any
-) -> Callable[[Tree, Tree, tuple[Any, ...]], Call]:
-    """Check a transform's options now, and the arguments of each call later."""
+def preparer(name: str, loss_fn: Any, frozen: Any, **options: Any) -> Callable[[Tree, Tree, tuple[Any, ...]], Call]:
+    """Check a transform's options now, and return a function that checks the arguments of each call."""
     require_callable(f"{name}'s loss_fn", loss_fn)
-    require_int("microbatches", microbatches, 1)
-    rule, tuning = rules.rule_from("frozen", frozen), tuning_from(keep_gathered, False)
-    objective = Objective(loss_fn, 3, [], require_int("seed", seed), precision_from(precision), tuning)
-    memory = Memory()
+    config, rule, memory = config_from(**options), rules.rule_from("frozen", frozen), Memory()
 
     def prepare(params: Tree, batch: Tree, consts: tuple[Any, ...]) -> Call:
         mesh, placed = on_their_mesh(params, name)
         flat = trees.flatten(placed)
-        if objective.precision is not None:
-            rules.require_matches("keep_fp32", objective.precision.keep_fp32, flat.names)
-        trained = objective._replace(trainable=placing.trainable_positions(flat, rule), findings=memory.findings)
-        return Call(mesh, trained, placed, prepare_consts(consts, mesh), splitter(batch, mesh, microbatches), memory)
+        if config.precision is not None:
+            rules.require_matches("keep_fp32", config.precision.keep_fp32, flat.names)
+        objective = Objective(loss_fn, config, placing.trainable_positions(flat, rule), findings=memory.findings)
+        local_batch = splitter(batch, mesh, config.microbatches)
+        return Call(mesh, objective, placed, prepare_consts(consts, mesh), local_batch, memory)
 
     return prepare
 
@@ -84,14 +80,14 @@ class Scaled(Protocol):
 S = TypeVar("S", bound=Scaled)
 
 
-def without_overflow(objective: Objective, attempt: Callable[[float], S]) -> S:
+def without_overflow(precision: Precision | None, attempt: Callable[[float], S]) -> S:
     """`attempt(loss_scale)`. A transform has no state in which fp16 could keep a scale, so it searches each time."""
-    used = scale_in_use(objective.precision, None)
+    used = scale_in_use(precision, None)
     while True:
         result = attempt(used.scale if used else 1.0)
-        if not (used and objective.precision) or math.isfinite(result.grad_norm) or not math.isfinite(result.loss):
+        if not (used and precision) or math.isfinite(result.grad_norm) or not math.isfinite(result.loss):
             return result
-        if (smaller := next_scale(objective.precision, used, overflowed=True)) == used:
+        if (smaller := next_scale(precision, used, overflowed=True)) == used:
             return result
         used = smaller
         del result

@@ -15,22 +15,22 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank, running_rank
 from fzero.sharding.sharded import Sharded
+from fzero.training.algorithm import all_gather_weights, each_microbatch
 from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.results import Output, Traced, for_sending, in_batch_order, kept_copy
 from fzero.training.batch.split import LocalBatch
+from fzero.training.checks import checked_gradients
 from fzero.training.combine.checks import check_results
 from fzero.training.combine.findings import Findings, Way
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import StepContext
-from fzero.training.diagnostics import Diagnostics, GradStatistics
+from fzero.training.context import Objective, StepContext, StepInputs
+from fzero.training.grads.diagnostics import Diagnostics, GradStatistics
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.module_state.buffers import Buffers
-from fzero.training.passes import Objective, Passed, forward_and_backward
 from fzero.training.precision import Precision, at_least_fp32
-from fzero.training.stages import STAGES
 from fzero.training.steps import gradient_tree
 from fzero.transforms.arguments import plain_attention, preparer, without_overflow
 from fzero.transforms.mapping import tree_map
@@ -61,7 +61,15 @@ def value_and_grad(
     >>> loss, fz.unshard(grads)
     (tensor(12.5000), tensor([-2., -4.]))
     """
-    prepare = preparer("fz.value_and_grad", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+    prepare = preparer(
+        "fz.value_and_grad",
+        loss_fn,
+        frozen,
+        microbatches=microbatches,
+        precision=precision,
+        seed=seed,
+        keep_gathered=keep_gathered,
+    )
     if not isinstance(has_aux, bool):
         raise UsageError(f"has_aux must be True or False, not {has_aux!r}.")
     diagnostics = Diagnostics()
@@ -94,7 +102,15 @@ def hvp(
     >>> fz.unshard(fz.hvp(lambda w, x: (w**3 * x).mean())(w, torch.ones(2), torch.ones(4, 2)))
     tensor([3., 6.])
     """
-    prepare = preparer("fz.hvp", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+    prepare = preparer(
+        "fz.hvp",
+        loss_fn,
+        frozen,
+        microbatches=microbatches,
+        precision=precision,
+        seed=seed,
+        keep_gathered=keep_gathered,
+    )
 
     @functools.wraps(loss_fn, updated=())
     def product(params: Tree, vector: Tree, batch: Tree, *consts: Any) -> Tree:
@@ -126,7 +142,15 @@ def jvp(
     >>> fz.jvp(lambda w, x: (w**2 * x).mean())(w, torch.ones(2), torch.ones(4, 2))
     (tensor(2.5000), tensor(3.))
     """
-    prepare = preparer("fz.jvp", loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+    prepare = preparer(
+        "fz.jvp",
+        loss_fn,
+        frozen,
+        microbatches=microbatches,
+        precision=precision,
+        seed=seed,
+        keep_gathered=keep_gathered,
+    )
 
     @functools.wraps(loss_fn, updated=())
     def loss_and_slope(params: Tree, tangents: Tree, batch: Tree, *consts: Any) -> tuple[Tensor, Tensor]:
@@ -149,14 +173,11 @@ def _backward(
     vector: dict[int, Sharded],
 ) -> tuple[Tensor, Tree, Tree, GradStatistics, Findings]:
     flat = trees.flatten(params)
-
-    def attempt(loss_scale: float) -> Passed:
-        return forward_and_backward(rank, objective, flat, 0, loss_scale, local_batch, consts, vector)
-
+    inputs = StepInputs(rank, objective, flat, local_batch, consts, tangents=vector)
     if vector:
         rank.cleanup.enter_context(plain_attention())
-    passed = without_overflow(objective, attempt)
-    return _scalar(passed.loss, flat), passed.aux, gradient_tree(rank, flat, passed), passed.stats, passed.findings
+    result = without_overflow(objective.config.precision, lambda loss_scale: checked_gradients(inputs, 0, loss_scale))
+    return _scalar(result.loss, flat), result.aux, gradient_tree(rank, flat, result), result.stats, result.findings
 
 
 def _forward(
@@ -167,40 +188,28 @@ def _forward(
     consts: tuple[Any, ...],
     tangents: dict[int, Sharded],
 ) -> tuple[Tensor, Tensor, Findings]:
-    loss_fn, _, trainable, seed, precision, tuning, _, findings = objective
-    flat = trees.flatten(params)
-    context = StepContext(
-        rank, "fz.jvp", flat, trees.flatten(consts), STAGES[3], (), loss_fn, precision, tuning, tangents
-    )
-    context.open(local_batch, f"with seed {seed}, along #{digest(trainable):x}")
+    flat, trainable, seed = trees.flatten(params), objective.trainable, objective.config.seed
+    inputs = StepInputs(rank, objective, flat, local_batch, consts)
+    context = StepContext(inputs.training([])._replace(tangents=tangents), "fz.jvp")
+    context.open(f"with seed {seed}, along #{digest(trainable):x}")
+    all_gather_weights(context)
     weights = context.weights
     weights.cache.pairs_tangents = True
-    buffers, outputs, has_collectives = Buffers(rank, weights, weights.buffers), [], False
     along = {position: weights.copies[~position] for position in trainable}
-    with keeping_rng(rank.device), plain_attention(), torch_private.allowing_requires_grad():
-        for microbatch in context.microbatches(local_batch, (seed, 0)):
-            buffers.hand_out()
-            pushed = weights.call(
-                functools.partial(_push_forward, loss_fn, along, microbatch.rows), microbatch.on(rank.device)
-            )
-            outputs.append(Output(pushed, microbatch.rows))
-            has_collectives |= rank.collectives > 0
-    ends = context.close((for_sending(rank, outputs), has_collectives, rank.has_time_first))
-    everyone, communicated, time_first = zip(*ends, strict=True)
-    outputs = in_batch_order(rank.grid, list(everyone))
+    outputs = []
+    with plain_attention(), torch_private.allowing_requires_grad():
+        for microbatch in each_microbatch(context, Buffers(rank, weights, weights.buffers), (seed, 0)):
+            push_forward = functools.partial(_push_forward, objective.fn, along, microbatch.rows)
+            outputs.append(Output(context.forward(push_forward, microbatch), microbatch.rows))
+    outputs = in_batch_order(rank.grid, context.close(for_sending(rank, outputs)))
     if not outputs:
-        return _scalar(0.0, flat), _scalar(0.0, flat), findings
+        return _scalar(0.0, flat), _scalar(0.0, flat), objective.findings
 
     def rerun() -> Rerun:
-        check = StepContext(
-            rank, "a check of fz.jvp", flat, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning
-        )
-        return Rerun(rank, check, loss_fn, consts, _observe_loss, grad_enabled=True)
+        return Rerun(inputs, "a check of fz.jvp", _observe_loss, grad_enabled=True)
 
     losses = [output._replace(tree=output.tree._replace(aux=None)) for output in outputs]
-    findings = check_results(
-        findings, losses, _LOSS, local_batch, None if any(communicated) else rerun, any(time_first)
-    )
+    findings = check_results(context, losses, _LOSS, rerun)
     total = join(outputs, _LOSS, {**findings.ways, (_LOSS, "aux"): Way.LIKE_THE_LOSS})
     return _scalar(float(total.value), flat), _scalar(float(total.aux), flat), findings
 
@@ -259,7 +268,8 @@ def _without_graph_if_possible(push: Callable[[], Any]) -> Any:
 
 def _near_one(vector: dict[int, Sharded], objective: Objective) -> tuple[dict[int, Sharded], float]:
     """For fp16, `vector` times a power of two that suits its narrow range, and that factor."""
-    if not vector or objective.precision is None or objective.precision.compute != torch.float16:
+    precision = objective.config.precision
+    if not vector or precision is None or precision.compute != torch.float16:
         return vector, 1.0
     norm, wanted = global_norm(vector).item(), min(1024, math.sqrt(sum(x.numel() for x in vector.values())) / 4)
     factor = 2.0 ** math.floor(math.log2(wanted / norm)) if 0 < norm < math.inf else 1.0

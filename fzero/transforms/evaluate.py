@@ -2,17 +2,18 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fzero import rules
 from fzero import tree as trees
-from fzero.errors import UsageError, require_callable, require_int
+from fzero.errors import UsageError, require_callable
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import distinct, mark_of
-from fzero.training.batch.randomness import keeping_rng, rng_fingerprint
+from fzero.training.algorithm import all_gather_weights, each_microbatch
+from fzero.training.batch.randomness import rng_fingerprint
 from fzero.training.batch.results import Output, for_sending, in_batch_order, kept_copy
 from fzero.training.batch.split import LocalBatch, splitter
 from fzero.training.combine.checks import check_results
@@ -20,12 +21,11 @@ from fzero.training.combine.findings import Findings, Memory
 from fzero.training.combine.join import check_pad_value, join
 from fzero.training.combine.rerun import Rerun
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import StepContext
+from fzero.training.config import config_from
+from fzero.training.context import Objective, StepContext, StepInputs
 from fzero.training.module_state.buffers import Buffers
-from fzero.training.precision import Precision, precision_from
-from fzero.training.stages import STAGES
+from fzero.training.precision import Precision
 from fzero.training.trainer import prepare_consts
-from fzero.training.tuning import Tuning, tuning_from
 from fzero.transforms.arguments import on_their_mesh
 from fzero.tree import Tree
 
@@ -60,22 +60,27 @@ def evaluate(
     {'y': tensor([ 1., 10.]), 'mean': tensor(5.5000)}
     """
     require_callable("evaluate's fn", fn)
-    require_int("microbatches", microbatches, 1)
-    given_seed = None if seed is None else require_int("seed", seed)
+    config = config_from(
+        microbatches=microbatches,
+        precision=precision,
+        seed=0 if seed is None else seed,
+        keep_gathered=keep_gathered,
+        compile=compile,
+    )
     check_pad_value(pad_value)
-    options = _Options(fn, given_seed, pad_value, precision_from(precision), tuning_from(keep_gathered, compile))
     rules.rule_from("frozen", frozen)  # nothing trains here, but options can be shared with `zero`
     memory = Memory()
 
     @functools.wraps(fn, updated=())
     def evaluated(params: Tree, batch: Tree, *consts: Any) -> Tree:
         mesh, placed = on_their_mesh(params, "fz.evaluate")
-        if options.precision is not None:
-            rules.require_matches("keep_fp32", options.precision.keep_fp32, trees.flatten(placed).names)
+        if config.precision is not None:
+            rules.require_matches("keep_fp32", config.precision.keep_fp32, trees.flatten(placed).names)
         with torch.random.fork_rng([]):
-            next_seed = _draw_seed()
-        arguments = options, placed, prepare_consts(consts, mesh), next_seed, memory.findings
-        local_batch = splitter(batch, mesh, microbatches)
+            drawn_seed = _draw_seed() if seed is None else None
+        objective = Objective(fn, config, trainable=[], findings=memory.findings)
+        arguments = objective, placed, prepare_consts(consts, mesh), pad_value, drawn_seed
+        local_batch = splitter(batch, mesh, config.microbatches)
         result, has_drawn, memory.findings = run(mesh, "fz.evaluate", _evaluate, *arguments, own=local_batch)
         if has_drawn and seed is None:  # as in plain torch, only a function that draws moves the generator on
             _draw_seed()
@@ -88,54 +93,43 @@ def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-class _Options(NamedTuple):
-    fn: Callable[..., Tree]
-    seed: int | None
-    pad_value: Tree
-    precision: Precision | None
-    tuning: Tuning
-
-
 def _evaluate(
     rank: Rank,
     local_batch: LocalBatch,
-    options: _Options,
+    objective: Objective,
     params: Tree,
     consts: tuple[Any, ...],
-    next_seed: int,
-    findings: Findings,
+    pad_value: Tree,
+    drawn_seed: int | None,
 ) -> tuple[Tree, bool, Findings]:
     """The result, whether any rank drew random numbers, and the new findings."""
-    fn, seed, pad_value, precision, tuning = options
-    flats = trees.flatten(params), trees.flatten(consts)
-    context = StepContext(rank, "fz.evaluate", *flats, STAGES[3], (), fn, precision, tuning)
-    if not context.open(local_batch, f"with seed {seed}"):
+    inputs = StepInputs(rank, objective, trees.flatten(params), local_batch, consts)
+    context = StepContext(inputs, "fz.evaluate")
+    seed = objective.config.seed
+    context.open(f"with seed {seed if drawn_seed is None else None}")
+    if not context.rows:
         raise UsageError("fz.evaluate got a batch with no rows, so there is no result. Skip empty batches.")
-    if seed is None:
-        seed = rank.checker.barrier("the seed of fz.evaluate", next_seed)[0]
-    buffers, outputs = Buffers(rank, context.weights, context.weights.buffers), []
-    has_drawn = has_collectives = False
-    with keeping_rng(rank.device), torch.no_grad():
-        for microbatch in context.microbatches(local_batch, (seed, 0)):
-            buffers.hand_out()
+    all_gather_weights(context)
+    if drawn_seed is not None:  # launched processes have each drawn their own
+        seed = rank.checker.barrier("the seed of fz.evaluate", drawn_seed)[0]
+
+    buffers = Buffers(rank, context.weights, context.weights.buffers)
+    outputs, has_drawn = [], False
+    with torch.no_grad():
+        for microbatch in each_microbatch(context, buffers, (seed, 0)):
             before, tracer = rng_fingerprint(rank.device), Tracer()
-            returned = context.weights.call(tracer.watching(fn), microbatch.on(rank.device))
+            returned = context.forward(tracer.watching(objective.fn), microbatch)
             outputs.append(Output(kept_copy(returned, microbatch.rows, tracer), microbatch.rows))
             del returned, tracer
             has_drawn |= rng_fingerprint(rank.device) != before
-            has_collectives |= rank.collectives > 0
-    ends = context.close((for_sending(rank, outputs), has_drawn, has_collectives, rank.has_time_first))
-    everyone, drew, communicated, time_first = zip(*ends, strict=True)
+    everyone, drew = zip(*context.close((for_sending(rank, outputs), has_drawn)), strict=True)
     outputs = in_batch_order(rank.grid, list(everyone))
 
     def rerun() -> Rerun:
-        floats = [p for p, x in distinct(flats[0]).items() if x.dtype.is_floating_point and mark_of(x).trains]
-        check = StepContext(rank, "a check of fz.evaluate", *flats, STAGES[3], floats, fn, precision, tuning)
-        return Rerun(rank, check, fn, consts, _observe, grad_enabled=False)
+        floats = [p for p, x in distinct(inputs.params).items() if x.dtype.is_floating_point and mark_of(x).trains]
+        return Rerun(inputs.training(floats), "a check of fz.evaluate", _observe, grad_enabled=False)
 
-    findings = check_results(
-        findings, outputs, _ROOT, local_batch, None if any(communicated) else rerun, any(time_first)
-    )
+    findings = check_results(context, outputs, _ROOT, rerun)
     return join(outputs, _ROOT, findings.ways, pad_value), any(drew), findings
 
 

@@ -1,7 +1,7 @@
 """The gradient of each row of a batch, sharded like the parameters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,21 +17,20 @@ from fzero.sharding.layout import layout_of
 from fzero.sharding.offload import Shard, loaded
 from fzero.sharding.sharded import from_shard, private_copy
 from fzero.sharding.specs import P
+from fzero.training.algorithm import all_gather_weights, each_microbatch
+from fzero.training.axes import BATCH_AXES, user_axes
 from fzero.training.batch.ragged import Rows
-from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.split import LocalBatch, Microbatch, has_rows, is_strings
 from fzero.training.combine.weighing import Weighing
-from fzero.training.context import StepContext
+from fzero.training.context import Objective, StepContext, StepInputs
 from fzero.training.grads.backward import Backward
 from fzero.training.grads.double_backward import emptied
 from fzero.training.grads.totals import MicrobatchLoss, read_totals
 from fzero.training.loss import as_number, checked_loss, unpacked_loss
 from fzero.training.module_state.buffers import Buffers
-from fzero.training.passes import Objective
 from fzero.training.precision import Precision
-from fzero.training.stages import BATCH_AXES, STAGES, user_axes
 from fzero.transforms.arguments import plain_attention, preparer, without_overflow
-from fzero.tree import Flat, Tree
+from fzero.tree import Tree
 
 _NAME = "fz.per_example_grads"
 
@@ -56,7 +55,9 @@ def per_example_grads(
     >>> grads, fz.unshard(grads).tolist()
     (Sharded(float32[3, 2], P(None, 'data')), [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
     """
-    prepare = preparer(_NAME, loss_fn, microbatches, precision, frozen, seed, keep_gathered)
+    prepare = preparer(
+        _NAME, loss_fn, frozen, microbatches=microbatches, precision=precision, seed=seed, keep_gathered=keep_gathered
+    )
 
     @functools.wraps(loss_fn, updated=())
     def grads_of_rows(params: Tree, batch: Tree, *consts: Any) -> Tree:
@@ -83,23 +84,21 @@ class _Attempt(NamedTuple):
 def _per_example(
     rank: Rank, local_batch: LocalBatch, objective: Objective, params: Tree, consts: tuple[Any, ...], mapped: bool
 ) -> Tree:
-    flat = trees.flatten(params)
-    is_ragged = any(
-        isinstance(x, Rows) for x in trees.flatten([microbatch.batch for microbatch in local_batch.microbatches]).leaves
-    )
-    if not mapped or is_ragged or any(microbatch.rows is None for microbatch in local_batch.microbatches):
-        local_batch = local_batch._replace(
-            microbatches=[row for microbatch in local_batch.microbatches for row in _rows_of(microbatch)]
-        )
-    result = without_overflow(objective, functools.partial(_attempt, rank, local_batch, objective, flat, consts))
+    flat, microbatches = trees.flatten(params), local_batch.microbatches
+    columns = trees.flatten([microbatch.batch for microbatch in microbatches], is_strings).leaves
+    is_ragged = any(isinstance(column, Rows) for column in columns)
+    if not mapped or is_ragged or any(microbatch.rows is None for microbatch in microbatches):
+        microbatches = [row for microbatch in microbatches for row in _rows_of(microbatch)]
+    if microbatches and not any(map(has_rows, columns)):
+        raise UsageError(f"{_NAME} found no rows in the batch. Give it tensors whose dimension 0 is the examples.")
+
+    inputs = StepInputs(rank, objective, flat, local_batch._replace(microbatches=microbatches), consts)
+    result = without_overflow(objective.config.precision, functools.partial(_attempt, inputs))
     grads = {}
     for position in objective.trainable:
         leaf, shard = flat.leaves[position], loaded(result.shards.pop(position))
-        shard = (
-            shard
-            if result.loss_scale == 1
-            else shard.to(torch.promote_types(shard.dtype, leaf.dtype)) / result.loss_scale
-        )
+        if result.loss_scale != 1:
+            shard = shard.to(torch.promote_types(shard.dtype, leaf.dtype)) / result.loss_scale
         layout = layout_of((len(shard), *leaf.shape), P(None, *leaf.spec), rank.grid)
         grads[position] = from_shard(rank, private_copy(shard.to(leaf.dtype)), layout)
     return flat.rebuild(map(grads.get, flat.first_places))
@@ -111,50 +110,37 @@ def _rows_of(microbatch: Microbatch) -> list[Microbatch]:
     return [microbatch.only([row]) for row in range(microbatch.rows)]
 
 
-def _attempt(
-    rank: Rank, local_batch: LocalBatch, objective: Objective, params: Flat, consts: tuple[Any, ...], loss_scale: float
-) -> _Attempt:
-    loss_fn, _, trainable, seed, precision, tuning, *_ = objective
-    context = StepContext(rank, _NAME, params, trees.flatten(consts), STAGES[3], trainable, loss_fn, precision, tuning)
-    if (
-        not any(
-            map(
-                has_rows,
-                trees.flatten([microbatch.batch for microbatch in local_batch.microbatches], is_strings).leaves,
-            )
-        )
-        and local_batch.microbatches
-    ):
-        raise UsageError(f"{_NAME} found no rows in the batch. Give it tensors whose dimension 0 is the examples.")
-    context.keep_examples_apart(local_batch)
-    context.open(local_batch, f"with seed {seed} and loss scale {loss_scale}, training #{digest(trainable):x}")
-    weights, backward, losses = context.weights, Backward(rank, context, trainable), []
-    buffers = Buffers(rank, weights, weights.buffers)
-    with keeping_rng(rank.device), torch.enable_grad():
-        for microbatch in context.microbatches(local_batch, (seed, 0)):
-            buffers.hand_out()
-            batch = microbatch.on(rank.device)
-            if microbatch.rows != 1 and trainable:
-                value = weights.call(functools.partial(_together, rank, context, objective, loss_scale), batch)
+def _attempt(inputs: StepInputs, loss_scale: float) -> _Attempt:
+    """A stage 3 forward and backward, in which each example's gradient is sent on its own."""
+    rank, objective, seed = inputs.rank, inputs.objective, inputs.objective.config.seed
+    context = StepContext(inputs, _NAME)
+    context.keep_examples_apart()
+    context.open(f"with seed {seed} and loss scale {loss_scale}, training #{digest(objective.trainable):x}")
+    all_gather_weights(context)
+    backward, losses = Backward(context), []
+    buffers = Buffers(rank, context.weights, context.weights.buffers)
+    with torch.enable_grad():
+        for microbatch in each_microbatch(context, buffers, (seed, 0)):
+            if microbatch.rows != 1 and objective.trainable:
+                value = context.forward(functools.partial(_together, context, loss_scale), microbatch)
             else:
-                loss = checked_loss(weights.call(loss_fn, batch), 1)
+                loss = checked_loss(context.forward(objective.fn, microbatch), 1)
                 _refuse_coupling(rank)
                 counts = float(as_number(Weighing(by_labels=True).weight_of(loss, 1)) > 0)
-                backward.run(loss.value, counts, 1, loss_scale)
+                backward.run(loss.value, counts, 1, loss_scale, on_gradients=functools.partial(_send, context))
                 value = loss.value.detach() if counts else torch.zeros(())
                 del loss
             losses.append(MicrobatchLoss(value, 1.0, True))
     context.close(None)
     with rank.checker.committed():
         shards = context.gradients.finish(())
-    totals = read_totals(rank, params, shards, losses)
+    totals = read_totals(rank, inputs.params, shards, losses)
     return _Attempt(totals.weighted_loss, totals.grad_norm, shards, loss_scale)
 
 
-def _together(
-    rank: Rank, context: StepContext, objective: Objective, loss_scale: float, params: Tree, batch: Tree, *consts: Any
-) -> Tensor:
+def _together(context: StepContext, loss_scale: float, params: Tree, batch: Tree, *consts: Any) -> Tensor:
     """Forward and backward for all the rows of a microbatch at once. Returns the sum of their losses."""
+    rank, objective = context.rank, context.inputs.objective
     leaves, columns = trees.flatten(params), trees.flatten(batch, is_strings)
     cut = {position: column for position, column in enumerate(columns.leaves) if has_rows(column)}
 
@@ -163,7 +149,7 @@ def _together(
 
         def loss_of(trained: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
             example = columns.rebuild(row[p][None].clone() if p in row else x for p, x in enumerate(columns.leaves))
-            returned = objective.loss_fn(leaves.replacing(trained), example, *consts)
+            returned = objective.fn(leaves.replacing(trained), example, *consts)
             value, weight, _, _ = unpacked_loss(returned, 1)
             value = checked_loss(value, 1).value
             weight = torch.as_tensor(1 if weight is None else weight, device=value.device).detach().reshape(())
@@ -179,7 +165,7 @@ def _together(
         trained = {position: leaves.leaves[position].detach() for position in objective.trainable}
         value, pull, weight = torch.func.vjp(loss_of, trained, has_aux=True)  # type: ignore[misc]
         _refuse_coupling(rank)
-        _Unmapped.apply(functools.partial(_turn, rank, context), mapped, weight)
+        _Unmapped.apply(functools.partial(_begin_backward, context), mapped, weight)
         with torch.no_grad():
             pull(torch.full_like(value, loss_scale), retain_graph=False)
         return value.detach().where(weight > 0, 0)
@@ -190,15 +176,21 @@ def _together(
     return values.sum()
 
 
-def _turn(rank: Rank, context: StepContext, weights: Tensor) -> None:
+def _begin_backward(context: StepContext, weights: Tensor) -> None:
     complaint = "A weight must be one finite number of at least 0."
-    rank.check_later(~(weights.isfinite() & (weights >= 0)).all(), complaint, UsageError)
-    context.turn(1, 1)  # no sum is taken over ranks, so a window cannot change a number, whatever the graph
+    context.rank.check_later(~(weights.isfinite() & (weights >= 0)).all(), complaint, UsageError)
+    # No sum is taken over ranks, so prefetching cannot change a number, whatever the graph.
+    context.begin_backward(graph=1, weight=1)
 
 
 def _add(context: StepContext, position: int, grads: Tensor, weights: Tensor) -> None:
     counted = grads.where((weights > 0).view(-1, *[1] * (grads.ndim - 1)), 0)
-    context.gradients.add({position: counted}, last=True, factor=None)
+    _send(context, {position: counted}, None)
+
+
+def _send(context: StepContext, grads: Mapping[int, Tensor], factor: Tensor | None) -> None:
+    context.gradients.accumulate(grads, factor)
+    context.gradients.reduce_scatter(grads)
 
 
 def _refuse_coupling(rank: Rank) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fzero as fz
-from fzero.training.diagnostics import SKIPS_IN_A_ROW, STEPS_WITHOUT_GRADIENT
+from fzero.training.grads.diagnostics import SKIPS_IN_A_ROW, STEPS_WITHOUT_GRADIENT
 from tests.support import models
 from tests.support.checks import assert_close, assert_equal
 

@@ -25,7 +25,7 @@ def test_b1_one_rank_raises_and_even_a_donated_state_survives(mesh, stage, where
     params, batch = models.mlp(), models.regression()
     trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, donate=True)
     state = trainer.init(params)
-    trainer.gradients(state, batch, False)  # the next call then fails inside a window
+    trainer.gradients(state, batch, False)  # the next call then fails while it is prefetching
     start = time.monotonic()
     with pytest.raises(fz.RankError, match=r'(?s)On rank 1: .*test_exceptions.py.*raise KeyError\("no such token"\)'):
         trainer.step(state, batch, True)

@@ -48,7 +48,7 @@ WAYS = [all_reduce, all_gather, gather_objects, all_to_all, functional, after_a_
 def gradients(loss_fn, mesh, batch, stage=3):
     trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, stage=stage)
     state = trainer.init([torch.ones(2), torch.ones(2)])
-    return [fz.unshard(trainer.gradients(state, batch)[2]) for _ in range(2)][-1]  # the second has a window
+    return [fz.unshard(trainer.gradients(state, batch)[2]) for _ in range(2)][-1]  # the second prefetches
 
 
 @pytest.mark.sweep

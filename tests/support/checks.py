@@ -17,7 +17,7 @@ def assert_gradients_match(loss_fn, params, batch, mesh, *, plain=None, microbat
     assert any(grad.any() for grad in expected.values())
     trainer = fz.zero(loss_fn, fz.optim.sgd(0.1), mesh, microbatches=microbatches, **options)
     state = trainer.init(params)
-    for _ in range(2):  # the second time, with a window
+    for _ in range(2):  # the second time, with prefetching
         _, metrics, grads = trainer.gradients(state, batch)
         assert_close(metrics.loss, loss)
         assert_close(fz.unshard(grads), expected)

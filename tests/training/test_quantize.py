@@ -98,7 +98,7 @@ def check_bound(case, quantize, on_two_hosts, eps, floor):
 
         return call
 
-    for step, rows in ((0, case.rows[0]), (1, case.rows[1]), (1, case.rows[1])):  # the last runs in windows
+    for step, rows in ((0, case.rows[0]), (1, case.rows[1]), (1, case.rows[1])):  # the last prefetches
         batch, params = cases.make_batch(case, rows, step), programs.build(case.nest, rounded)
         loss = reference.weighted_loss(
             lambda piece, params=params: programs.loss_and_weight(case.layers, case.masked, watching, params, piece),

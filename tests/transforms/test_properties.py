@@ -50,7 +50,7 @@ class Setting:
         return transform(cases.loss_fn_of(self.case), frozen=cases.frozen_of(self.case), precision=precision, **options)
 
     def batches(self):
-        """The last repeats the one before, so that it runs in windows."""
+        """The last repeats the one before, so that it prefetches."""
         for step in (0, 1, 1):
             batch = cases.make_batch(self.case, self.case.rows[step], step)
             yield batch, cases.as_given(self.case, batch, self.mesh)

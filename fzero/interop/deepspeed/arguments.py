@@ -16,10 +16,10 @@ from fzero.interop.deepspeed.settings import Settings
 from fzero.runtime.grid import Grid
 from fzero.runtime.mesh import Mesh, grid_of
 from fzero.tables import Shown, Table
+from fzero.training.axes import REPLICA_AXIS, STATE_AXIS, batch_axes
 from fzero.training.offload import Offload
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
-from fzero.training.stages import REPLICA_AXIS, STATE_AXIS, batch_axes
 
 _BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _HALVES = "fp16", "bf16"

@@ -35,7 +35,7 @@ from fzero.runtime.serialization import pickling
 from fzero.runtime.user_frames import call_site, users_traceback
 
 _OTHER_FAILURES_SHOWN = 8
-TURN = "turn"  # the request to go from forward to backward, which needs no serving
+PRE_BACKWARD = "pre-backward"  # the request to start backward, which needs no serving
 
 
 class Request(NamedTuple):
@@ -64,7 +64,7 @@ class Withdrawn(RankError):
 class Post(NamedTuple):
     want: str | Request | Failure  # a string names a barrier
     detail: Any = None  # may differ between ranks; for a request, how early it is
-    window: int = 0  # a digest of the requests that this rank expects next
+    proposal: int = 0  # a digest of the requests that this rank expects next
     where: str = ""
     hint: str = ""
     level: int = 0  # of which all ranks learn the highest
@@ -76,7 +76,7 @@ class Server(Protocol):
 
     def pause(self) -> int: ...
     def serve(self, request: Request) -> None: ...
-    def resume(self, window_agreed: bool) -> None: ...
+    def resume(self, order_agreed: bool) -> None: ...
 
 
 class Comparison(Protocol):
@@ -99,19 +99,19 @@ class CollectiveChecker:
         self.comparison: Comparison | None = None  # for the next barrier; all ranks have one, or none has
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
         self.verdict: Error | None = None
-        self.level = 0  # the highest at the first turn that had any
+        self.level = 0  # the highest `Post.level` of the first pre-backward at which any was above 0
         self.loss_on_failure = ""  # what a failure from here on costs, for its message
         self._failure: Failure | None = None  # this rank's own
         self._has_passed_a_barrier = False
 
     def barrier(self, name: str, detail: Any = None, *, where: str = "", hint: str = "") -> list[Any]:
         """Wait until all ranks are here, and return each one's `detail`."""
-        window = self.server.pause() if self.server else 0
+        proposal = self.server.pause() if self.server else 0
         comparison, self.comparison = self.comparison, None
         checksums = None if comparison is None else comparison.checksums
-        posts = self.post(Post(name, detail, window, where or call_site(), hint, checksums=checksums))
+        posts = self.post(Post(name, detail, proposal, where or call_site(), hint, checksums=checksums))
         if self.server:
-            self.server.resume(all(post.window == window for post in posts))
+            self.server.resume(all(post.proposal == proposal for post in posts))
         if comparison is not None:
             comparison.verify([post.checksums for post in posts])
         return [post.detail for post in posts]
@@ -130,7 +130,7 @@ class CollectiveChecker:
                 if self._has_passed_a_barrier or not self._some_withdraw():
                     raise self.conclude(_mismatch_of(posts))
                 continue
-            if request.kind == TURN:
+            if request.kind == PRE_BACKWARD:
                 self.level = self.level or self._highest_level
             if request.covers(mine.want):
                 return posts
@@ -155,7 +155,9 @@ class CollectiveChecker:
         """Tell the other ranks of `error`, and return the error that all of them raise."""
         if self.verdict is None and self.server and not isinstance(error, Stranded):
             self._failure = self._described(error)
-            if is_out_of_memory(error):  # the rest of the window needs room, and the traceback holds all activations
+            if is_out_of_memory(
+                error
+            ):  # the rest of the prefetch order needs room, and the traceback holds all activations
                 traceback.clear_frames(error.__traceback__)
             with contextlib.suppress(Error):  # which is then the verdict
                 self.server.pause()
@@ -213,8 +215,8 @@ class CollectiveChecker:
         self.headers += 1
         message = pickling.dumps(mine)
         # Equal requests need no order.
-        summary = digest((mine.want, mine.window)) if isinstance(mine.want, Request) else 0
-        summary = summary or digest(pickling.dumps((mine.want, mine.window, mine.detail, mine.checksums)))
+        summary = digest((mine.want, mine.proposal)) if isinstance(mine.want, Request) else 0
+        summary = summary or digest(pickling.dumps((mine.want, mine.proposal, mine.detail, mine.checksums)))
         try:
             header = [summary, -summary, len(message), mine.level]
             high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)

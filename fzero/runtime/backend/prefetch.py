@@ -1,12 +1,12 @@
-"""Requests: the gathers and reductions of a step, which ranks may need in different orders.
+"""Launching a step's all-gathers and reduce-scatters, which ranks may request in different orders.
 
-Note [Windows]. A header for each request would cost time and forbid prefetching. So at each mark (a barrier,
-or the turn from forward to backward) a rank proposes the requests that followed that mark in its last step.
-If all propose the same, they are committed to that window, and run it without headers. A rank that needs
-something else, or raises, first serves the rest of the window, and speaks at the next header.
+Note [Prefetch order]. A header before each request would cost time, and nothing could be launched early. So at each
+barrier, and before each backward pass, a rank proposes the requests that followed that point in its last step.
+If all ranks propose the same, that is the prefetch order: they run it without headers, one all-gather ahead.
+A rank that needs something else, or raises, first serves the rest of that order, and speaks at the next header.
 
-A window must not change a number. Gathers cannot. Reductions could, by summing the ranks' gradients in other
-groups, so a window for backward opens only if all ranks are about to differentiate the same graph.
+Prefetching must not change a number. All-gathers cannot. Reductions could, by summing the ranks' gradients in other
+groups, so backward gets a prefetch order only if all ranks are about to differentiate the same graph.
 """
 
 from collections import deque
@@ -14,14 +14,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fzero import torch_private
-from fzero.runtime.backend.collective_check import TURN, CollectiveChecker, Post, Request, digest, earliest
+from fzero.runtime.backend.collective_check import PRE_BACKWARD, CollectiveChecker, Post, Request, digest, earliest
 from fzero.runtime.backend.transport import Pending
 
 GATHER, REDUCE = "gather", "reduce"
 
 
 class Segment(NamedTuple):
-    """The requests that one rank made between two marks."""
+    """The requests that one rank made between two barriers or pre-backwards."""
 
     requests: tuple[Request, ...]
     trusted: bool  # false if they differed the time before
@@ -30,7 +30,7 @@ class Segment(NamedTuple):
 History = dict[Any, Segment]
 
 
-class Requests:
+class Prefetcher:
     def __init__(
         self,
         checker: CollectiveChecker,
@@ -40,16 +40,16 @@ class Requests:
     ) -> None:
         """`start` launches a request's collectives. `history` is that of the last step of this kind.
 
-        `expect` hears of a gather one turn before it is launched.
+        `expect` hears of a gather one request before it is launched.
         """
         self._checker, self._start, self._expect, self._history = checker, start, expect, history
         self.recorded: History = {}
-        self.turned = 0  # the last microbatch in which any rank has turned to backward
+        self.in_backward = 0  # the last microbatch whose backward any rank has begun
         self._graph = 0  # a digest of the graph that is being differentiated, or last was
         self._mark: tuple[int, int] | None = None
         self._made: list[Request] = []
         self._proposal: tuple[Request, ...] = ()
-        self._window: deque[Request] = deque()
+        self._agreed: deque[Request] = deque()
         self._prefetched: Pending[Any] | None = None
 
     def want(self, request: Request, order: tuple[int, ...]) -> Pending[Any]:
@@ -57,23 +57,23 @@ class Requests:
         if self._checker.verdict is not None:
             raise self._checker.verdict
         self._made.append(request)
-        if self._window and self._window[0] == request:
+        if self._agreed and self._agreed[0] == request:
             return self._advance()
         self._drain()
         served = earliest(self._checker.post(Post(request, order)))
         assert served is not None
         return self._launch(served)
 
-    def turn(self, microbatch: int, graph: int, order: tuple[int, ...], level: int) -> None:
+    def pre_backward(self, microbatch: int, graph: int, order: tuple[int, ...], level: int) -> None:
         """Wait for ranks that are still in this microbatch's forward pass. `graph` digests what comes next."""
         self._graph = graph
-        mine = Post(Request(TURN, (microbatch,)), order, self.pause(), level=level)
+        mine = Post(Request(PRE_BACKWARD, (microbatch,)), order, self.pause(), level=level)
         posts = self._checker.post(mine)
-        self.turned = microbatch
-        self.resume(all((post.want, post.window) == (mine.want, mine.window) for post in posts))
+        self.in_backward = microbatch
+        self.resume(all((post.want, post.proposal) == (mine.want, mine.proposal) for post in posts))
 
     def pause(self) -> int:
-        """End a segment, and return a digest of the window that this rank proposes next."""
+        """End a segment, and return a digest of the prefetch order that this rank proposes next."""
         self._drain()
         if self._mark is not None:
             made, last = tuple(self._made), self._history.get(self._mark)
@@ -83,19 +83,19 @@ class Requests:
         self._proposal = last.requests if last is not None and last.trusted else ()
         return digest((self._graph, self._proposal)) if self._proposal else 0
 
-    def resume(self, window_agreed: bool) -> None:
-        if window_agreed:
-            self._window.extend(self._proposal)
+    def resume(self, order_agreed: bool) -> None:
+        if order_agreed:
+            self._agreed.extend(self._proposal)
             self._prefetch()
 
     def serve(self, request: Request) -> None:
-        if request.kind == TURN:
-            self.turned = request.items[0]
+        if request.kind == PRE_BACKWARD:
+            self.in_backward = request.items[0]
         else:
             self._wait(self._launch(request))
 
     def _advance(self) -> Pending[Any]:
-        request = self._window.popleft()
+        request = self._agreed.popleft()
         if request.kind != GATHER:
             return self._launch(request)
         pending, self._prefetched = self._prefetched, None
@@ -104,8 +104,8 @@ class Requests:
         return pending
 
     def _prefetch(self) -> None:
-        """Launch the window's next gather, ahead of any reduction before it: they share a communicator."""
-        gathers = (request for request in self._window if request.kind == GATHER)
+        """Launch the next agreed gather, ahead of any reduction before it: they share a communicator."""
+        gathers = (request for request in self._agreed if request.kind == GATHER)
         if request := next(gathers, None):
             self._prefetched = self._launch(request)
         if request := next(gathers, None):
@@ -113,7 +113,7 @@ class Requests:
                 self._expect(request.items)
 
     def _drain(self) -> None:
-        while self._window:
+        while self._agreed:
             self._wait(self._advance())
 
     def _launch(self, request: Request) -> Pending[Any]:

@@ -11,12 +11,12 @@ from fzero import tree as trees
 from fzero.errors import MismatchError
 from fzero.runtime.grid import Grid
 from fzero.runtime.rank import Rank
+from fzero.training.axes import COPY_TOLERANCE, user_axes
 from fzero.training.batch.ragged import Rows
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.terms import Term
 from fzero.training.combine.tracing import Tracer
 from fzero.training.loss import Loss, Weight, checked_loss
-from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Tree
 
 

@@ -19,8 +19,8 @@ from fzero.runtime.mesh import Mesh, grid_of
 from fzero.runtime.rank import Rank
 from fzero.sharding.local import Local, without_local
 from fzero.sharding.sharded import Sharded
+from fzero.training.axes import batch_axes, user_axes
 from fzero.training.batch.ragged import Microbatches, Rows
-from fzero.training.stages import batch_axes, user_axes
 from fzero.tree import Flat, Tree
 
 _OTHER_WAYS = (

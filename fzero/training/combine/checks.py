@@ -4,30 +4,21 @@ Most need no check, since their terms show a plain mean. The others are checked 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from fzero.runtime.backend.collective_check import digest
 from fzero.training.batch.results import Output, kept_copy
-from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.columns import Column, columns_of
 from fzero.training.combine.findings import LOSS, SEQUENCES, Findings
 from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
 from fzero.training.combine.review import Review, open_questions
 from fzero.training.combine.terms import LABELS
 from fzero.training.combine.tracing import Tracer
-from fzero.training.combine.weighing import Weighed
+from fzero.training.context import StepContext
+from fzero.training.grads.metrics import Observed
 from fzero.training.loss import checked_loss
 from fzero.training.module_state.buffers import Buffers
 from fzero.tree import Path, Tree
-
-
-class Seen(NamedTuple):
-    """What a step has shown. It is the same on all ranks."""
-
-    weighed: Weighed
-    outputs: Sequence[Output]  # each microbatch's aux, in batch order; none if no microbatch had any
-    changed_buffers: list[str]  # of those for which nothing says how they combine
-    has_time_first: bool  # whether any rank has used a module with batch_first=False
 
 
 def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
@@ -36,14 +27,14 @@ def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -
 
 
 def check_step(
-    findings: Findings, seen: Seen, investigate: Callable[[set[Path]], tuple[Evidence, list[Output]]]
+    findings: Findings, observed: Observed, investigate: Callable[[set[Path]], tuple[Evidence, list[Output]]]
 ) -> Findings:
     """Raise if a default is wrong. `investigate` reruns the loss_fn, and also gives each microbatch's output."""
-    questions = open_questions(columns_of(seen.outputs, ("aux",), findings.ways)) if seen.outputs else {}
-    questions |= {("buffers", name): None for name in seen.changed_buffers}
-    if seen.has_time_first:
+    questions = open_questions(columns_of(observed.outputs, ("aux",), findings.ways)) if observed.outputs else {}
+    questions |= {("buffers", name): None for name in observed.changed_buffers}
+    if observed.has_time_first:
         questions[SEQUENCES] = None
-    weighed = seen.weighed
+    weighed = observed.weighed
     inferred = [form._replace(label_terms=0) for form in weighed.forms if not form.annotation]
     if not (all(form.is_plain for form in inferred) and weighed.counts_follow_weights):
         questions[LOSS] = sorted(set(inferred)), weighed.counts_follow_weights, weighed.labels_matter
@@ -54,7 +45,7 @@ def check_step(
 
     evidence, outputs = investigate(set(questions))
     review = Review(findings, evidence)
-    review.buffers(seen.changed_buffers)
+    review.buffers(observed.changed_buffers)
     was_replayed = bool(evidence.replayed) and None not in evidence.replayed
     replayed = evidence.replayed if was_replayed else [{"value": 0.0, "aux": output.tree} for output in outputs]
 
@@ -64,30 +55,24 @@ def check_step(
     loss = Column(LOSS, part("value"), None, is_declared=not inferred)
     if LOSS in questions:
         review.loss(loss, LABELS if weighed.by_labels and weighed.has_labels else "rows")
-    if seen.outputs:
+    if observed.outputs:
         review.results([loss, *columns_of(part("aux"), ("aux",), review.ways)], weighs_labels=False)
     return review.conclude(question)
 
 
-def check_results(
-    findings: Findings,
-    outputs: Sequence[Output],
-    name: str,
-    local_batch: LocalBatch,
-    rerun: Callable[[], Rerun] | None,
-    has_time_first: bool,
-) -> Findings:
-    """Likewise for outputs that were traced. There is no `rerun` for a function that has collectives."""
+def check_results(context: StepContext, outputs: Sequence[Output], name: str, rerun: Callable[[], Rerun]) -> Findings:
+    """Like `check_step`, for the traced outputs of a closed `context` that had no backward pass."""
+    findings = context.inputs.objective.findings
     questions = open_questions(columns_of(outputs, (name,), findings.ways)) if len(outputs) > 1 else {}
-    if has_time_first and len(outputs) > 1:
+    if context.has_time_first and len(outputs) > 1:
         questions[SEQUENCES] = None
     question = _digest_of(questions)
     findings, is_due = findings.asking(question) if questions else (findings, False)
     if not is_due:
         return findings
-    review = Review(
-        findings, rerun().gather_evidence(local_batch, questions.keys(), replay=False) if rerun else NO_EVIDENCE
-    )
+    # A rank cannot run a function that has collectives on rows of its own choice.
+    evidence = NO_EVIDENCE if context.has_collectives else rerun().gather_evidence(questions.keys(), replay=False)
+    review = Review(findings, evidence)
     review.results(columns_of(outputs, (name,), review.ways), weighs_labels=True)
     return review.conclude(question)
 

@@ -8,18 +8,18 @@ import torch
 
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import digest
-from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.captured import without_side_effects
+from fzero.training.algorithm import all_gather_weights
+from fzero.training.axes import user_axes
 from fzero.training.batch.randomness import keeping_rng, python_rng_fingerprint, seed_rng
-from fzero.training.batch.split import LocalBatch, Microbatch
+from fzero.training.batch.split import Microbatch
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
 from fzero.training.combine.probe import ALONG_TIME, TOLERANCE, TOLERANCE_IN_16_BITS, Claim, Conditions, Probe
 from fzero.training.combine.tracing import Tracer
-from fzero.training.context import StepContext
+from fzero.training.context import StepContext, StepInputs
 from fzero.training.module_state.buffers import Buffers
 from fzero.training.params.compiling import eagerly
-from fzero.training.stages import user_axes
 from fzero.tree import Path, Tree
 
 # From what the function returned, its rows, the tracer and the buffers: a copy of what is to be checked.
@@ -39,19 +39,19 @@ NO_EVIDENCE = Evidence({}, [], [], TOLERANCE)
 
 
 class Rerun:
-    def __init__(
-        self, rank: Rank, context: StepContext, fn: Any, consts: Any, observe: Observe, *, grad_enabled: bool
-    ) -> None:
-        """`context` is a new one, which has not been opened."""
-        self._rank, self._context, self._fn, self._consts = rank, context, fn, consts
+    def __init__(self, inputs: StepInputs, title: str, observe: Observe, *, grad_enabled: bool) -> None:
+        self._rank, self._context = inputs.rank, StepContext(inputs, title)
+        self._fn, self._consts = inputs.objective.fn, inputs.consts
         self._observe, self._grad_enabled = observe, grad_enabled
         self._conditions = Conditions()
         self._sequences: dict[int | None, list[tuple[int, int]]] = {}  # by the rows of the run
 
-    def gather_evidence(self, local_batch: LocalBatch, asked: Collection[Path], *, replay: bool) -> Evidence:
+    def gather_evidence(self, asked: Collection[Path], *, replay: bool) -> Evidence:
         """Probe the largest of this rank's microbatches. With `replay`, also run each of them as it is."""
         rank, context = self._rank, self._context
-        context.open(local_batch, "to see how its results combine")
+        local_batch = context.inputs.local_batch
+        context.open("to see how its results combine")
+        all_gather_weights(context)
         self._buffers = Buffers(rank, context.weights, context.weights.buffers)
         microbatches = [microbatch for microbatch in local_batch.microbatches if microbatch.rows != 0]
         with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
@@ -80,9 +80,9 @@ class Rerun:
 
     def _run(self, microbatch: Microbatch) -> Tree:
         """None if the function fails. It need not work on other rows than it was given."""
-        for context in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
+        for mode in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
             try:
-                with context():
+                with mode():
                     return self._run_once(microbatch)
             except Exception as error:
                 if self._rank.checker.must_raise(error):

@@ -1,7 +1,7 @@
 """One microbatch's backward pass. It is plain autograd, on leaves that only this step can see."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,17 +9,16 @@ from torch import Tensor
 from fzero import torch_private
 from fzero.errors import UsageError
 from fzero.runtime.backend.collective_check import digest
-from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
 from fzero.sharding.sharded import describe
+from fzero.training.axes import batch_axes, user_axes
 from fzero.training.context import StepContext
 from fzero.training.grads.axis_types import require_typed
-from fzero.training.loss import Weight, as_number
+from fzero.training.loss import Weight
 from fzero.training.params.autocast import autocast
 from fzero.training.precision import Precision
-from fzero.training.stages import batch_axes, user_axes
 
-_WEIGHT_RANGE = 1e9  # the squares of gradients times such a weight still fit float32
+OnGradients = Callable[[Mapping[int, Tensor], Tensor | None], None]
 
 
 def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
@@ -33,35 +32,20 @@ def first_cotangent(precision: Precision | None, loss_scale: float, microbatches
 
 
 class Backward:
-    def __init__(self, rank: Rank, context: StepContext, trainable: Collection[int]) -> None:
-        self._rank, self._context = rank, context
+    def __init__(self, context: StepContext) -> None:
+        self._rank, self._context = context.rank, context
         self._positions = {}
         self.foreign_params: set[str] = set()  # parameters that the loss reached, and that are not the step's
-        for position in trainable:
+        for position in context.inputs.objective.trainable:
             leaf = context.weights.copies[position]
             self._positions[id(leaf)] = position
             hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
-            rank.cleanup.callback(hook.remove)
+            self._rank.cleanup.callback(hook.remove)
 
-    def usable(self, weight: Weight) -> Weight:
-        """A weight on a GPU stays there if it can multiply the gradients afterwards, as they are added up.
+    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float, on_gradients: OnGradients) -> None:
+        """Differentiate `loss`, and call `on_gradients(grads, factor)` for each layer as backward finishes it.
 
-        It cannot if they cross ranks during backward, or if their sums have float16's narrow range.
-        """
-        if isinstance(weight, float):
-            return weight
-        if self._rank.coupled or torch.float16 in self._context.gradients.dtypes.values():
-            return as_number(self._rank.transport.read(weight))
-        self._rank.check_later(
-            (weight != 0) & ~((weight >= 1 / _WEIGHT_RANGE) & (weight <= _WEIGHT_RANGE)),
-            f"A Loss's weight must be one finite number of at least 0. On a GPU it must be 0, or between "
-            f"{1 / _WEIGHT_RANGE:g} and {_WEIGHT_RANGE:g}; give any other as a Python float.",
-            UsageError,
-        )
-        return weight
-
-    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float) -> None:
-        """Hand the loss's gradients, times `cotangent * weight / context.unit`, to the context as backward makes them.
+        `grads * factor` is the gradient times `cotangent * weight / context.unit_weight`. A factor of None means 1.
 
         The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
         router's penalty, has its true size.
@@ -71,7 +55,7 @@ class Backward:
         # A microbatch of weight 0 still owes the other ranks the backward pass of its collectives.
         feeds_others = not rank.coupled.isdisjoint(axes)
         if not loss.requires_grad or not (known_weight or rank.coupled):
-            context.turn(0, 0)
+            context.begin_backward(0, 0)
             return
         if feeds_others and not known_weight and not loss.isfinite():
             raise UsageError(
@@ -83,8 +67,8 @@ class Backward:
         graph, foreign_leaves = self._survey(loss)
         self.foreign_params.update(describe(leaf) for leaf in foreign_leaves if isinstance(leaf, torch.nn.Parameter))
         counts = bool(known_weight) or feeds_others
-        context.turn(digest((graph, counts, context.is_last)), known_weight)
-        share = weight / context.unit
+        context.begin_backward(digest((graph, counts, context.is_last_microbatch)), known_weight)
+        share = weight / context.unit_weight
         factor = share if isinstance(share, Tensor) else None
         if not isinstance(share, Tensor) and feeds_others:  # gradients cross ranks, and must be weighted by then
             cotangent *= share
@@ -92,8 +76,7 @@ class Backward:
             factor = torch.full((), share, dtype=torch.float64, device=rank.device)
 
         saved = [foreign.grad for foreign in foreign_leaves]
-        add = functools.partial(context.gradients.add, last=context.is_last, factor=factor)
-        context.weights.collect = add if counts else lambda grads: None
+        context.weights.collect = lambda grads: on_gradients(grads, factor) if counts else None
         rank.varying = axes
         try:
             for foreign in foreign_leaves:

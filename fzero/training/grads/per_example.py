@@ -24,27 +24,27 @@ class ExampleGradients(Gradients):
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object],
         microbatches: list[list[int]],
-        turned: Callable[[], int],
+        in_backward: Callable[[], int],
     ) -> None:
         """`microbatches` has the rows of each microbatch of each rank along the batch axes.
 
-        `turned()` gives the index of the microbatch whose backward pass is running.
+        `in_backward()` gives the index of the microbatch whose backward pass is running.
         """
-        super().__init__(rank, zeropp, dtypes, ask, sharded=True, location=None)
-        self._peers, self._turned = rank.peers(self._axes), turned
+        super().__init__(rank, zeropp, dtypes, ask, location=None)
+        self._peers, self._in_backward = rank.peers(self._axes), in_backward
         starts = itertools.accumulate(itertools.chain(*microbatches), initial=0)
         self._rows = [[range(start := next(starts), start + rows) for rows in own] for own in microbatches]
         self._total = sum(map(sum, microbatches))
 
-    def add(self, grads: Tensors, *, last: bool, factor: Tensor | None) -> None:
-        super().add(grads, last=True, factor=factor)
+    def reduce_scatter(self, positions: Collection[int]) -> None:
+        super().reduce_scatter(positions)
         if not self._axes:
-            self.start_reduce(list(grads))
+            self.start_reduce(list(positions))
 
     def start_reduce(self, positions: Collection[int]) -> Pending[Tensors]:
         while self._in_flight:
             self._wait_for_oldest()
-        microbatch = self._turned()
+        microbatch = self._in_backward()
         rows = [own[microbatch] if microbatch < len(own) else range(0) for own in self._rows]
         kinds = dict.fromkeys(self.dtypes[position] for position in positions)
         exchanges = [self._exchange([p for p in positions if self.dtypes[p] == kind], rows) for kind in kinds]
@@ -53,7 +53,7 @@ class ExampleGradients(Gradients):
         )
         return self._in_flight[-1][0]
 
-    def finish(self, unsent: Iterable[int]) -> dict[int, Shard]:
+    def finish(self, unreduced: Iterable[int]) -> dict[int, Shard]:
         while self._in_flight:
             self._wait_for_oldest()
         return {position: self._shard(position) for position in self.dtypes}

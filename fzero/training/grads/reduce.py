@@ -13,8 +13,8 @@ from fzero.runtime.backend.transport import Pending
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Location, Shard, loaded, move_to, prefetch
+from fzero.training.axes import batch_axes
 from fzero.training.params.zeropp import ZeroPlusPlus
-from fzero.training.stages import batch_axes
 
 POOL_BYTES = 256 * 1024  # small gradients wait until there are this many bytes of them
 
@@ -28,14 +28,10 @@ class Gradients:
         zeropp: ZeroPlusPlus,
         dtypes: Mapping[int, torch.dtype],
         ask: Callable[[tuple[int, ...]], object],
-        sharded: bool,
         location: Location,
     ) -> None:
-        """`dtypes` are those of the sums, which are kept at `location`. `ask` reduces some once the ranks agree to.
-
-        If `sharded`, a split leaf's gradient goes as soon as it is made. Others add up until the last microbatch.
-        """
-        self._rank, self._layouts, self._ask, self._sharded = rank, zeropp.layouts, ask, sharded
+        """`dtypes` are those of the sums, which are kept at `location`. `ask` reduces some once the ranks agree to."""
+        self._rank, self._layouts, self._ask = rank, zeropp.layouts, ask
         self.dtypes, self._axes, self._zeropp, self._location = dtypes, batch_axes(rank.grid), zeropp, location
         self._stays = not self._axes and location is None  # a lone rank's sums are its shards
         self._full_tensors: dict[int, Tensor] = {}
@@ -45,10 +41,16 @@ class Gradients:
         self._pooled_bytes = 0
         self._in_flight: deque[tuple[Pending[Tensors], int]] = deque()
 
-    def add(self, grads: Tensors, *, last: bool, factor: Tensor | None) -> None:
-        """Take gradients of this rank's loss, times any `factor`. Several at once are a unit, and travel together."""
+    def accumulate(self, grads: Tensors, factor: Tensor | None) -> None:
+        """Add full gradients of this rank's loss, times any `factor`, to those that it holds."""
         self._accumulate({p: torch_private.with_memory(grad.detach().to_dense()) for p, grad in grads.items()}, factor)
-        moving = [p for p in grads if not self._stays and (last or (self._sharded and self._is_split(p)))]
+
+    def reduce_scatter(self, positions: Collection[int]) -> None:
+        """Start summing these gradients over the ranks, and free them. One that is not sharded is all-reduced.
+
+        They travel together. If they are small, they wait for more, or for `flush`.
+        """
+        moving = [] if self._stays else list(positions)
         size = sum(self._full_tensors[position].nbytes for position in moving)
         if size >= POOL_BYTES:
             self._ask(tuple(sorted(moving)))
@@ -64,7 +66,7 @@ class Gradients:
         if waiting:
             self._ask(waiting)
 
-    def unsent(self) -> list[int]:
+    def unreduced(self) -> list[int]:
         """Leaves that only an earlier microbatch reached."""
         return [] if self._stays else sorted(self._full_tensors)
 
@@ -87,9 +89,9 @@ class Gradients:
         self._in_flight.append((Pending(lambda: {**summed.wait(), **scattered.wait()}), size))
         return self._in_flight[-1][0]
 
-    def finish(self, unsent: Iterable[int]) -> dict[int, Shard]:
-        """Reduce what any rank had `unsent`, on all ranks together. An unused leaf gets zeros."""
-        for bucket in bucketing.buckets({p: self._layouts[p].padded_size * self.dtypes[p].itemsize for p in unsent}):
+    def finish(self, unreduced: Iterable[int]) -> dict[int, Shard]:
+        """Reduce what any rank has left `unreduced`, on all ranks together. An unused leaf gets zeros."""
+        for bucket in bucketing.buckets({p: self._layouts[p].padded_size * self.dtypes[p].itemsize for p in unreduced}):
             self.start_reduce(bucket)
         while self._in_flight:
             self._wait_for_oldest()
@@ -109,7 +111,8 @@ class Gradients:
                 self._keep(self._zeropp.all_reduce({p: loaded(self._shards.pop(p)) for p in bucket}, along).wait())
         return {position: self._shards.pop(position) for position in self.dtypes}
 
-    def _is_split(self, position: int) -> bool:
+    def is_sharded(self, position: int) -> bool:
+        """Whether a reduction frees this leaf's full gradient. On a lone rank it may, by offloading it."""
         return bool(self._layouts[position].axes) or not self._axes
 
     def _accumulate(self, grads: Tensors, factor: Tensor | None) -> None:

@@ -14,8 +14,8 @@ from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Shard, loaded
 from fzero.sharding.sharded import layout_of_leaf
+from fzero.training.axes import COPY_TOLERANCE, user_axes
 from fzero.training.loss import Weight
-from fzero.training.stages import COPY_TOLERANCE, user_axes
 from fzero.tree import Flat
 
 

@@ -13,9 +13,9 @@ from fzero.errors import UsageError, refuse
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Mark, mark_of
 from fzero.sharding.specs import is_array
+from fzero.training.axes import batch_axes
 from fzero.training.loss import Weight
 from fzero.training.params.weights import Weights
-from fzero.training.stages import batch_axes
 from fzero.tree import Flat
 
 _WAYS = "sum", "mean", "min", "max"

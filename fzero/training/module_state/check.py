@@ -6,21 +6,20 @@ end: only a cache then behaves as a new copy does.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from fzero import tree as trees
 from fzero.errors import refuse
-from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.captured import Captured, without_side_effects
+from fzero.training.algorithm import all_gather_weights
 from fzero.training.batch.randomness import keeping_rng, seed_rng
-from fzero.training.batch.split import LocalBatch, Microbatch
-from fzero.training.context import StepContext
+from fzero.training.batch.split import Microbatch
+from fzero.training.context import StepContext, StepInputs
 from fzero.training.module_state.attributes import (
     Count,
     copied,
@@ -32,12 +31,8 @@ from fzero.training.module_state.attributes import (
     with_nans,
 )
 from fzero.training.module_state.buffers import Buffers
-from fzero.training.module_state.watch import MISSING, AttributePlace, ChangeRecorder, ModuleWatch, Values
+from fzero.training.module_state.watch import MISSING, AttributePlace, ChangeRecorder, Values
 from fzero.training.params.compiling import eagerly
-from fzero.training.stages import STAGES
-from fzero.tree import Flat
-
-T = TypeVar("T")
 
 # What counts as a difference: more than a share of the first call's change, and of the difference between two equal
 # runs, which kernels that add in any order may have.
@@ -45,43 +40,17 @@ _SHARE_OF_CHANGE, _TIMES_THE_NOISE = 0.05, 10
 _LOSS_TOLERANCE, _LOSS_TOLERANCE_IN_16_BITS = 1e-4, 1e-2
 
 
-def refusing_lost_state(passes: Callable[..., T]) -> Callable[..., T]:
-    """A step's forward and backward `passes`, followed by the check if a module changed an attribute in them."""
-
-    @functools.wraps(passes)
-    def checked(
-        rank: Rank,
-        objective: Any,
-        params: Flat,
-        step: int,
-        loss_scale: float,
-        local_batch: LocalBatch,
-        consts: Any,
-        *rest: Any,
-    ) -> T:
-        loss_fn, stage, trainable, _, precision, tuning, *_ = objective
-        watch = rank.module_observer = ModuleWatch(rank, loss_fn)
-        result = passes(rank, objective, params, step, loss_scale, local_batch, consts, *rest)
-        if watch.needs_check:
-            flats = params, trees.flatten(consts)
-            context = StepContext(
-                rank, "a check of its modules", *flats, STAGES[stage], trainable, loss_fn, precision, tuning
-            )
-            _check(rank, context, loss_fn, local_batch, consts)
-        watch.count_step()
-        return result
-
-    return checked
-
-
-def _check(rank: Rank, context: StepContext, loss_fn: Any, local_batch: LocalBatch, consts: Any) -> None:
-    """Run the loss a few more times on one microbatch, without backward. All ranks take part, with a new `context`."""
-    context.open(local_batch, "to see what its modules remember")
-    microbatch = next((microbatch for microbatch in local_batch.microbatches if microbatch.rows != 0), None)
+def refuse_lost_state(inputs: StepInputs) -> None:
+    """Raise if a module keeps state. All ranks run the loss a few more times on one microbatch, without backward."""
+    rank = inputs.rank
+    context = StepContext(inputs._replace(tangents={}), "a check of its modules")
+    context.open("to see what its modules remember")
+    all_gather_weights(context)
+    microbatch = next((each for each in inputs.local_batch.microbatches if each.rows != 0), None)
     problems: tuple[list[str], list[str]] = [], []
     if microbatch is not None:
         with keeping_rng(rank.device), eagerly(), torch.compiler.set_stance("force_eager"):
-            problems = _StateCheck(rank, context, loss_fn, consts, microbatch).problems()
+            problems = _StateCheck(context, microbatch).problems()
     everyone = context.close(problems)
     refuse(
         "The module keeps state in these attributes, but apply starts each call from a new copy, so it would be lost",
@@ -115,15 +84,10 @@ class _LossRun:
 class _StateCheck:
     """Every rank makes the same number of runs, since the loss may have collectives."""
 
-    def __init__(self, rank: Rank, context: StepContext, loss_fn: Any, consts: Any, microbatch: Microbatch) -> None:
-        self._rank, self._context, self._loss_fn, self._consts, self._microbatch = (
-            rank,
-            context,
-            loss_fn,
-            consts,
-            microbatch,
-        )
-        self._buffers = Buffers(rank, context.weights, context.weights.buffers)
+    def __init__(self, context: StepContext, microbatch: Microbatch) -> None:
+        self._rank, self._context, self._microbatch = context.rank, context, microbatch
+        self._loss_fn, self._consts = context.inputs.objective.fn, context.inputs.consts
+        self._buffers = Buffers(context.rank, context.weights, context.weights.buffers)
 
     def problems(self) -> tuple[list[str], list[str]]:
         """The attributes that hold state, and those that the loss reads from the original module."""

@@ -15,7 +15,8 @@ from fzero.runtime.mesh import Mesh
 from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Sharded, are_same, describe, mark_of
 from fzero.sharding.specs import P, axes_by_dim, axes_of, is_array, keeping, spec_of, specs_for
-from fzero.training.stages import BATCH_AXES, STATE_AXIS, Stage
+from fzero.training.axes import BATCH_AXES, STATE_AXIS
+from fzero.training.config import Config
 from fzero.tree import Flat, Tree
 
 
@@ -63,33 +64,33 @@ def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
     )
 
 
-def default_spec(ndim: int, stage: Stage) -> P:
-    return P(stage.state_axes) if ndim and stage.shards_state else P()
+def default_spec(ndim: int, config: Config) -> P:
+    return P(config.state_axes) if ndim and config.stage >= 1 else P()
 
 
-def param_specs(params: Flat, specs: Tree, stage: Stage, grid: Grid) -> dict[int, P]:
+def param_specs(params: Flat, specs: Tree, config: Config, grid: Grid) -> dict[int, P]:
     """Without `specs`, a leaf that is already split stays as it is, and any other gets the default."""
     if specs is not None:
         chosen = specs_for(params, specs, grid, "specs")
     else:
         chosen = {
-            position: leaf.spec if isinstance(leaf, Sharded) and axes_of(leaf.spec) else default_spec(leaf.ndim, stage)
+            position: leaf.spec if isinstance(leaf, Sharded) and axes_of(leaf.spec) else default_spec(leaf.ndim, config)
             for position, leaf in enumerate(params.leaves)
             if is_array(leaf)
         }
-    chosen = {position: _widened(spec, stage) for position, spec in chosen.items()}
+    chosen = {position: _widened(spec, config) for position, spec in chosen.items()}
     require_gatherable(params, chosen, grid)
-    if stage.shards_state:
+    if config.stage >= 1:
         return chosen
     theirs = set(grid.names) - set(BATCH_AXES)
     return {position: keeping(spec, theirs) for position, spec in chosen.items()}
 
 
-def _widened(spec: P, stage: Stage) -> P:
+def _widened(spec: P, config: Config) -> P:
     """With the state's axes in the place of `data`, unless it names another of them."""
-    if len(stage.state_axes) == 1 or set(stage.state_axes) & set(axes_of(spec)) != {STATE_AXIS}:
+    if len(config.state_axes) == 1 or set(config.state_axes) & set(axes_of(spec)) != {STATE_AXIS}:
         return spec
-    wider = {STATE_AXIS: stage.state_axes}
+    wider = {STATE_AXIS: config.state_axes}
     return spec_of([sum((wider.get(axis, (axis,)) for axis in axes), ()) for axes in axes_by_dim(spec, len(spec))])
 
 

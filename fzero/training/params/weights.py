@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,15 +28,15 @@ from fzero.sharding.sharded import (
     stored,
 )
 from fzero.sharding.specs import axes_of
+from fzero.training.axes import STATE_AXIS, batch_axes
+from fzero.training.config import Config
 from fzero.training.params.autocast import autocast
 from fzero.training.params.cache import WeightCache
 from fzero.training.params.guarded import changed_in_place, guarded
 from fzero.training.params.lazy_casts import Cast, is_autocasting
 from fzero.training.params.placeholder import Placeholder, Source, explaining_memory
 from fzero.training.params.zeropp import ZeroPlusPlus
-from fzero.training.precision import Precision, cast_positions, holds_numbers
-from fzero.training.stages import STATE_AXIS, batch_axes
-from fzero.training.tuning import Tuning
+from fzero.training.precision import cast_positions, holds_numbers
 from fzero.tree import Flat, Tree
 
 FullTensors = dict[int, Tensor]
@@ -52,12 +52,11 @@ class Weights(Source):
     def __init__(
         self,
         rank: Rank,
+        config: Config,
         params: Flat,
         consts: Flat,
-        ask: Callable[[tuple[int, ...]], FullTensors],
-        precision: Precision | None,
-        tuning: Tuning,
         tangents: Mapping[int, Sharded],
+        ask: Callable[[tuple[int, ...]], FullTensors],
     ) -> None:
         """`ask` gathers leaves once the ranks agree to."""
         self._rank, self._params, self._consts = rank, params, consts
@@ -65,7 +64,9 @@ class Weights(Source):
         self._offset = len(params.leaves)
         self.leaves = distinct(params) | {self._offset + p: leaf for p, leaf in distinct(consts).items()}
         self.leaves |= {~p: tangent for p, tangent in tangents.items()}
+        self.const_positions = {position for position in self.leaves if position >= self._offset}
         self.has_tangents = bool(tangents)
+        precision = config.precision
         axes = batch_axes(rank.grid)
         self.layouts = {p: layout_of_leaf(leaf).within(axes, rank.index) for p, leaf in self.leaves.items()}
         self.buffers = [p for p, leaf in self.leaves.items() if p >= 0 and mark_of(leaf) is Mark.BUFFER]
@@ -84,36 +85,47 @@ class Weights(Source):
         self.copies: FullTensors = {}
         self._versions: dict[int, int] = {}
         self._pinned: FullTensors = {}
-        self._budget, self.cache = tuning.keep_gathered, WeightCache(0, {})
+        self._budget, self.cache = config.keep_gathered, WeightCache(0, {})
         weights = {p for p, x in distinct(params).items() if holds_numbers(x)}.difference(self.buffers)
-        self.zeropp = ZeroPlusPlus(rank, self.layouts, tuning, weights)
+        self.zeropp = ZeroPlusPlus(rank, self.layouts, config, weights)
 
-    def unshard(self, on_use: bool, trainable: Collection[int]) -> None:
-        """Gather the params now, or, if `on_use`, stand placeholders in for them. Consts always wait for use."""
-        now, sizes, buffers = [], {}, set(self.buffers)
-        for position, leaf in self.leaves.items():
-            layout, dtype = self.layouts[position], self.dtypes[position]
+    def use_placeholders(self, positions: Iterable[int]) -> None:
+        """Leave these leaves to be all-gathered on use, if that saves memory."""
+        sizes, buffers = {}, set(self.buffers)
+        for position in positions:
+            leaf, layout, dtype = self.leaves[position], self.layouts[position], self.dtypes[position]
             # A lone rank has nothing to gather, but need not hold all its casts, or all that is offloaded, at once.
             is_split = layout.axes or STATE_AXIS in axes_of(leaf.spec)
-            waits = is_split and position not in buffers and (on_use or position >= self._offset)
-            if not layout.axes and dtype == leaf.dtype and not (waits and location_of(leaf)):
-                self.copies[position] = guarded(private_copy(shard_of(leaf)))
-            elif waits:
+            needs_a_copy = layout.axes or dtype != leaf.dtype or location_of(leaf)
+            if is_split and needs_a_copy and position not in buffers:
                 self.copies[position] = Placeholder(self, position, self.outline(position), self._rank.device)
-                sizes[position] = layout.padded_size * dtype.itemsize
+                sizes[position] = self._full_bytes(position)
+        self.cache = WeightCache(self._budget, {p: sizes[p] for p in self.places if p in sizes})
+
+    def all_gather_the_rest(self) -> None:
+        """All-gather each leaf that has no placeholder, and keep it until the end of the step."""
+        sizes = {}
+        for position, leaf in self.leaves.items():
+            if position in self.copies:
+                continue
+            if self.layouts[position].axes or self.dtypes[position] != leaf.dtype:
+                sizes[position] = self._full_bytes(position)
             else:
-                now.append(position)
-        self.cache = WeightCache(
-            self._budget, {position: sizes[position] for position in self.places if position in sizes}
-        )
+                self.copies[position] = guarded(private_copy(shard_of(leaf)))
         # All buckets set off at once, so that one is unpacked while the next travels.
-        buckets = bucketing.buckets({p: self.layouts[p].padded_size * self.dtypes[p].itemsize for p in now})
-        arriving = deque(self.start_gather(bucket, again=False) for bucket in buckets)
+        arriving = deque(self.start_gather(bucket, again=False) for bucket in bucketing.buckets(sizes))
         while arriving:
             self.copies.update({position: guarded(full) for position, full in arriving.popleft().wait().items()})
+
+    def require_grads(self, trainable: Collection[int]) -> None:
+        """Have autograd follow the `trainable` copies. From now on, a write to any weight raises."""
         for position in trainable:
             self.copies[position].requires_grad_()
+        buffers = set(self.buffers)
         self._versions = {p: torch_private.version(x) for p, x in self.copies.items() if p not in buffers}
+
+    def _full_bytes(self, position: int) -> int:
+        return self.layouts[position].padded_size * self.dtypes[position].itemsize
 
     def call(self, fn: Callable[..., Any], batch: Tree) -> Any:
         """`fn(params, batch, *consts)`, on the compute copies."""

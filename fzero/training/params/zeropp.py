@@ -19,18 +19,18 @@ from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, layout_of, padded
 from fzero.sharding.offload import Shard, loaded, prefetch
 from fzero.sharding.specs import P
+from fzero.training.axes import REPLICA_AXIS, STATE_AXIS
+from fzero.training.config import Config
 from fzero.training.precision import at_least_fp32
 from fzero.training.quantize import BITS
-from fzero.training.stages import REPLICA_AXIS, STATE_AXIS
-from fzero.training.tuning import Tuning
 
 Tensors = Mapping[int, Tensor]
 
 ACROSS, WITHIN = (REPLICA_AXIS,), (STATE_AXIS,)
 
 
-def has_two_hops(layout: Layout, tuning: Tuning) -> bool:
-    return tuning.hpz and len(layout.axes) == 2
+def has_two_hops(layout: Layout, config: Config) -> bool:
+    return config.hpz and len(layout.axes) == 2
 
 
 def bits_for(layout: Layout, kind: str | None) -> int | None:
@@ -39,9 +39,9 @@ def bits_for(layout: Layout, kind: str | None) -> int | None:
 
 
 class ZeroPlusPlus:
-    def __init__(self, rank: Rank, layouts: Mapping[int, Layout], tuning: Tuning, weights: Collection[int]) -> None:
+    def __init__(self, rank: Rank, layouts: Mapping[int, Layout], config: Config, weights: Collection[int]) -> None:
         """Only `weights` may be quantised."""
-        self._rank, self.layouts, self._tuning, self._weights = rank, layouts, tuning, weights
+        self._rank, self.layouts, self._config, self._weights = rank, layouts, config, weights
         self._in_host: dict[int, Pending[dict[int, Tensor]]] = {}  # hpZ's copy: a share of the leaf for each rank
 
     def gather(
@@ -49,7 +49,7 @@ class ZeroPlusPlus:
     ) -> Pending[dict[int, Tensor]]:
         """Each leaf's full tensor. `again` says that this step may well ask for them once more."""
         rank, layouts = self._rank, self.layouts
-        inter_node = {p: None for p in shards if has_two_hops(layouts[p], self._tuning)}
+        inter_node = {p: None for p in shards if has_two_hops(layouts[p], self._config)}
         one_hop = {p: None for p in shards if self._weight_bits(p) and p not in inter_node}
         if not inter_node and not one_hop:
             return bucketing.gather(rank, shards, layouts, dtypes)
@@ -87,7 +87,7 @@ class ZeroPlusPlus:
     def reduce_scatter(self, full_tensors: Tensors) -> Pending[dict[int, Tensor]]:
         """This rank's shard of each leaf's sum."""
         rank, layouts = self._rank, self.layouts
-        inter_node = {p: None for p in full_tensors if has_two_hops(layouts[p], self._tuning)}
+        inter_node = {p: None for p in full_tensors if has_two_hops(layouts[p], self._config)}
         one_hop = {p: None for p in full_tensors if self._grad_bits(p) and p not in inter_node}
         rows = {p: layouts[p].full_to_rows(full_tensors[p]) for p in one_hop}
         inside = self._sum_rows(
@@ -125,10 +125,10 @@ class ZeroPlusPlus:
 
     def _weight_bits(self, position: int) -> int | None:
         layout = self.layouts[position]
-        return bits_for(layout, self._tuning.quantize.weights) if layout.axes and position in self._weights else None
+        return bits_for(layout, self._config.quantize.weights) if layout.axes and position in self._weights else None
 
     def _grad_bits(self, position: int) -> int | None:
-        return bits_for(self.layouts[position], self._tuning.quantize.grads)
+        return bits_for(self.layouts[position], self._config.quantize.grads)
 
     def _row(self, position: int, shard: Shard, dtype: torch.dtype) -> Tensor:
         row, bits = self.layouts[position].shard_to_row(loaded(shard)), self._weight_bits(position)
@@ -139,7 +139,7 @@ class ZeroPlusPlus:
         rows = arrived.view(layout.ranks, len(arrived) // layout.ranks)
         if bits := self._weight_bits(position):
             rows = codec.decode(rows, layout.row_length, bits, dtype)
-        if has_two_hops(layout, self._tuning) and layout.axes[0] == REPLICA_AXIS:
+        if has_two_hops(layout, self._config) and layout.axes[0] == REPLICA_AXIS:
             rows = rows.unflatten(0, (self._rank.grid.size(WITHIN), self._rank.grid.size(ACROSS))).transpose(0, 1)
         return layout.rows_to_full(rows)
 
@@ -166,7 +166,7 @@ class ZeroPlusPlus:
 
     def _sum_coded(self, matrices: Tensors, axes: Axes) -> Pending[dict[int, Tensor]]:
         """Codes cannot be added on their way, so each goes straight to its owner. A rank's own row stays exact."""
-        rank, bits = self._rank, BITS[self._tuning.quantize.grads or ""]
+        rank, bits = self._rank, BITS[self._config.quantize.grads or ""]
         me, count = rank.along(axes), rank.grid.size(axes)
         parts = [codec.encode(rows, bits) for rows in matrices.values()]
         widths = [part.shape[1] for part in parts]

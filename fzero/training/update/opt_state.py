@@ -11,8 +11,8 @@ from fzero.errors import UsageError, refuse
 from fzero.optim.transform import PerLeaf, Transform, with_parts
 from fzero.sharding.layout import Shape
 from fzero.sharding.specs import P, is_array
+from fzero.training.config import Config
 from fzero.training.params.placing import default_spec
-from fzero.training.stages import Stage
 from fzero.tree import Flat, Path, Tree
 
 _PROBE_ROWS = 1_000_003
@@ -90,7 +90,7 @@ def _owners(state: Flat) -> dict[Path, int | None]:
 
 
 def state_specs(
-    opt_state: Flat, expected: ExpectedState, params: Flat, param_specs: Mapping[int, P], stage: Stage
+    opt_state: Flat, expected: ExpectedState, params: Flat, param_specs: Mapping[int, P], config: Config
 ) -> dict[int, P]:
     """The spec of each array in an optimizer's state."""
 
@@ -104,7 +104,7 @@ def state_specs(
         if not is_array(leaf):
             continue
         if path not in expected.owners:
-            specs[position] = default_spec(leaf.ndim, stage)
+            specs[position] = default_spec(leaf.ndim, config)
             continue
         owner = expected.owners[path]
         shape, specs[position] = ((), P()) if owner is None else (params.leaves[owner].shape, param_specs[owner])

@@ -27,19 +27,19 @@ from fzero.sharding.offload import Location, Shard, move_to
 from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, location_of, private_copy, shard_of, stored
 from fzero.sharding.specs import P
 from fzero.training.batch.randomness import keeping_rng, seed_rng
+from fzero.training.config import Config
 from fzero.training.params.placing import default_spec
-from fzero.training.stages import Stage
 from fzero.training.update.opt_state import owners_by_probe
 from fzero.tree import Flat, Path, Tree
 
 Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
 
 
-def sharded_optimizer(optimizer: Transform, rank: Rank, stage: Stage, location: Location, seed: Any) -> Transform:
+def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location: Location, seed: Any) -> Transform:
     """What its parts make goes to `location`."""
 
     def shard_part(part: Transform) -> Transform:
-        sharded = _OnBlocks(part, rank, location) if part.elementwise else _OnOwners(part, rank, stage, location, seed)
+        sharded = _OnBlocks(part, rank, location) if part.elementwise else _OnOwners(part, rank, config, location, seed)
         return Transform(sharded.init, sharded.update)
 
     return with_parts(optimizer, shard_part)
@@ -160,8 +160,8 @@ def _no_rows(shard: Shard) -> Tensor:
 
 
 class _OnOwners:
-    def __init__(self, part: Transform, rank: Rank, stage: Stage, location: Location, seed: Any) -> None:
-        self._part, self._rank, self._stage, self._location, self._seed = part, rank, stage, location, seed
+    def __init__(self, part: Transform, rank: Rank, config: Config, location: Location, seed: Any) -> None:
+        self._part, self._rank, self._config, self._location, self._seed = part, rank, config, location, seed
 
     def init(self, params: Tree) -> Tree:
         part, flat = self._part, trees.flatten(params)
@@ -209,7 +209,7 @@ class _OnOwners:
                 return interruptible(fn, *full_tensors)
 
         return Job(
-            args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._stage)), self._location
+            args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._config)), self._location
         )
 
     @contextlib.contextmanager

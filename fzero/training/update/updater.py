@@ -20,8 +20,8 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Location, Shard
 from fzero.sharding.sharded import Sharded, copy_of, distinct, give_up, location_of, stored, with_shard_at
+from fzero.training.config import Config
 from fzero.training.offload import Offload
-from fzero.training.stages import Stage
 from fzero.training.state import State
 from fzero.training.update import donation
 from fzero.training.update.sharded_update import sharded_optimizer
@@ -29,32 +29,22 @@ from fzero.tree import Flat, Tree
 
 
 class Updater(NamedTuple):
+    """Runs an optimizer on this rank's shards."""
+
     optimizer: Transform
-    stage: Stage
-    offload: Offload
-    clip_norm: float | None
-    donate: bool
-    seed: int
+    config: Config
 
     def init(self, rank: Rank, params: Flat, trainable: list[int]) -> Tree:
         with torch.no_grad():
             return self._sharded_optimizer(rank, "init").init(params.only({p: params.leaves[p] for p in trainable}))
 
     def apply(
-        self,
-        rank: Rank,
-        state: State,
-        grads: dict[int, Shard],
-        scale: float,
-        norm: float,
-        buffers: Mapping[int, Tensor],
+        self, rank: Rank, state: State, grads: dict[int, Shard], scale: float, buffers: Mapping[int, Tensor]
     ) -> State:
-        """Update with the gradient `scale * grads`, whose norm is `norm`. This uses up `grads`."""
-        if self.clip_norm is not None:
-            scale *= min(1.0, self.clip_norm / (norm + 1e-6))
+        """Update with the gradient `scale * grads`. This uses up `grads`."""
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         # First, since nothing should be left to fail once a donated state has been touched.
-        location = self.offload.params
+        location = self.config.offload.params
         others = {p: with_shard_at(rank, params.leaves[p], shard, location) for p, shard in buffers.items()}
         for position, leaf in distinct(params).items():
             if position not in grads and position not in others and location_of(leaf) != location:
@@ -65,7 +55,7 @@ class Updater(NamedTuple):
             update = self._fused if isinstance(self.optimizer, Fused) else self._generic
             successors, new_opt_state = update(rank, params, opt_state, state.step, grads, scale, used)
         successors |= others
-        if self.donate:
+        if self.config.donate:
             for leaf in [*(params.leaves[p] for p in (*trained, *buffers)), *distinct(opt_state).values()]:
                 give_up(leaf)
         return state._replace(params=params.replacing(successors), opt_state=new_opt_state, step=state.step + 1)
@@ -91,24 +81,26 @@ class Updater(NamedTuple):
         ]
         # The user may have put one leaf in two places, such as both moments.
         uses = Counter(id(leaf) for row in old for leaf in row)
-        is_writable = [[location_of(x) is not None or (self.donate and uses[id(x)] == 1) for x in row] for row in old]
+        is_writable = [
+            [location_of(x) is not None or (self.config.donate and uses[id(x)] == 1) for x in row] for row in old
+        ]
         rows: dict[int, Sequence[Shard]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
-        if self.donate:
-            donation.make_room(rank, rows, is_writable, self.offload)
+        if self.config.donate:
+            donation.make_room(rank, rows, is_writable, self.config.offload)
         self._agree(rank, used)
-        for leaf in itertools.chain(*old) if self.donate else ():
+        for leaf in itertools.chain(*old) if self.config.donate else ():
             give_up(leaf)  # now, so that on a disk each new shard can take an old one's place
 
         successors, new_state = {}, list(trees.flatten(counted).leaves)
-        for group in bucketing.streamed(rank, rows, bounded=self.offload != Offload()):
+        for group in bucketing.streamed(rank, rows, bounded=self.config.offload != Offload()):
             _copy_those(
                 [(row, at) for i, row in group.items() for at, ours in enumerate(is_writable[i], 1) if not ours]
             )
             overwrite(group)
             for i, (_, shard, *moments) in group.items():
-                successors[trained[i]] = with_shard_at(rank, old[i][0], shard, self.offload.params)
+                successors[trained[i]] = with_shard_at(rank, old[i][0], shard, self.config.offload.params)
                 for slot, moment in zip(slots[i], moments, strict=True):
-                    new_state[slot] = with_shard_at(rank, opt_state.leaves[slot], moment, self.offload.optimizer)
+                    new_state[slot] = with_shard_at(rank, opt_state.leaves[slot], moment, self.config.offload.optimizer)
         return successors, opt_state.rebuild(new_state)
 
     def _generic(
@@ -122,7 +114,7 @@ class Updater(NamedTuple):
         used: Collection[str],
     ) -> tuple[dict[int, Sharded], Tree]:
         leaves = {position: params.leaves[position] for position in grads}
-        scaled = params.only(rescaled(rank, grads, scale, params, self.offload.optimizer))
+        scaled = params.only(rescaled(rank, grads, scale, params, self.config.offload.optimizer))
         updates, new_state = self._sharded_optimizer(rank, step).update(
             scaled, opt_state.rebuild(opt_state.leaves), params.only(leaves)
         )
@@ -132,26 +124,29 @@ class Updater(NamedTuple):
             p: (stored(x), stored(by_path.pop(params.paths[p]))) for p, x in leaves.items()
         }
         successors = {}
-        for group in bucketing.streamed(rank, rows, bounded=self.offload != Offload()):
+        for group in bucketing.streamed(rank, rows, bounded=self.config.offload != Offload()):
             sums = map_many(operator.add, *({p: row[column] for p, row in group.items()} for column in (0, 1)))
             for p in group:
                 successors[p] = with_shard_at(
-                    rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.offload.params
+                    rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.config.offload.params
                 )
         rank.read()
         self._agree(rank, used)
         return successors, new_state
 
     def _sharded_optimizer(self, rank: Rank, moment: Any) -> Transform:
-        return sharded_optimizer(self.optimizer, rank, self.stage, self.offload.optimizer, (self.seed, moment))
+        return sharded_optimizer(
+            self.optimizer, rank, self.config, self.config.offload.optimizer, (self.config.seed, moment)
+        )
 
     def _agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
         """If any rank has failed, or would update in another way, none touches a donated state."""
+        options = [*hyperparameters, f"clip_norm={self.config.clip_norm}", f"donate={self.config.donate}"]
         rank.checker.barrier(
-            f"an update with {', '.join([*hyperparameters, f'clip_norm={self.clip_norm}', f'donate={self.donate}'])}",
+            f"an update with {', '.join(options)}",
             hint="Give every process the same optimizer. A schedule must not depend on a process's own data.",
         )
-        if self.donate:
+        if self.config.donate:
             rank.checker.loss_on_failure = "The update had begun, so the donated state is lost. Load a checkpoint."
 
 

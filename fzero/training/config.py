@@ -1,0 +1,79 @@
+"""The options that `zero`, `plan` and the transforms share, checked once."""
+
+import math
+from typing import Any, NamedTuple
+
+from fzero.errors import UsageError, require_int, require_number
+from fzero.runtime.grid import Axes, Grid
+from fzero.training.axes import REPLICA_AXIS, STATE_AXIS
+from fzero.training.offload import Offload, offload_from
+from fzero.training.precision import Precision, precision_from
+from fzero.training.quantize import Quantize, quantize_from
+
+
+class Config(NamedTuple):
+    """Made by `config_from`. `zero` documents each option."""
+
+    stage: int
+    microbatches: int
+    clip_norm: float | None
+    precision: Precision | None
+    offload: Offload
+    compile: bool
+    donate: bool
+    seed: int
+    keep_gathered: float
+    hpz: bool
+    quantize: Quantize
+
+    @property
+    def state_axes(self) -> Axes:
+        """The axes over which the master weights and the optimizer's state are sharded, from stage 1."""
+        # In this order, the shards that first cross the hosts to a rank are neighbours, and gather into place.
+        return (STATE_AXIS, REPLICA_AXIS) if self.hpz else (STATE_AXIS,)
+
+    def require_axes(self, grid: Grid) -> None:
+        """Raise unless `grid` has the axes over which the state is to be sharded."""
+        if STATE_AXIS not in grid.names:
+            raise UsageError(f"fz.zero shards over an axis named 'data', which {grid} lacks. Use fz.Mesh(data=...).")
+        if self.hpz and REPLICA_AXIS not in grid.names:
+            raise UsageError(
+                f"hpz=True needs to know the hosts, which {grid} does not say. "
+                "Use fz.Mesh(replica=hosts, data=ranks_each)."
+            )
+
+
+def config_from(
+    *,
+    stage: Any = 3,
+    microbatches: Any = 1,
+    clip_norm: Any = None,
+    precision: Any = None,
+    offload: Any = None,
+    compile: Any = False,
+    donate: Any = False,
+    seed: Any = 0,
+    keep_gathered: Any = 0,
+    hpz: Any = False,
+    quantize: Any = None,
+) -> Config:
+    """Check the options as a user gave them, and convert each to one type."""
+    if require_int("stage", stage) not in range(4):
+        raise UsageError(f"stage must be 0, 1, 2 or 3, not {stage}.")
+    for name, flag in (("compile", compile), ("donate", donate), ("hpz", hpz)):
+        if not isinstance(flag, bool):
+            raise UsageError(f"{name} must be True or False, not {flag!r}.")
+    keeps_all = isinstance(keep_gathered, float) and keep_gathered == math.inf
+    return Config(
+        stage=int(stage),
+        microbatches=require_int("microbatches", microbatches, 1),
+        clip_norm=None if clip_norm is None else require_number("clip_norm", clip_norm, positive=True),
+        precision=precision_from(precision),
+        offload=offload_from(offload),
+        compile=compile,
+        donate=donate,
+        seed=require_int("seed", seed),
+        keep_gathered=math.inf if keeps_all else require_number("keep_gathered, in bytes,", keep_gathered),
+        hpz=hpz,
+        quantize=quantize_from(quantize),
+    )
