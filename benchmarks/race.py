@@ -109,7 +109,7 @@ def _report(workload: Workload, laps: Race) -> None:
         ],
     )
     if {"fzero 3", UNCHECKED} <= laps.keys():
-        print(f"Time with checker / without: {with_quartiles(ratios(laps.times('fzero 3'), laps.times(UNCHECKED)))}")
+        print(f"Time with headers / without: {with_quartiles(ratios(laps.times('fzero 3'), laps.times(UNCHECKED)))}")
     losses = torch.tensor([[lap.loss for lap in laps[name]] for name in laps if name != LIMIT], dtype=torch.float64)
     gap = (losses - losses[:1]).abs().max().item()
     print(f"The largest difference between the engines' losses at any step: {gap:.1e}\n", flush=True)

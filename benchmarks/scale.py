@@ -45,8 +45,8 @@ def first_rank_of(grid: Grid) -> Iterator[Rank]:
     watch = Watchdog(0, grid.size(), mock.Mock(), timeout=600)
     transport = Transport(grid, 0, META, watch, FakeGroups(grid, 0, torch.device("cpu"), dist.HashStore(), 600))
     transport.native = True
-    cards = [own_info(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
-    rank = Rank(transport, cards, contextlib.ExitStack())
+    infos = [own_info(rank, grid.size(), 0, grid, META, "") for rank in range(grid.size())]
+    rank = Rank(transport, infos, contextlib.ExitStack())
     rank.mesh = mesh_of_worker(rank)
     rank.mesh.process_count = grid.size()
     try:

@@ -160,5 +160,5 @@ def _apply(
     refuse(f"{name} cannot take these leaves", problems, "Pass tensors; x[None] gives a scalar a dimension.")
     leaves = [Operand(n, tuple(dim % t.ndim for dim in dims.values())) for n, t in zip(names, tensors, strict=True)]
     if not torch.is_grad_enabled():
-        running_rank(name).hidden.update(axes)
+        running_rank(name).collectives.axes_without_grad.update(axes)
     return flat.rebuild(kind(axes, leaves, call_site(), **fields)(*tensors))

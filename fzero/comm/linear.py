@@ -58,8 +58,8 @@ class Collective:
         return kind(axes, leaves, self.where, f" in the backward pass of collective {self.number}", **fields)
 
     def count(self, rank: Rank) -> None:
-        rank.collectives += 1
-        self.number = rank.collectives
+        rank.collectives.count += 1
+        self.number = rank.collectives.count
 
     def agree(
         self, rank: Rank, title: str, tensors: Sequence[Tensor], free: int | None = None
@@ -69,7 +69,7 @@ class Collective:
         Shapes must be equal along the axes, except in the dimension `leaf.dims[free]`.
         """
         self.count(rank)
-        rank.coupled.update(self.axes)
+        rank.collectives.axes.update(self.axes)
         operands = ", ".join(
             f"{leaf.name}: {str(t.dtype).removeprefix('torch.')} of {t.ndim} dims"
             + (f" on dim {', '.join(map(str, leaf.dims))}" if leaf.dims else "")
@@ -77,10 +77,10 @@ class Collective:
         )
         title = f"{title} over {', '.join(self.axes)}"
         everyone = rank.checker.barrier(
-            f"{title} ({operands}){self.origin}{rank.phase}",
+            f"{title} ({operands}){self.origin}{rank.collectives.phase}",
             (self.where, [(tuple(t.shape), leaf.lengths) for leaf, t in zip(self.leaves, tensors, strict=True)]),
             where=self.where,
-            hint=_IN_A_LOSS if rank.phase else "",
+            hint=_IN_A_LOSS if rank.collectives.phase else "",
         )
         rank.transport.name_operands(leaf.name for leaf in self.leaves)
         if any(other is not everyone[0] for other in everyone):

@@ -3,7 +3,7 @@
 Note [Collectives in a loss_fn]. A value is either the same on all ranks of an axis, or varies along it. psum
 makes the first kind and pvary the second, so they transpose to each other. A training step, though, sums
 every rank's loss and gradients itself: along the batch axes, it treats every value as varying. In the step's
-own backward pass (`rank.varying`), psum therefore transposes to psum, and pvary to nothing. The gradient is
+own backward pass (`StepBackward`), psum therefore transposes to psum, and pvary to nothing. The gradient is
 then that of the sum of the losses, whether or not the loss_fn wrote pvary.
 """
 
@@ -21,6 +21,14 @@ from fzero.comm.linear import Collective, Operand
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import padded, shard_lengths
+
+
+@dataclasses.dataclass
+class StepBackward:
+    """Tells the collectives that a step's own backward pass is running. See Note [Collectives in a loss_fn]."""
+
+    varying: Axes = ()  # the batch axes, while it runs
+    is_recorded: bool = False  # whether it is to be differentiated again
 
 
 class AllGather(Collective):
@@ -192,8 +200,9 @@ class Ppermute(Collective):
 def _split(rank: Rank, axes: Axes) -> tuple[Axes, Axes]:
     """The axes along which everything varies, and the rest: see Note [Collectives in a loss_fn]."""
     # Grad mode is on in the backward pass of a loss_fn's own torch.func.grad, and off in the step's, but for hvp.
-    is_steps = not torch.is_grad_enabled() or (rank.records_backward and not torch_private.in_transform())
-    varying = rank.varying if is_steps else ()
+    backward = rank.call_state(StepBackward)
+    is_steps = not torch.is_grad_enabled() or (backward.is_recorded and not torch_private.in_transform())
+    varying = backward.varying if is_steps else ()
     return tuple(a for a in axes if a in varying), tuple(a for a in axes if a not in varying)
 
 

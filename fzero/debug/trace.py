@@ -55,6 +55,12 @@ def trace(mesh: Mesh, *, profile: str | os.PathLike[str] | None = None) -> Itera
         mesh._is_traced = False
 
 
+class _Profiling:
+    """A rank's profiler, while a trace runs one."""
+
+    profiler: torch.profiler.profile | None = None
+
+
 def _start(rank: Rank, folder: Path | None) -> None:
     if rank.transport.recorder is not None:
         raise UsageError("This mesh is being traced already. Use one fz.trace at a time.")
@@ -65,15 +71,17 @@ def _start(rank: Rank, folder: Path | None) -> None:
             raise UsageError(f"fz.trace cannot make {folder}: {error.strerror}. Give profile= a folder.") from None
     rank.checker.barrier(f"fz.trace{'' if folder is None else ' with a profile'}")
     if folder is not None:
-        rank.profiler = torch.profiler.profile()
-        rank.profiler.start()
+        profiling = rank.lasting_state(_Profiling)
+        profiling.profiler = torch.profiler.profile()
+        profiling.profiler.start()
         rank.checker.barrier("the start of the profilers")  # which takes each rank a different time
     rank.transport.recorder = Recorder(rank.index)
 
 
 def _stop(rank: Rank, folder: Path | None) -> Log:
-    recorder, profiler = rank.transport.recorder, rank.profiler
-    rank.transport.recorder = rank.profiler = None
+    profiling = rank.lasting_state(_Profiling)
+    recorder, profiler = rank.transport.recorder, profiling.profiler
+    rank.transport.recorder = profiling.profiler = None
     if profiler is not None and folder is not None:
         profiler.stop()
         profiler.export_chrome_trace(str(folder / f"rank{rank.index}.json"))

@@ -23,12 +23,14 @@ from fzero.nn.original import FIX_AFTER_SURGERY, Original, copy_on_this_worker
 from fzero.nn.skeleton import Skeleton
 from fzero.nn.wrap_policy import find_units, gathering
 from fzero.runtime.mesh import Mesh, grid_of, run
-from fzero.runtime.rank import in_mixed_precision, on_a_rank, running_rank
+from fzero.runtime.rank import on_a_rank, running_rank
 from fzero.sharding.layout import layout_of
 from fzero.sharding.sharded import Mark, Sharded, mark_of, private_copy, set_precision_mark
 from fzero.sharding.specs import partition, specs_for
+from fzero.training.module_state.watch import BoundModules
 from fzero.training.offload import Offload, offload_from
 from fzero.training.params.placing import refuse_hooks
+from fzero.training.precision import in_mixed_precision
 from fzero.tree import Tree
 
 _numbers = itertools.count()  # by which a rank knows a module again
@@ -211,8 +213,8 @@ class Apply:
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
             rank = running_rank("apply")
             rank.after_use.callback(_empty, list(map(weakref.ref, modules)))
-            if rank.module_observer is not None:
-                rank.module_observer.bound((self._number, self._mode), self._skeleton.paths, modules)
+            if (observer := rank.call_state(BoundModules).observer) is not None:
+                observer.bound((self._number, self._mode), self._skeleton.paths, modules)
         return modules
 
     def _require_fit(self, params: Mapping[str, Tensor]) -> None:

@@ -6,13 +6,14 @@ from torch import Tensor, nn
 
 from fzero import torch_private, transformers_private
 from fzero.runtime.rank import current_rank
+from fzero.training.module_state.watch import BoundModules
 
 
 def settle(module: nn.Module, mixed_precision: bool) -> None:
     torch_private.restore_composable_checkpoint(module)
     is_time_first = isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
     if is_time_first and (rank := current_rank()) is not None:
-        rank.has_time_first = True
+        rank.call_state(BoundModules).has_time_first = True
     if isinstance(module, nn.RNNBase):  # on CUDA it would move the weights into one buffer, in place
         vars(module)["flatten_parameters"] = lambda: None
         if mixed_precision:

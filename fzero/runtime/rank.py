@@ -17,7 +17,7 @@ from torch import Tensor
 from fzero.errors import Error, MeshError, MismatchError, OutOfMemoryError, UsageError
 from fzero.runtime import memory_reserve, signals
 from fzero.runtime.backend import raw_collectives
-from fzero.runtime.backend.collective_check import CollectiveChecker, Withdrawn
+from fzero.runtime.backend.collective_check import CollectiveChecker, UserCollectives, Withdrawn
 from fzero.runtime.backend.prefetch import History
 from fzero.runtime.backend.transport import Transport
 from fzero.runtime.grid import Axes
@@ -44,10 +44,9 @@ class Rank:
         self.closed_by: str | None = None
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
-        self.profiler: Any = None  # while `fz.trace` runs one
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
-        self.checked_models: dict[Any, tuple[int, Any]] = {}  # each one's steps, and the attributes that may change
+        self._lasting_states: dict[type, Any] = {}
         self._histories: OrderedDict[Any, History] = OrderedDict()
         self._reset()
         self._lock = threading.Lock()
@@ -58,17 +57,8 @@ class Rank:
 
     def _reset(self) -> None:
         self.checker.reset()
-        self.mixed_precision = self.has_compiled = False
-        self.compiler: Callable[[Any], Any] | None = None  # with `compile=True`
-        self.collectives = 0  # explicit ones, so far in this call or microbatch
-        self.coupled: set[str] = set()  # the axes over which they have moved data
-        self.hidden: set[str] = set()  # those over which one ran unseen by autograd
-        self.phase = ""  # of a step; explicit collectives must match in it
-        self.varying: Axes = ()  # see Note [Collectives in a loss_fn]
-        self.in_tree_map = False
-        self.has_time_first = False  # whether a module with batch_first=False has been bound
-        self.module_observer: Any = None  # is shown each module that `apply` binds
-        self.records_backward = False  # whether the step's own backward pass is to be differentiated
+        self.collectives = UserCollectives()
+        self._call_states: dict[type, Any] = {}
         self._checks: list[tuple[Tensor, str, type[Error]]] = []
         self._background: list[Future[Any]] = []
         self._keys = 0
@@ -149,6 +139,18 @@ class Rank:
         """The ranks that differ from this one only along `axes`, itself included."""
         return self.grid.groups(axes)[self.along(self.grid.others(axes))]
 
+    def call_state(self, kind: type[T]) -> T:
+        """The running call's one instance of `kind`, made on first use. Higher layers keep their flags in these."""
+        if kind not in self._call_states:
+            self._call_states[kind] = kind()
+        return self._call_states[kind]
+
+    def lasting_state(self, kind: type[T]) -> T:
+        """Like `call_state`, for an instance that lasts as long as this rank."""
+        if kind not in self._lasting_states:
+            self._lasting_states[kind] = kind()
+        return self._lasting_states[kind]
+
     def new_key(self) -> Key:
         self._keys += 1
         return self.calls, self._keys
@@ -207,8 +209,8 @@ class Rank:
 def running_rank(caller: str) -> Rank:
     if not on_a_rank():
         raise UsageError(f"fz.{caller} runs on a rank. Call it inside fz.shard_map or a loss_fn.")
-    if _thread.rank.in_tree_map:
-        raise UsageError(f"fz.{caller} cannot run in fz.tree_map, whose function knows no ranks. Use fz.shard_map.")
+    if (transform := _thread.rank.collectives.forbidden_by) is not None:
+        raise UsageError(f"fz.{caller} cannot run in {transform}, whose function knows no ranks. Use fz.shard_map.")
     return _thread.rank
 
 
@@ -219,7 +221,3 @@ def current_rank() -> Rank | None:
 
 def on_a_rank() -> bool:
     return getattr(_thread, "rank", None) is not None
-
-
-def in_mixed_precision() -> bool:
-    return on_a_rank() and _thread.rank.mixed_precision

@@ -21,6 +21,7 @@ from fzero.training.combine.reductions import Sum
 from fzero.training.combine.tracing import Tracer
 from fzero.training.loss import Loss, checked_loss
 from fzero.training.params.autocast import autocast
+from fzero.training.precision import MixedPrecision
 from fzero.tree import Flat, Tree
 
 
@@ -51,7 +52,8 @@ class _Pass(NamedTuple):
 
 def loss_and_gradients(rank: Rank, problem: Problem, local_batches: list[list[Microbatch]]) -> Reference:
     """Of the weighted mean over the microbatches, each with the random numbers that a first step gives it."""
-    rank.mixed_precision, params = bool(problem.casts), trees.flatten(problem.arguments[0])
+    rank.call_state(MixedPrecision).is_on = bool(problem.casts)
+    params = trees.flatten(problem.arguments[0])
     initial = {p: params.leaves[p] for p in params.first_places if _is_buffer(params.leaves[p])}
     passes, ranks_buffers = [], []
     for place, microbatches in enumerate(local_batches):

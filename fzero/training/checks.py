@@ -14,7 +14,7 @@ from fzero.training.combine.rerun import NO_EVIDENCE, Evidence, Rerun
 from fzero.training.context import StepInputs
 from fzero.training.grads.metrics import GradientResult, Observed
 from fzero.training.module_state.check import refuse_lost_state
-from fzero.training.module_state.watch import ModuleWatch
+from fzero.training.module_state.watch import BoundModules, ModuleWatch
 from fzero.tree import Path
 
 
@@ -22,7 +22,7 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
     """The result of `forward_backward`, with its aux joined and with what the checks have found."""
     rank, findings = inputs.rank, inputs.objective.findings
     watch = ModuleWatch(rank, inputs.objective.fn)
-    rank.module_observer = watch
+    rank.call_state(BoundModules).observer = watch
     result, observed = forward_backward(inputs, step, loss_scale, findings.tries_labels)
 
     def correct_the_weights(findings: Findings) -> Findings:

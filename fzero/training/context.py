@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.runtime.backend.collective_check import Request, digest
+from fzero.runtime.backend.collective_check import Request, UserCollectives, digest
 from fzero.runtime.backend.prefetch import GATHER, REDUCE, Prefetcher
 from fzero.runtime.backend.transport import Pending
 from fzero.runtime.rank import Rank
@@ -20,9 +20,10 @@ from fzero.training.combine.findings import Findings
 from fzero.training.config import Config
 from fzero.training.grads.per_example import ExampleGradients
 from fzero.training.grads.reduce import Gradients
-from fzero.training.params.compiling import prepare_compiler
+from fzero.training.module_state.watch import BoundModules
+from fzero.training.params.compiling import Compilation, prepare_compiler
 from fzero.training.params.weights import Weights
-from fzero.training.precision import at_least_fp32
+from fzero.training.precision import MixedPrecision, at_least_fp32
 from fzero.training.quantize import Quantize
 from fzero.tree import Flat
 
@@ -96,7 +97,7 @@ class StepContext:
         self.weights = Weights(rank, config, inputs.params, consts, inputs.tangents, self._gather)
         rank.cleanup.callback(self._forget)
         rank.transport.name_leaves(self.weights.name)
-        rank.mixed_precision = config.precision is not None
+        rank.call_state(MixedPrecision).is_on = config.precision is not None
         prepare_compiler(rank, config.compile)
         grad_dtypes = {position: self._grad_dtype(position) for position in objective.trainable}
         self.gradients = Gradients(rank, self.weights.zeropp, grad_dtypes, self._reduce, config.offload.optimizer)
@@ -156,14 +157,13 @@ class StepContext:
         """Start this rank's microbatch number `index`."""
         rank = self.rank
         self._index, self._phase = index, _FORWARD
-        rank.phase = f" in microbatch {index}"
-        rank.collectives, rank.coupled, rank.hidden = 0, set(), set()
+        rank.collectives = UserCollectives(phase=f" in microbatch {index}")
         seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
 
     def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
         """`fn(params, batch, *consts)` for one microbatch."""
         result = self.weights.call(fn, microbatch.on(self.rank.device))
-        self._called_collectives |= self.rank.collectives > 0
+        self._called_collectives |= self.rank.collectives.count > 0
         return result
 
     def begin_backward(self, graph: int, weight: float) -> None:
@@ -189,12 +189,13 @@ class StepContext:
         """Serve the other ranks until all are done, and return each one's `detail`."""
         rank = self.rank
         self.weights.release()
-        watch = rank.module_observer
+        modules = rank.call_state(BoundModules)
+        watch = modules.observer
         ending = _Ending(
             unreduced=self.gradients.unreduced(),
             has_collectives=self._called_collectives,
-            has_time_first=rank.has_time_first,
-            has_compiled=rank.has_compiled,
+            has_time_first=modules.has_time_first,
+            has_compiled=rank.call_state(Compilation).has_compiled,
             has_changed_attributes=watch is not None and watch.finish(),
         )
         rank.after_use.close()
@@ -207,7 +208,7 @@ class StepContext:
         if watch is not None:
             watch.needs_check = any(ending.has_changed_attributes for ending in endings)
 
-        rank.checker.server, rank.phase = None, ""
+        rank.checker.server, rank.collectives.phase = None, ""
         self.weights.zeropp.forget()
         rank.remember(self._history_key, self._prefetcher.recorded)
         return [detail for detail, _ in everyone]

@@ -10,6 +10,7 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError, require_int, require_number
+from fzero.runtime.rank import current_rank
 from fzero.sharding.sharded import Mark, distinct, mark_of
 from fzero.tree import Flat
 
@@ -134,3 +135,14 @@ def next_scale(precision: Precision, used: LossScale, overflowed: bool) -> LossS
     if used.good_steps + 1 >= precision.growth_interval:
         return LossScale(min(used.scale * 2, _LARGEST_SCALE), 0)
     return used._replace(good_steps=used.good_steps + 1)
+
+
+class MixedPrecision:
+    """Whether the call that a rank is running has a precision."""
+
+    is_on = False
+
+
+def in_mixed_precision() -> bool:
+    rank = current_rank()
+    return rank is not None and rank.call_state(MixedPrecision).is_on

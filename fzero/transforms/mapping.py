@@ -98,7 +98,8 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
             operands[id(tensor)] = weakref.ref(tensor)
             same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {name}", tensor)
 
-    mode, results, rank.in_tree_map = ShardingPropagation(note_operand), [], True
+    rank.collectives.forbidden_by = "fz.tree_map"
+    mode, results = ShardingPropagation(note_operand), []
     for name, row in zip(names, rows, strict=True):
         given = [_as_tensor(rank, x, full_tensors) if isinstance(x, Sharded) else x for x in row]
         try:

@@ -194,7 +194,7 @@ def _send(context: StepContext, grads: Mapping[int, Tensor], factor: Tensor | No
 
 
 def _refuse_coupling(rank: Rank) -> None:
-    if axes := [axis for axis in BATCH_AXES if axis in rank.coupled]:
+    if axes := [axis for axis in BATCH_AXES if axis in rank.collectives.axes]:
         raise UsageError(
             f"The loss_fn uses a collective over {axes[0]!r}, which mixes examples, so one example has no gradient "
             f"of its own. Give {_NAME} a loss without it."

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fzero as fz
-from fzero.training.module_state.watch import ChangeRecorder
+from fzero.training.module_state.watch import BoundModules, ChangeRecorder
 from tests.support.checks import assert_close
 from tests.support.compiler import fresh_compiler
 from tests.support.meshes import each_rank, shared_mesh
@@ -289,7 +289,7 @@ def test_the_check_leaves_no_trace_in_what_copies_share(mesh):
 
     def count(rank):
         params, apply = fz.functional(model := Stateful(log, logs={"features": []}))
-        recorder = rank.module_observer = ChangeRecorder({})
+        recorder = rank.call_state(BoundModules).observer = ChangeRecorder({})
         apply(params, torch.ones(4))
         during = len(model.logs["features"])
         recorder.restore()

@@ -10,6 +10,7 @@ three situations, and all ranks draw the same conclusion from the same posts:
 """
 
 import contextlib
+import dataclasses
 import hashlib
 import pickle
 import time
@@ -69,6 +70,17 @@ class Post(NamedTuple):
     hint: str = ""
     level: int = 0  # of which all ranks learn the highest
     checksums: Any = None  # see `Comparison`
+
+
+@dataclasses.dataclass
+class UserCollectives:
+    """The collectives that the user's function has called, so far in this call or microbatch."""
+
+    phase: str = ""  # of a step, such as " in microbatch 0"; ranks must make each collective in the same one
+    count: int = 0
+    axes: set[str] = dataclasses.field(default_factory=set)  # over which they have moved data
+    axes_without_grad: set[str] = dataclasses.field(default_factory=set)  # over which one ran unseen by autograd
+    forbidden_by: str | None = None  # the running transform, if its function may not call any
 
 
 class Server(Protocol):

@@ -66,16 +66,16 @@ def _after_a_barrier(name: str, method: Callable[..., Any], current_rank: Callab
 
 def _barrier(rank: Any, name: str, operands: Any) -> None:
     if name in _POINT_TO_POINT:
-        if rank.phase:
+        if rank.collectives.phase:
             raise UsageError(
                 f"A loss_fn cannot use torch.distributed's {name}: the other rank may be waiting for this one's "
                 "weights. Use fz.ppermute, or a collective such as fz.psum."
             )
         return
-    rank.collectives += 1
-    rank.coupled.update(rank.grid.names)
+    rank.collectives.count += 1
+    rank.collectives.axes.update(rank.grid.names)
     shapes = f" of {', '.join(described)}" if (described := _described(operands)) else ""
-    rank.checker.barrier(f"torch.distributed's {name.strip('_')}{shapes}{rank.phase}", hint=_HINT)
+    rank.checker.barrier(f"torch.distributed's {name.strip('_')}{shapes}{rank.collectives.phase}", hint=_HINT)
 
 
 def _described(operands: Any) -> list[str]:

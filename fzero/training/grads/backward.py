@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fzero import torch_private
+from fzero.comm.primitives import StepBackward
 from fzero.errors import UsageError
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.signals import interruptible
@@ -53,8 +54,8 @@ class Backward:
         rank, context = self._rank, self._context
         axes, known_weight = batch_axes(rank.grid), rows if isinstance(weight, Tensor) else weight
         # A microbatch of weight 0 still owes the other ranks the backward pass of its collectives.
-        feeds_others = not rank.coupled.isdisjoint(axes)
-        if not loss.requires_grad or not (known_weight or rank.coupled):
+        feeds_others = not rank.collectives.axes.isdisjoint(axes)
+        if not loss.requires_grad or not (known_weight or rank.collectives.axes):
             context.begin_backward(0, 0)
             return
         if feeds_others and not known_weight and not loss.isfinite():
@@ -63,7 +64,7 @@ class Backward:
                 "its collectives. Keep it finite, for example by dividing by weight.clamp(min=1)."
             )
         for axis in user_axes(rank.grid):
-            require_typed(loss, axis, context.weights, self._positions, axis in rank.hidden)
+            require_typed(loss, axis, context.weights, self._positions, axis in rank.collectives.axes_without_grad)
         graph, foreign_leaves = self._survey(loss)
         self.foreign_params.update(describe(leaf) for leaf in foreign_leaves if isinstance(leaf, torch.nn.Parameter))
         counts = bool(known_weight) or feeds_others
@@ -77,14 +78,15 @@ class Backward:
 
         saved = [foreign.grad for foreign in foreign_leaves]
         context.weights.collect = lambda grads: on_gradients(grads, factor) if counts else None
-        rank.varying = axes
+        rank.call_state(StepBackward).varying = axes
         try:
             for foreign in foreign_leaves:
                 foreign.grad = None
             with autocast():  # for the checkpoints that recompute
                 self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
         finally:
-            context.weights.collect, rank.varying = None, ()
+            context.weights.collect = None
+            rank.call_state(StepBackward).varying = ()
             for foreign, grad in zip(foreign_leaves, saved, strict=True):
                 foreign.grad = grad
         context.gradients.flush()

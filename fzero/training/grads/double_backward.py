@@ -18,6 +18,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from fzero import torch_private
+from fzero.comm.primitives import StepBackward
 from fzero.errors import UsageError
 from fzero.runtime.signals import interruptible
 from fzero.training.grads.backward import Backward
@@ -51,12 +52,12 @@ class BackwardTwice(Backward):
         custom = [node for node in nodes_since(0, [loss.grad_fn]) if isinstance(node, FunctionCtx)]
         hooks += [node.register_hook(functools.partial(_require_recorded, node.name())) for node in custom]
         cotangent.requires_grad_()  # every gradient then has a graph, unless something has failed to record it
-        self._rank.records_backward = True
+        self._rank.call_state(StepBackward).is_recorded = True
         try:
             record = functools.partial(torch.autograd.grad, create_graph=True, allow_unused=True)
             interruptible(record, loss, list(leaves.values()), cotangent)
         finally:
-            self._rank.records_backward = False
+            self._rank.call_state(StepBackward).is_recorded = False
             for hook in hooks:
                 hook.remove()
         return edges

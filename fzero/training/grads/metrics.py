@@ -82,7 +82,7 @@ class MetricsAccumulator:
         """
         if isinstance(weight, float):
             return weight
-        if self._rank.coupled or torch.float16 in self._context.gradients.dtypes.values():
+        if self._rank.collectives.axes or torch.float16 in self._context.gradients.dtypes.values():
             return as_number(self._rank.transport.read(weight))
         self._rank.check_later(
             (weight != 0) & ~((weight >= 1 / _WEIGHT_RANGE) & (weight <= _WEIGHT_RANGE)),

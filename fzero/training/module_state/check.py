@@ -31,8 +31,9 @@ from fzero.training.module_state.attributes import (
     with_nans,
 )
 from fzero.training.module_state.buffers import Buffers
-from fzero.training.module_state.watch import MISSING, AttributePlace, ChangeRecorder, Values
+from fzero.training.module_state.watch import MISSING, AttributePlace, BoundModules, ChangeRecorder, Values
 from fzero.training.params.compiling import eagerly
+from fzero.training.precision import in_mixed_precision
 
 # What counts as a difference: more than a share of the first call's change, and of the difference between two equal
 # runs, which kernels that add in any order may have.
@@ -155,7 +156,7 @@ class _StateCheck:
         if not (run.result and self._fresh.result and self._again.result):
             return False
         loss = self._fresh.result[0]
-        tolerance = _LOSS_TOLERANCE_IN_16_BITS if self._rank.mixed_precision else _LOSS_TOLERANCE
+        tolerance = _LOSS_TOLERANCE_IN_16_BITS if in_mixed_precision() else _LOSS_TOLERANCE
         noise = distance(loss, self._again.result[0])
         return distance(run.result[0], loss) > max(tolerance * magnitude(loss), _TIMES_THE_NOISE * noise)
 
@@ -175,7 +176,7 @@ class _StateCheck:
 
         self._buffers.hand_out()
         seed_rng(rank.device, seed)
-        rank.module_observer = recorder
+        rank.call_state(BoundModules).observer = recorder
         try:
             with torch.enable_grad():
                 result = _numbers(self._context.weights.call(loss_fn, self._microbatch.on(rank.device)))
@@ -190,7 +191,7 @@ class _StateCheck:
                 raise
             return _LossRun()
         finally:
-            rank.module_observer = None
+            rank.call_state(BoundModules).observer = None
             recorder.restore()
             rank.after_use.close()  # frees the bound modules, and any graph that they hold
 

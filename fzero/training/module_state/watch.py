@@ -25,6 +25,17 @@ class AttributePlace(NamedTuple):
 Values = dict[AttributePlace, Any]
 
 
+class BoundModules:
+    """What `apply` reports about the modules that it binds, during one call on a rank."""
+
+    observer: Any = None  # its `bound` method is shown each one
+    has_time_first = False  # whether one has batch_first=False
+
+
+class CheckedModels(dict[Any, tuple[int, Any]]):
+    """For each model that a rank has trained: its steps so far, and the attributes that may change."""
+
+
 class ChangeRecorder:
     """Sees each module that `apply` binds, and notes which attributes then change."""
 
@@ -86,6 +97,7 @@ class ModuleWatch:
         code = getattr(loss_fn, "__code__", None)
         self._loss = (code.co_filename, code.co_firstlineno) if code else type(loss_fn).__name__
         self._rank, self._phase = rank, ""
+        self._checked = rank.lasting_state(CheckedModels)
         self._models: set[Any] = set()
         self._recorder = ChangeRecorder()
         self._recorded: list[Any] = []  # the model of each of the recorder's calls
@@ -94,12 +106,12 @@ class ModuleWatch:
 
     def bound(self, model: Any, paths: Sequence[str], modules: Sequence[nn.Module]) -> None:
         """Called by `apply`. `model` is equal for all copies of one module in one mode."""
-        if self._phase != self._rank.phase:  # a new microbatch
-            self._phase = self._rank.phase
+        if self._phase != self._rank.collectives.phase:  # a new microbatch
+            self._phase = self._rank.collectives.phase
             self._collect()
         key = model, self._loss
         self._models.add(key)
-        steps, _ = self._rank.checked_models.get(key, (0, ()))
+        steps, _ = self._checked.get(key, (0, ()))
         if str(steps + 1).rstrip("0") == "1":
             self._recorded.append(key)
             self._recorder.bound(model, paths, modules)
@@ -112,13 +124,13 @@ class ModuleWatch:
 
     def finish(self) -> bool:
         """Stop watching, and say whether an attribute has changed that no earlier check has passed."""
-        self._rank.module_observer = None
+        self._rank.call_state(BoundModules).observer = None
         self._collect()
-        return any(name not in self._rank.checked_models.get(key, (0, ()))[1] for key, name in self._changed)
+        return any(name not in self._checked.get(key, (0, ()))[1] for key, name in self._changed)
 
     def count_step(self) -> None:
         """Not called for a step that is refused, so that the next one is checked again."""
-        memory = self._rank.checked_models
+        memory = self._checked
         for key in self._models:
             steps, names = memory.pop(key, (0, ()))
             memory[key] = steps + 1, {*names, *(name for each, name in self._changed if each == key)}

@@ -17,8 +17,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fzero import torch_private
-from fzero.runtime.rank import in_mixed_precision
 from fzero.training.params.guarded import Guarded
+from fzero.training.precision import in_mixed_precision
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,27 +21,34 @@ compiler = functools.partial(torch.compile, options={"fallback_random": True})
 _WRAPPERS_KEPT = 4  # wrapping takes 2 ms even when nothing is compiled, but a closure may hold activations
 
 
+class Compilation:
+    """The state of `compile=True` during one call on a rank."""
+
+    compiler: Callable[[Any], Any] | None = None
+    has_compiled = False
+
+
 def prepare_compiler(rank: Rank, compiles: bool) -> None:
     """For the rest of this call. Even without `compiles`, the program may use `torch.compile` on the weights."""
     rank.cleanup.enter_context(torch_private.compiling_for_subclasses())
     if compiles:
-        rank.compiler = functools.lru_cache(_WRAPPERS_KEPT)(compiler)
+        rank.call_state(Compilation).compiler = functools.lru_cache(_WRAPPERS_KEPT)(compiler)
         rank.cleanup.enter_context(torch_private.guarding_module_hooks())
         torch_private.prefer_oldest_compilation()
 
 
 def is_compiling() -> bool:
     """Whether the running step has `compile=True`."""
-    return on_a_rank() and running_rank("compile").compiler is not None
+    return _compilation().compiler is not None
 
 
 def compiled(f: Callable[..., T]) -> Callable[..., T]:
     """`f` compiled, if the running step asks for that. Compiled code has no rules for torch.func's transforms."""
-    if not on_a_rank() or (cached := running_rank("compile").compiler) is None:
+    compilation = _compilation()
+    cached = compilation.compiler
+    if cached is None or torch_private.in_transform() or torch_private.in_dual_level():
         return f
-    if torch_private.in_transform() or torch_private.in_dual_level():
-        return f
-    running_rank("compile").has_compiled = True
+    compilation.has_compiled = True
     if isinstance(f, types.MethodType) and isinstance(f.__func__, types.FunctionType):
         return types.MethodType(cached(f.__func__), f.__self__)
     return cached(f) if isinstance(f, types.FunctionType) else compiler(f)
@@ -49,12 +56,14 @@ def compiled(f: Callable[..., T]) -> Callable[..., T]:
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    if not on_a_rank():
-        yield
-        return
-    rank = running_rank("compile")
-    before, rank.compiler = rank.compiler, None
+    """A context in which `compiled` compiles nothing."""
+    compilation = _compilation()
+    before, compilation.compiler = compilation.compiler, None
     try:
         yield
     finally:
-        rank.compiler = before
+        compilation.compiler = before
+
+
+def _compilation() -> Compilation:
+    return running_rank("compile").call_state(Compilation) if on_a_rank() else Compilation()

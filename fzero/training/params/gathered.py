@@ -77,7 +77,7 @@ def _call_with_real(
     defers_casts = is_autocasting(lazy[0].device) and not is_compiling()
     if defers_casts:
         weights.cache.keep_together(list(full_tensors))
-    real = dict(zip(map(id, lazy), _Gather.apply(weights, full_tensors, defers_casts, *lazy), strict=True))
+    real = dict(zip(map(id, lazy), _AllGatherOnUse.apply(weights, full_tensors, defers_casts, *lazy), strict=True))
     versions = [torch_private.version(weight) for weight in real.values()]
 
     def with_real(argument: Any) -> Any:
@@ -93,7 +93,7 @@ def _call_with_real(
     return result
 
 
-class _Gather(torch.autograd.Function):
+class _AllGatherOnUse(torch.autograd.Function):
     """Forward: placeholders become their values. Backward: the gradients go to be reduced, as one unit."""
 
     @staticmethod

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fzero import torch_private
 from fzero.errors import UsageError
-from fzero.runtime.rank import in_mixed_precision
+from fzero.training.precision import in_mixed_precision
 
 
 class Guarded(Tensor):
