@@ -105,7 +105,7 @@ def _layouts(rank: Rank, names: list[str], specs: dict[int, P], shapes: tuple[li
     refuse(
         "shard_map's outputs do not fit together as out_specs says",
         problems,
-        "Blocks may differ in size only in the dimensions that their spec splits.",
+        "Shards may differ in size only in the dimensions that their spec splits.",
     )
     return layouts
 

@@ -14,7 +14,7 @@ Shape = tuple[int, ...]
 
 
 def shard_range(length: int, parts: int, index: int) -> slice:
-    """Blocks are DTensor's: ceil(length / parts) long, with the last ones short or empty."""
+    """Shards are DTensor's: ceil(length / parts) long, with the last ones short or empty."""
     step = -(-length // parts)
     return slice(min(index * step, length), min((index + 1) * step, length))
 

@@ -58,7 +58,7 @@ def owners_by_probe(part: Transform, params: Tree) -> dict[Path, int | None]:
 
 
 def _probe(part: Transform, params: Tree) -> Flat:
-    """Blocks of different parameters can have one shape, so `init` is shown meta tensors that cannot."""
+    """Shards of different parameters can have one shape, so `init` is shown meta tensors that cannot."""
     flat = trees.flatten(params)
     shapes = [(_PROBE_ROWS + i, *[2] * (len(x.shape) - 1)) if x.shape else () for i, x in enumerate(flat.leaves)]
     probes = [torch.empty(shape, dtype=x.dtype, device="meta") for shape, x in zip(shapes, flat.leaves, strict=True)]
