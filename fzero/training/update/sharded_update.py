@@ -39,13 +39,13 @@ def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location
     """What its parts make goes to `location`."""
 
     def shard_part(part: Transform) -> Transform:
-        sharded = _OnBlocks(part, rank, location) if part.elementwise else _OnOwners(part, rank, config, location, seed)
+        sharded = _OnShards(part, rank, location) if part.elementwise else _OnOwners(part, rank, config, location, seed)
         return Transform(sharded.init, sharded.update)
 
     return with_parts(optimizer, shard_part)
 
 
-class _OnBlocks:
+class _OnShards:
     def __init__(self, part: Transform, rank: Rank, location: Location) -> None:
         self._part, self._rank, self._location = part, rank, location
 
