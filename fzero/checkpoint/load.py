@@ -1,4 +1,4 @@
-"""`load` and `export`. A block is put together from whichever stored blocks overlap it."""
+"""`load` and `export`. A shard is put together from whichever stored shards overlap it."""
 
 import contextlib
 import os
@@ -18,13 +18,13 @@ from fzero.checkpoint.save import settled
 from fzero.checkpoint.structure import Stored
 from fzero.errors import CheckpointError, MismatchError, UsageError
 from fzero.paths import as_path
-from fzero.ranks.agreement import digest
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, run
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Home
-from fzero.spmd.layout import Layout
-from fzero.spmd.sharded import Mark, Sharded, describe, from_block, home_of, layout_of_leaf, mark_of, marked
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.launch.env import read_launch
+from fzero.runtime.mesh import Mesh, run
+from fzero.runtime.rank import Rank
+from fzero.sharding.layout import Layout
+from fzero.sharding.offload import Location
+from fzero.sharding.sharded import Mark, Sharded, describe, from_shard, layout_of_leaf, location_of, mark_of, marked
 from fzero.tree import Tree
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     """The tree that `save` stored. Without `like` it has plain tensors, and no mesh is needed.
 
     With `like`, the result has its structure and its layouts, on any number of ranks, and each rank reads only its own
-    blocks. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
+    shards. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
     in it gives a plain tensor, and `...` gives all that is stored there. If another job saves to `path` meanwhile, the
     result is the old checkpoint or the new one.
 
@@ -76,7 +76,7 @@ class _DifferentCheckpoints(Exception):
 
 
 def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
-    return any(rank.agreement.meet("whether the checkpoint was replaced", is_replaced))
+    return any(rank.checker.barrier("whether the checkpoint was replaced", is_replaced))
 
 
 def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
@@ -89,7 +89,7 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
         distinct = {p: wanted[p] for p in firsts.values()}
         with contextlib.closing(reader):
             loaded: dict[int, Any] = {
-                p: marked(reader.whole(x.index), reader.leaves[x.index].mark)
+                p: marked(reader.full(x.index), reader.leaves[x.index].mark)
                 for p, x in distinct.items()
                 if not isinstance(x.like, Sharded)
             }
@@ -99,20 +99,20 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
         raise
     if mesh is not None:
         targets = {
-            p: _Target(x.index, layout_of_leaf(x.like), mark_of(x.like), home_of(x.like))
+            p: _LoadTarget(x.index, layout_of_leaf(x.like), mark_of(x.like), location_of(x.like))
             for p, x in distinct.items()
             if p not in loaded
         }
-        if (blocks := run(mesh, "fz.load", _read_blocks, reader, targets)) is None:
+        if (shards := run(mesh, "fz.load", _read_shards, reader, targets)) is None:
             raise _DifferentCheckpoints
-        loaded |= blocks
+        loaded |= shards
     return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
 
 
 def export(
     checkpoint: str | os.PathLike[str], file: str | os.PathLike[str], subtree: str = "", *, only: rules.Selector = None
 ) -> None:
-    """Write whole tensors from a checkpoint into one new safetensors file. This needs no mesh, and holds one at a time.
+    """Write full tensors from a checkpoint into one new safetensors file. This needs no mesh, and holds one at a time.
 
     `subtree` is a dotted path, such as "params"; tensors are named by the rest of theirs, and a tied one appears once.
     `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
@@ -144,11 +144,11 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
     files.make_folder(target.parent)
     partial = target.with_name(f"{target.name}.{secrets.token_hex(4)}.partial")
     with contextlib.closing(reader):
-        files.write_tensors(partial, chosen, {"format": "pt"}, (reader.whole(indices[name]) for name in chosen))
+        files.write_tensors(partial, chosen, {"format": "pt"}, (reader.full(indices[name]) for name in chosen))
     files.rename_durably(partial, target)
 
 
-class _Reader:
+class _CheckpointReader:
     def __init__(self, folder: Path, stored: Manifest) -> None:
         self.folder, self.manifest, self.leaves = folder, stored, stored.leaves
         self._files: dict[int, files.ShardFile] = {}
@@ -157,10 +157,10 @@ class _Reader:
         while self._files:
             self._files.popitem()[1].close()
 
-    def entry(self, index: int) -> files.Entry:
-        return files.Entry(self.leaves[index].dtype, self.leaves[index].layout.shape)
+    def entry(self, index: int) -> files.TensorInfo:
+        return files.TensorInfo(self.leaves[index].dtype, self.leaves[index].layout.shape)
 
-    def whole(self, index: int) -> Tensor:
+    def full(self, index: int) -> Tensor:
         return self.region(self.leaves[index], tuple(slice(0, n) for n in self.leaves[index].layout.shape))
 
     def region(self, leaf: Leaf, wanted: tuple[slice, ...]) -> Tensor:
@@ -172,7 +172,7 @@ class _Reader:
                 continue
             file, entry, within = (
                 self._file(writer),
-                files.Entry(leaf.dtype, leaf.layout.block_shape(writer)),
+                files.TensorInfo(leaf.dtype, leaf.layout.shard_shape(writer)),
                 _relative(common, held),
             )
             if held == wanted:
@@ -198,9 +198,9 @@ def _empty(leaf: Leaf, region: tuple[slice, ...]) -> Tensor:
     return torch.empty([cut.stop - cut.start for cut in region], dtype=leaf.dtype, device="cpu")
 
 
-def _open(folder: Path, like: Tree) -> tuple[_Reader, trees.Flat]:
+def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
     """The checkpoint, and `like` with a `Stored` for each tensor."""
-    reader, problems = _Reader(folder, manifest.read(folder)), list[str]()
+    reader, problems = _CheckpointReader(folder, manifest.read(folder)), list[str]()
     launch = read_launch(os.environ)
     process = (launch.rank, launch.world_size) if launch else (0, 1)
     with manifest.reading(folder):
@@ -220,26 +220,26 @@ def _open(folder: Path, like: Tree) -> tuple[_Reader, trees.Flat]:
     return reader, flat
 
 
-class _Target(NamedTuple):
+class _LoadTarget(NamedTuple):
     index: int  # type: ignore[assignment]
     layout: Layout
     mark: Mark
-    home: Home
+    location: Location
 
 
-def _read_blocks(rank: Rank, reader: _Reader, targets: dict[int, _Target]) -> dict[int, Sharded] | None:
+def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
     """None if the ranks have read different manifests."""
-    names = rank.agreement.meet("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
+    names = rank.checker.barrier("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:
         return None
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.load of #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
     )
     loaded = {}
     with contextlib.closing(reader):
-        for key, (index, layout, mark, home) in targets.items():
-            block = reader.region(reader.leaves[index], layout.slices(rank.index))
-            loaded[key] = from_block(rank, block.to(rank.device), layout, mark, home)
+        for key, (index, layout, mark, location) in targets.items():
+            shard = reader.region(reader.leaves[index], layout.slices(rank.index))
+            loaded[key] = from_shard(rank, shard.to(rank.device), layout, mark, location)
     return loaded
 
 

@@ -18,10 +18,10 @@ import torch
 from fzero.checkpoint import files
 from fzero.checkpoint.structure import Node
 from fzero.errors import CheckpointError
-from fzero.ranks.grid import Grid
-from fzero.spmd.layout import Layout, layout_of
-from fzero.spmd.sharded import Mark
-from fzero.spmd.specs import P, misfit
+from fzero.runtime.grid import Grid
+from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.sharded import Mark
+from fzero.sharding.specs import P, misfit
 
 VERSION = 1
 NAME = "manifest.json"
@@ -41,7 +41,7 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
     layout: Layout
     mark: Mark
-    copy: int  # of the ranks that held each block, which one wrote it
+    copy: int  # of the ranks that held each shard, which one wrote it
 
     def writers(self) -> list[int]:
         grid = self.layout.grid
@@ -49,7 +49,7 @@ class Leaf(NamedTuple):
 
     def is_written_by(self, rank: int) -> bool:
         grid = self.layout.grid
-        return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.block_shape(rank)
+        return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.shard_shape(rank)
 
 
 class Manifest(NamedTuple):
@@ -237,6 +237,8 @@ def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
         leaves.append(Leaf(leaf["key"], dtype, layout_of(shape, spec, grid), marks[leaf["mark"]], leaf["copy"]))
         if leaf["copy"] not in range(grid.size() // leaves[-1].layout.ranks):
             raise ValueError(f"{leaf['key']} was written by no rank")
-    if sum(files.Entry(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(size for _, size, _ in listed):
+    if sum(files.TensorInfo(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(
+        size for _, size, _ in listed
+    ):
         raise ValueError("its tensors are larger than its files")
     return Manifest(grid, content["tree"], leaves, listed)

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from fzero import rules
 from fzero import tree as trees
+from fzero.comm.placement import shard, unshard
 from fzero.errors import Error, UsageError, refuse, require_int, require_number
 from fzero.optim import Transform, sgd
-from fzero.ranks.launch import read_launch
-from fzero.ranks.mesh import Mesh, run
-from fzero.spmd.local import without_local
-from fzero.spmd.placement import shard, unshard
-from fzero.spmd.sharded import distinct
-from fzero.spmd.specs import partition
+from fzero.runtime.launch.env import read_launch
+from fzero.runtime.mesh import Mesh, run
+from fzero.sharding.local import without_local
+from fzero.sharding.sharded import distinct
+from fzero.sharding.specs import partition
 from fzero.tables import Table
 from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, updated
-from fzero.training.batch import cutter
-from fzero.training.buffers import buffer_rules_from, buffer_ways
+from fzero.training.batch.split import splitter
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.reductions import as_tensor, is_numeric
-from fzero.training.placing import trainable_positions
+from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
+from fzero.training.params.placing import trainable_positions
 from fzero.training.precision import cast_positions, precision_from
 from fzero.training.quantize import Quantize
 from fzero.training.trainer import zero
@@ -92,7 +92,7 @@ def assert_equivalent(
     with _mesh_of(1, zero_options) as lone:
         zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
-        comparison = _Comparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
+        comparison = _TrainingComparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
         whole = None if by_piece else _telling(comparison.reference(lone, 1), by_piece)
         for count in counts:
             with _mesh_of(count, zero_options) as mesh:
@@ -157,7 +157,7 @@ def _telling(reference: Reference, by_piece: bool) -> Reference:
     """Refuse a reference against which the check could not fail, or could not pass."""
     if reference.is_random and not by_piece:
         raise UsageError(
-            "The loss_fn draws random numbers, which differ for each piece of the batch. "
+            "The loss_fn draws random numbers, which differ for each microbatch. "
             "Turn dropout off, as with apply.eval(), or pass by_piece=True."
         )
     if not math.isfinite(reference.loss) or not all(grad.isfinite().all() for grad in reference.grads.values()):
@@ -175,7 +175,7 @@ class Result(NamedTuple):
     aux: Tree
 
 
-class _Comparison:
+class _TrainingComparison:
     def __init__(
         self,
         lone: Mesh,
@@ -193,10 +193,10 @@ class _Comparison:
         self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
 
     def reference(self, mesh: Mesh, microbatches: int | None = None) -> Reference:
-        """Unsharded, on the pieces into which `mesh` would cut the batch."""
-        share_of = cutter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
-        shares = [share_of(rank).pieces for rank in range(mesh.size)]
-        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, shares)
+        """Unsharded, on the microbatches into which `mesh` would cut the batch."""
+        local_batch_of = splitter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
+        local_batches = [local_batch_of(rank).microbatches for rank in range(mesh.size)]
+        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, local_batches)
 
     def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:
         trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)

@@ -4,119 +4,120 @@ import math
 from typing import Any
 
 from fzero import tree as trees
-from fzero.ranks.agreement import digest
-from fzero.ranks.rank import Rank
-from fzero.spmd.homes import Block, Home, stow
-from fzero.spmd.sharded import (
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import Rank
+from fzero.sharding.offload import Location, Shard, move_to
+from fzero.sharding.sharded import (
     Sharded,
-    block_of,
     copy_of,
     distinct,
     give_up,
-    home_of,
     identity,
+    location_of,
     private_copy,
-    rehomed,
     require_usable,
+    shard_of,
     stored,
-    with_block,
+    with_shard,
+    with_shard_at,
 )
-from fzero.training.batch import Share
+from fzero.training.algorithm import clip_and_update
+from fzero.training.batch.split import LocalBatch
+from fzero.training.checks import checked_gradients
 from fzero.training.combine.findings import Findings
-from fzero.training.passes import Objective, Passed, forward_and_backward
-from fzero.training.precision import Precision, at_least_fp32, next_scale, scale_in_use
-from fzero.training.silence import Signs, signs_of
+from fzero.training.context import Objective, StepInputs
+from fzero.training.grads.diagnostics import GradStatistics, stats_of
+from fzero.training.grads.metrics import GradientResult
+from fzero.training.grads.totals import read_totals
+from fzero.training.precision import at_least_fp32, next_scale, scale_in_use
 from fzero.training.state import Metrics, State
-from fzero.training.totals import read_totals
-from fzero.training.update import Updater, rescaled
+from fzero.training.update.updater import Updater, rescaled
 from fzero.tree import Flat, Tree
 
 
-def init(
-    rank: Rank,
-    updater: Updater,
-    placed: Tree,
-    trainable: list[int],
-    precision: Precision | None,
-    donated: list[Sharded],
-) -> State:
-    given = trees.flatten(placed)
+def init(rank: Rank, updater: Updater, placed: Tree, trainable: list[int], donated: list[Sharded]) -> State:
+    given, precision = trees.flatten(placed), updater.config.precision
     require_usable(rank, given, "params", abstract=True)
-    rank.agreement.meet(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
+    rank.checker.barrier(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
     masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if precision is not None}
-    home, leaves = updater.offload.params, distinct(given)
+    location, leaves = updater.config.offload.params, distinct(given)
     widened = {
-        p: rehomed(rank, x, block_of(x).to(masters[p]), home)
+        p: with_shard_at(rank, x, shard_of(x).to(masters[p]), location)
         for p, x in leaves.items()
         if masters.get(p, x.dtype) != x.dtype
     }
-    params = given.replacing({p: widened.get(p) or copy_of(rank, leaf, home) for p, leaf in leaves.items()})
+    params = given.replacing({p: widened.get(p) or copy_of(rank, leaf, location) for p, leaf in leaves.items()})
     opt_state = updater.init(rank, trees.flatten(params), trainable)
     rank.read()
-    rank.agreement.meet("the new state")
+    rank.checker.barrier("the new state")
     for leaf in donated:
         give_up(leaf)
     return State(params, opt_state, 0, scale_in_use(precision, None))
 
 
 def step(
-    rank: Rank, share: Share, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics, Signs, Findings]:
-    state, passed, metrics = _passes(rank, share, objective, state, consts)
+    rank: Rank, local_batch: LocalBatch, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
+) -> tuple[State, Metrics, GradStatistics, Findings]:
+    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
     if not metrics.skipped:
-        state = updater.apply(rank, state, passed.grads, passed.scale, passed.grad_norm, passed.buffers)
-    return state, metrics, passed.signs, passed.findings
+        state = clip_and_update(
+            rank, updater, state, result.grads, scale=result.scale, norm=result.grad_norm, buffers=result.buffers
+        )
+    return state, metrics, result.stats, result.findings
 
 
 def gradients(
-    rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Metrics, Tree, Signs, Findings]:
-    state, passed, metrics = _passes(rank, share, objective, state, consts)
+    rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
+) -> tuple[State, Metrics, Tree, GradStatistics, Findings]:
+    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
     params = trees.flatten(state.params)
     if not metrics.skipped:
-        buffers = {p: with_block(rank, params.leaves[p], block) for p, block in passed.buffers.items()}
+        buffers = {p: with_shard(rank, params.leaves[p], shard) for p, shard in result.buffers.items()}
         state = state._replace(params=params.replacing(buffers))
-    grads = gradient_tree(rank, params, passed, objective.tuning.offload.optimizer)
-    return state, metrics, grads, passed.signs, passed.findings
+    grads = gradient_tree(rank, params, result, objective.config.offload.optimizer)
+    return state, metrics, grads, result.stats, result.findings
 
 
-def gradient_tree(rank: Rank, params: Flat, passed: Passed, home: Home = None) -> Tree:
+def gradient_tree(rank: Rank, params: Flat, result: GradientResult, location: Location = None) -> Tree:
     """Shaped like the parameters, with None for what does not train."""
-    grads = rescaled(rank, passed.grads, passed.scale, params, home)
+    grads = rescaled(rank, result.grads, result.scale, params, location)
     return params.rebuild(map(grads.get, params.first_places))
 
 
 def apply_gradients(
     rank: Rank, updater: Updater, state: State, grads: Tree, trainable: list[int]
-) -> tuple[State, Metrics, Signs]:
+) -> tuple[State, Metrics, GradStatistics]:
     params, given = trees.flatten(state.params), trees.flatten(grads)
-    require_usable(rank, whole := trees.flatten(state), "The state")
+    require_usable(rank, flat_state := trees.flatten(state), "The state")
     require_usable(rank, given, "grads")
-    rank.agreement.meet(f"trainer.apply_gradients on {identity(whole)} with {identity(given)}")
-    blocks: dict[int, Block] = {}
+    rank.checker.barrier(f"trainer.apply_gradients on {identity(flat_state)} with {identity(given)}")
+    shards: dict[int, Shard] = {}
     for position, grad in zip(trainable, given.leaves, strict=True):
         dtype = at_least_fp32(params.leaves[position].dtype)
-        is_ready = home_of(grad) is not None and grad.dtype == dtype
-        block = stored(grad) if is_ready else private_copy(block_of(grad)).to(dtype)
-        blocks[position] = stow(rank, block, updater.offload.optimizer)
-    totals = read_totals(rank, params, blocks)
+        is_ready = location_of(grad) is not None and grad.dtype == dtype
+        shard = stored(grad) if is_ready else private_copy(shard_of(grad)).to(dtype)
+        shards[position] = move_to(rank, shard, updater.config.offload.optimizer)
+    totals = read_totals(rank, params, shards)
     norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
     if not metrics.skipped:
-        state = updater.apply(rank, state, blocks, 1.0, norm, {})
-    return state, metrics, signs_of(params, totals, has_loss=False)
+        state = clip_and_update(rank, updater, state, shards, scale=1.0, norm=norm, buffers={})
+    return state, metrics, stats_of(params, totals, has_loss=False)
 
 
-def _passes(
-    rank: Rank, share: Share, objective: Objective, state: State, consts: tuple[Any, ...]
-) -> tuple[State, Passed, Metrics]:
-    """The state has its next loss scale."""
+def _scaled_gradients(
+    rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
+) -> tuple[State, GradientResult, Metrics]:
+    """The gradients, and the state with its next loss scale."""
     require_usable(rank, trees.flatten(state), "The state")
-    used, params = scale_in_use(objective.precision, state.loss_scale), trees.flatten(state.params)
-    passed = forward_and_backward(rank, objective, params, state.step, used.scale if used else 1.0, share, consts)
-    skipped = not math.isfinite(passed.grad_norm)
-    if used is not None and objective.precision is not None:
-        state = state._replace(loss_scale=(following := next_scale(objective.precision, used, skipped)))
-        searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(passed.loss)
-        passed = passed._replace(signs=passed.signs._replace(finding_scale=searching))
-    return state, passed, Metrics(passed.loss, passed.grad_norm, skipped, passed.aux)
+    precision = objective.config.precision
+    used = scale_in_use(precision, state.loss_scale)
+    inputs = StepInputs(rank, objective, trees.flatten(state.params), local_batch, consts)
+    result = checked_gradients(inputs, state.step, used.scale if used else 1.0)
+    skipped = not math.isfinite(result.grad_norm)
+    if used is not None and precision is not None:
+        following = next_scale(precision, used, skipped)
+        state = state._replace(loss_scale=following)
+        searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(result.loss)
+        result = result._replace(stats=result.stats._replace(finding_scale=searching))
+    return state, result, Metrics(result.loss, result.grad_norm, skipped, result.aux)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from fzero.ranks import transport
-from fzero.ranks.monitor import Monitor
+from fzero.runtime.backend import transport
+from fzero.runtime.backend.cuda_monitor import Monitor
 
 
 class Work:
@@ -104,7 +104,7 @@ def waiting_on_a_gpu(rank):
 
     def abort():
         if not aborted.is_set():
-            gpu.answered_before_abort = rank.transport.watch._answered
+            gpu.answered_before_abort = rank.transport.watchdog._answered
         aborted.set()
 
     def launch(*args, group=None, **options):

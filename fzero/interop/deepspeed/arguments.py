@@ -13,13 +13,13 @@ from fzero.interop.deepspeed.keys import Fate
 from fzero.interop.deepspeed.optimizers import optimizer_from
 from fzero.interop.deepspeed.reading import read_config
 from fzero.interop.deepspeed.settings import Settings
-from fzero.ranks.grid import Grid
-from fzero.ranks.mesh import Mesh, grid_of
+from fzero.runtime.grid import Grid
+from fzero.runtime.mesh import Mesh, grid_of
 from fzero.tables import Shown, Table
+from fzero.training.axes import REPLICA_AXIS, STATE_AXIS, batch_axes
 from fzero.training.offload import Offload
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
-from fzero.training.stages import REPLICA_AXIS, STATE_AXIS, batch_axes
 
 _BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _HALVES = "fp16", "bf16"
@@ -136,8 +136,8 @@ def _loss_scaling(settings: Settings) -> dict[str, Any]:
 
 def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
     stage = settings.get(_Z + "stage")
-    homes = (_home(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
-    offload, quantize = Offload(*homes), Quantize()
+    locations = (_location(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
+    offload, quantize = Offload(*locations), Quantize()
     weights, grads = _Z + "zero_quantized_weights", _Z + "zero_quantized_gradients"
     if stage == 3:
         quantize = Quantize("int8" if settings.get(weights) else None, "int4" if settings.get(grads) else None)
@@ -152,7 +152,7 @@ def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
     }
 
 
-def _home(settings: Settings, block: str) -> str | Path | None:
+def _location(settings: Settings, block: str) -> str | Path | None:
     if (device := settings.get(block + "device")) == "nvme":
         return Path(str(settings.require(block + "nvme_path", "the device nvme")))
     return None if device == "none" else device

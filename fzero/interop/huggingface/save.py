@@ -11,20 +11,20 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.checkpoint import files
+from fzero.comm.placement import full_tensors_of
 from fzero.errors import UsageError
-from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, Source, contents_of
+from fzero.interop.huggingface.contents import ADAPTER_FILE, Contents, TensorSource, contents_of
 from fzero.interop.huggingface.folder import Export, write_exports
-from fzero.interop.module import Apply
+from fzero.nn.functional import Apply
 from fzero.paths import as_path
-from fzero.ranks import signals
-from fzero.ranks.agreement import digest
-from fzero.ranks.mesh import run
-from fzero.ranks.rank import Rank
-from fzero.spmd.placement import wholes_of
-from fzero.spmd.sharded import Sharded, identity, require_usable
+from fzero.runtime import signals
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.mesh import run
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import Sharded, identity, require_usable
 
-Sources = dict[Path, dict[str, Source]]  # by folder and key
-Step = tuple[Source, dict[str, files.Entry]]
+Sources = dict[Path, dict[str, TensorSource]]  # by folder and key
+Step = tuple[TensorSource, dict[str, files.TensorInfo]]
 
 
 def save_pretrained(
@@ -91,7 +91,7 @@ def _gather_and_write(rank: Rank, exports: list[Export], sources: Sources) -> No
     leaves = [(name, leaf) for source, _ in steps for name, leaf in source.leaves.items()]
     flat = trees.listed([(name,) for name, _ in leaves], [leaf for _, leaf in leaves])
     require_usable(rank, flat, "params")
-    rank.agreement.meet(
+    rank.checker.barrier(
         f"fz.save_pretrained of {identity(flat)} #{digest([list(entries) for _, entries in steps]):x}",
         hint="All ranks must call it, not only rank 0, and with the same options.",
     )
@@ -99,8 +99,8 @@ def _gather_and_write(rank: Rank, exports: list[Export], sources: Sources) -> No
     def gather(name: str, leaf: Any) -> Tensor:
         if not isinstance(leaf, Sharded):
             return leaf
-        rank.agreement.meet(f"gathering {name}")  # where the others hear if rank 0 could not write
-        ((_, full),) = wholes_of(rank, {0: leaf})
+        rank.checker.barrier(f"gathering {name}")  # where the others hear if rank 0 could not write
+        ((_, full),) = full_tensors_of(rank, {0: leaf})
         return full
 
     if rank.index == 0:

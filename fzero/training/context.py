@@ -1,0 +1,241 @@
+"""What one rank needs while it runs a user's function over its microbatches, in a step or in a transform."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from fzero import tree as trees
+from fzero.runtime.backend.collective_check import Request, UserCollectives, digest
+from fzero.runtime.backend.prefetch import GATHER, REDUCE, Prefetcher
+from fzero.runtime.backend.transport import Pending
+from fzero.runtime.rank import Rank
+from fzero.sharding.sharded import Sharded, identity, require_usable
+from fzero.training.axes import batch_axes
+from fzero.training.batch.randomness import seed_microbatch
+from fzero.training.batch.split import LocalBatch, Microbatch, global_size
+from fzero.training.combine.findings import Findings
+from fzero.training.config import Config
+from fzero.training.grads.per_example import ExampleGradients
+from fzero.training.grads.reduce import Gradients
+from fzero.training.module_state.watch import BoundModules
+from fzero.training.params.compiling import Compilation, prepare_compiler
+from fzero.training.params.weights import Weights
+from fzero.training.precision import MixedPrecision, at_least_fp32
+from fzero.training.quantize import Quantize
+from fzero.tree import Flat
+
+T = TypeVar("T")
+
+_FORWARD, _PRE_BACKWARD, _BACKWARD = range(3)
+
+
+class Objective(NamedTuple):
+    """A user's function, and how to run it. The program sends this to the ranks with each call."""
+
+    fn: Callable[..., Any]
+    config: Config
+    trainable: list[int]  # positions in the flattened parameters
+    buffer_ways: Mapping[int, str] | None = None  # by position; None if changes to buffers are dropped
+    findings: Findings = Findings()
+
+
+class StepInputs(NamedTuple):
+    """The arguments of one call, as a rank has them."""
+
+    rank: Rank
+    objective: Objective
+    params: Flat
+    local_batch: LocalBatch
+    consts: tuple[Any, ...]
+    tangents: Mapping[int, Sharded] = {}  # by the position of their parameter
+
+    def training(self, positions: list[int]) -> "StepInputs":
+        """The same call, in which the parameters at `positions` require gradients."""
+        return self._replace(objective=self.objective._replace(trainable=positions))
+
+
+class _Ending(NamedTuple):
+    """What a rank has seen by the end of its last microbatch."""
+
+    unreduced: list[int]
+    has_collectives: bool
+    has_time_first: bool
+    has_compiled: bool
+    has_changed_attributes: bool
+
+
+class StepContext:
+    """One run of a function over the batch, from `open` to `close`.
+
+    Between the two, this rank also joins every all-gather and reduce-scatter that another rank asks for. That is why
+    ranks may take different branches.
+    """
+
+    # Set by `open`.
+    rows: int  # of the global batch
+    microbatch_count: int  # likewise
+    idle_ranks: int
+    # Set by `close`, from all ranks together.
+    unreduced: list[int]  # the leaves of which some rank still holds a full gradient
+    has_collectives: bool  # whether the function called one
+    has_time_first: bool  # whether it used a module with batch_first=False
+    has_compiled: bool
+
+    def __init__(self, inputs: StepInputs, title: str) -> None:
+        """`title` says what is being done with the function, and is the same from step to step."""
+        rank, objective, config = inputs.rank, inputs.objective, inputs.objective.config
+        self.rank, self.inputs = rank, inputs
+        consts = trees.flatten(inputs.consts)
+        tangents = trees.flatten({inputs.params.names[p]: tangent for p, tangent in inputs.tangents.items()})
+        require_usable(rank, inputs.params, "params")
+        require_usable(rank, consts, "consts")
+        require_usable(rank, tangents, "tangents")
+
+        self.weights = Weights(rank, config, inputs.params, consts, inputs.tangents, self._gather)
+        rank.cleanup.callback(self._forget)
+        rank.transport.name_leaves(self.weights.name)
+        rank.call_state(MixedPrecision).is_on = config.precision is not None
+        prepare_compiler(rank, config.compile)
+        grad_dtypes = {position: self._grad_dtype(position) for position in objective.trainable}
+        self.gradients = Gradients(rank, self.weights.zeropp, grad_dtypes, self._reduce, config.offload.optimizer)
+
+        self._description = self._describe(title, consts, tangents)
+        self._history_key = self._key_of_history(title)
+        self._prefetcher = Prefetcher(rank.checker, self._start, self.weights.expect, rank.recall(self._history_key))
+        self._index, self._phase = 0, _FORWARD
+        self._called_collectives = False
+
+    def _grad_dtype(self, position: int) -> torch.dtype:
+        precision = self.inputs.objective.config.precision
+        if precision is not None and position in self.weights.cast:
+            return precision.grads
+        return at_least_fp32(self.weights.leaves[position].dtype)
+
+    def _describe(self, title: str, consts: Flat, tangents: Flat) -> str:
+        """Text that must be equal on all ranks."""
+        config = self.inputs.objective.config
+        text = f"{title} on {identity(self.inputs.params)} and consts {identity(consts)}"
+        if tangents.leaves:
+            text += f" along {identity(tangents)}"
+        if config.precision is not None:
+            text += f" in {config.precision.compute}, {config.precision.grads} #{digest(sorted(self.weights.cast)):x}"
+        if config.hpz or config.quantize != Quantize():
+            text += f" with hpz={config.hpz} and {config.quantize}"
+        return text
+
+    def _key_of_history(self, title: str) -> Any:
+        """Equal for calls that can use one another's prefetch order, which names leaves by their positions."""
+        objective, weights = self.inputs.objective, self.weights
+        leaves = tuple(weights.layouts.items()), tuple(weights.dtypes.values()), tuple(objective.trainable)
+        config = objective.config
+        options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize
+        return title, getattr(objective.fn, "__qualname__", ""), leaves, options
+
+    def keep_examples_apart(self) -> None:
+        """Exchange a gradient for each example, instead of summing them. Call this before `open`."""
+        rank, prefetcher = self.rank, self._prefetcher
+        own_rows = [microbatch.rows or 0 for microbatch in self.inputs.local_batch.microbatches]
+        everyone = rank.checker.barrier(self._description, own_rows)
+        rows = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
+        self.gradients = ExampleGradients(
+            rank, self.weights.zeropp, self.gradients.dtypes, self._reduce, rows, lambda: prefetcher.in_backward
+        )
+
+    def open(self, description: str) -> None:
+        """Wait for the other ranks, which must give the same `description`, and learn the size of the batch."""
+        rank = self.rank
+        rank.checker.server, rank.checker.level = self._prefetcher, 0
+        infos = rank.checker.barrier(f"{self._description}, {description}", self.inputs.local_batch.info)
+        self.rows, self.microbatch_count = global_size(rank, infos)
+        ranks = rank.grid.size(batch_axes(rank.grid))
+        self.idle_ranks = max(0, ranks - self.microbatch_count) if self.rows else 0
+
+    def begin_forward(self, index: int, seed: Any) -> None:
+        """Start this rank's microbatch number `index`."""
+        rank = self.rank
+        self._index, self._phase = index, _FORWARD
+        rank.collectives = UserCollectives(phase=f" in microbatch {index}")
+        seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
+
+    def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
+        """`fn(params, batch, *consts)` for one microbatch."""
+        result = self.weights.call(fn, microbatch.on(self.rank.device))
+        self._called_collectives |= self.rank.collectives.count > 0
+        return result
+
+    def begin_backward(self, graph: int, weight: float) -> None:
+        """Wait for the ranks that are still in this microbatch's forward. `graph` digests what backward will do."""
+        (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
+        self._prefetcher.pre_backward(self._index, graph, (self._index, _PRE_BACKWARD), level)
+        self._phase = _BACKWARD
+
+    @property
+    def is_last_microbatch(self) -> bool:
+        return self._index == len(self.inputs.local_batch.microbatches) - 1
+
+    @property
+    def unit_weight(self) -> float:
+        """The weight by which each microbatch's is divided, since their total is known only at the end.
+
+        It is the largest weight in the first round of microbatches that has any, and all ranks learn it in
+        `begin_backward`. Where all microbatches weigh alike, no gradient then needs to be multiplied.
+        """
+        return struct.unpack("d", struct.pack("q", self.rank.checker.level))[0] or 1.0
+
+    def close(self, detail: T) -> list[T]:
+        """Serve the other ranks until all are done, and return each one's `detail`."""
+        rank = self.rank
+        self.weights.release()
+        modules = rank.call_state(BoundModules)
+        watch = modules.observer
+        ending = _Ending(
+            unreduced=self.gradients.unreduced(),
+            has_collectives=self._called_collectives,
+            has_time_first=modules.has_time_first,
+            has_compiled=rank.call_state(Compilation).has_compiled,
+            has_changed_attributes=watch is not None and watch.finish(),
+        )
+        rank.after_use.close()
+        everyone = rank.checker.barrier("the end of its last microbatch", (detail, ending))
+        endings = [ending for _, ending in everyone]
+        self.unreduced = sorted({position for ending in endings for position in ending.unreduced})
+        self.has_collectives = any(ending.has_collectives for ending in endings)
+        self.has_time_first = any(ending.has_time_first for ending in endings)
+        self.has_compiled = any(ending.has_compiled for ending in endings)
+        if watch is not None:
+            watch.needs_check = any(ending.has_changed_attributes for ending in endings)
+
+        rank.checker.server, rank.collectives.phase = None, ""
+        self.weights.zeropp.forget()
+        rank.remember(self._history_key, self._prefetcher.recorded)
+        return [detail for detail, _ in everyone]
+
+    def _forget(self) -> None:
+        """Break the cycles through this object, so that memory is freed now and not by the collector."""
+        self.weights.forget()
+        vars(self).clear()
+
+    def _gather(self, positions: tuple[int, ...]) -> dict[int, Tensor]:
+        pending = self._prefetcher.want(Request(GATHER, positions), self._priority(positions, is_reduction=False))
+        with self.rank.checker.committed():
+            return pending.wait()
+
+    def _reduce(self, positions: tuple[int, ...]) -> None:
+        self._prefetcher.want(Request(REDUCE, positions), self._priority(positions, is_reduction=True))
+
+    def _priority(self, positions: tuple[int, ...], *, is_reduction: bool) -> tuple[int, ...]:
+        """Sorts the requests of different ranks, so that those of a rank that is behind come first.
+
+        It depends on this step alone. Otherwise the grouping of a gradient's sum, and so its rounding, would depend on
+        the steps before.
+        """
+        place = min(self.weights.places[position] for position in positions)
+        return self._index, self._phase, place if self._phase == _FORWARD else -place, int(is_reduction)
+
+    def _start(self, request: Request) -> Pending[Any]:
+        if request.kind == GATHER:
+            return self.weights.start_gather(request.items)
+        return self.gradients.start_reduce(request.items)
