@@ -45,12 +45,12 @@ def check_experts(mesh, stage, steps):
 
 
 @pytest.mark.sweep(1)
-def test_a1_experts_of_unequal_size(mesh, stage):
+def test_ranks_may_choose_experts_of_unequal_size(mesh, stage):
     check_experts(mesh, stage, steps=12)
 
 
 @pytest.mark.long
-def test_a1_for_200_steps(any_mesh, stage):
+def test_ranks_may_choose_other_experts_for_200_steps(any_mesh, stage):
     check_experts(any_mesh, stage, steps=200)
 
 
@@ -75,7 +75,7 @@ CHECKPOINTS = {
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("gather", [fz.gathered, lambda f: f], ids=["gathered", "bare"])
-def test_a3_two_forwards_through_checkpointed_blocks(mesh, stage, kind, gather, bucket_bytes):
+def test_two_forwards_through_checkpointed_blocks(mesh, stage, kind, gather, bucket_bytes):
     def loss_fn(params, batch, layer):
         chosen, rejected = (models.forward(params, batch[side], layer).sum(1) for side in "xy")
         return -F.logsigmoid(chosen - rejected).mean()
@@ -101,7 +101,7 @@ def test_each_piece_has_its_own_depth(mesh, stage):
     assert_gradients_match(loss_fn, models.mlp(3), batch, mesh, stage=stage, microbatches=2)
 
 
-def test_b3_only_rank_0_has_the_input_of_an_optional_encoder(any_mesh, stage):
+def test_only_rank_0_has_the_input_of_an_optional_encoder(any_mesh, stage):
     def loss_fn(params, batch):
         h = batch["x"]
         if batch["has_image"].any():
@@ -112,7 +112,7 @@ def test_b3_only_rank_0_has_the_input_of_an_optional_encoder(any_mesh, stage):
     assert_gradients_match(loss_fn, models.mlp(), batch, any_mesh, stage=stage)
 
 
-def test_b4_decoding_stops_at_another_length_on_each_rank_and_training_goes_on(mesh, stage):
+def test_decoding_stops_at_another_length_on_each_rank_and_training_goes_on(mesh, stage):
     def decode(params, lengths):
         h, tokens = torch.ones(1, 4), []
         for _ in range(lengths.item()):
@@ -132,7 +132,7 @@ def test_b4_decoding_stops_at_another_length_on_each_rank_and_training_goes_on(m
     assert_close(fz.unshard(trainer.gradients(state, batch)[2]), grads)
 
 
-def test_c8_a_contrastive_loss_on_gathered_features(any_mesh, stage):
+def test_a_contrastive_loss_on_gathered_features(any_mesh, stage):
     def loss_fn(params, batch, gather=lambda x: fz.all_gather(x, "data")):
         queries, keys = (models.forward(params, batch[side]) for side in "xy")
         return F.cross_entropy(queries @ gather(keys).T, batch["row"])

@@ -36,13 +36,13 @@ def warnings_by_step(trainer, params, batches):
         (lambda p, b: models.mse(p, b) * 0, {}, "nothing that trains affects the loss"),
     ],
 )
-def test_a5_all_zero_gradients(mesh, stage, loss_fn, options, cause):
+def test_all_zero_gradients_warn(mesh, stage, loss_fn, options, cause):
     trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, stage=stage, **options)
     said = warnings_by_step(trainer, models.mlp(), [models.regression()] * 3)
     assert list(said) == [1] and cause in said[1] and "b0, b1, w0, w1" in said[1]
 
 
-def test_a5_gradients_that_vanish_later(mesh):
+def test_gradients_that_vanish_later_warn(mesh):
     trainer = fz.zero(lambda w, x: (w * x).sum(), fz.optim.sgd(), mesh)
     assert list(warnings_by_step(trainer, torch.ones(()), torch.tensor([[1.0], [1], [0], [0]]))) == [3]
 
@@ -77,7 +77,7 @@ def test_a_leaf_that_never_gets_a_gradient(mesh):
 
 
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
-def test_c9_all_ranks_skip_together(any_mesh, stage, poison):
+def test_all_ranks_skip_together(any_mesh, stage, poison):
     trainer = fz.zero(models.mse, fz.optim.adamw(), any_mesh, stage=stage, donate=True, clip_norm=1.0)
     state, _ = trainer.step(trainer.init(models.mlp()), batch := models.regression())
     before = fz.unshard(state)
@@ -87,14 +87,14 @@ def test_c9_all_ranks_skip_together(any_mesh, stage, poison):
     assert_equal(fz.unshard(state), before)
 
 
-def test_c9_only_a_run_of_skips_warns(mesh, stage):
+def test_only_a_run_of_skips_warns(mesh, stage):
     trainer = fz.zero(lambda p, x: (p["bad"] * x).sum() + p["fine"].sum(), fz.optim.sgd(), mesh, stage=stage)
     poisoned = [*[math.inf] * (SKIPS_IN_A_ROW - 1), 1.0, *[math.inf] * (2 * SKIPS_IN_A_ROW)]
     said = warnings_by_step(trainer, {"bad": torch.ones(3), "fine": torch.ones(3)}, torch.tensor(poisoned)[:, None])
     assert list(said) == [2 * SKIPS_IN_A_ROW] and "not finite in bad. " in said[2 * SKIPS_IN_A_ROW]
 
 
-def test_a5_replaced_weights_take_effect_at_once(mesh, stage):
+def test_replaced_weights_take_effect_at_once(mesh, stage):
     trainer, batch = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage), models.regression()
     state, _ = trainer.step(trainer.init(models.mlp()), batch)
     other = models.mlp()

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.sweep
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_b1_one_rank_raises_and_even_a_donated_state_survives(mesh, stage, where):
+def test_one_rank_raises_and_even_a_donated_state_survives(mesh, stage, where):
     def refuse(*_):
         raise KeyError("no such token")
 

@@ -20,7 +20,7 @@ def network():
 
 
 @pytest.mark.long
-def test_c13_an_ema_and_a_frozen_reference_through_one_apply(mesh, stage):
+def test_an_ema_and_a_frozen_reference_through_one_apply(mesh, stage):
     model, batch = network(), models.regression()
     (params, apply), frozen, average = fz.functional(model), copy.deepcopy(model), copy.deepcopy(model)
 
@@ -68,7 +68,7 @@ def learned_rate(mse, params, batch):
 
 
 @pytest.mark.parametrize("outer", [penalised, maml, learned_rate])
-def test_c14_gradients_inside_a_loss(mesh, stage, outer):
+def test_gradients_inside_a_loss(mesh, stage, outer):
     params, apply = fz.functional(model := network())
 
     def loss_with(forward):
@@ -83,7 +83,7 @@ def test_c14_gradients_inside_a_loss(mesh, stage, outer):
     assert_gradients_match(loss_with(apply), params, models.regression(), mesh, plain=plain, stage=stage)
 
 
-def test_c14_a_hessian_vector_product_of_a_states_params(mesh, stage):
+def test_a_hessian_vector_product_of_a_states_params(mesh, stage):
     (params, apply), batch = fz.functional(model := network()), models.regression()
 
     def loss_fn(params, batch):

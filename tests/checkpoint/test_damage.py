@@ -1,4 +1,4 @@
-"""Cases D4 and D5: a checkpoint is whole or refused, whatever happens to the processes or the files."""
+"""A checkpoint is whole or refused, whatever happens to the processes or the files."""
 
 import itertools
 import json
@@ -47,7 +47,7 @@ def die_at(count, folder):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("victims", "existing"), [((0, 1), True), ((0,), True), ((1,), True), ((0, 1), False)])
-def test_d4_a_kill_at_every_file_operation(mesh, tmp_path, victims, existing):
+def test_a_kill_at_every_file_operation(mesh, tmp_path, victims, existing):
     found = []
     for count in itertools.count():
         folder = tmp_path / str(count)
@@ -71,7 +71,7 @@ def test_d4_a_kill_at_every_file_operation(mesh, tmp_path, victims, existing):
 
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("limits", [(500, None), (None, 500), (1800, 1800)], ids=["rank 0", "rank 1", "the manifest"])
-def test_d4_a_full_disk(tmp_path, limits, background):
+def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, limits, background):
     def limit(rank, limits):
         resource.setrlimit(
             resource.RLIMIT_FSIZE, (limits[rank.index] or resource.RLIM_INFINITY, resource.RLIM_INFINITY)
@@ -137,14 +137,14 @@ def flip(path, at):
         (lambda path: flip(path, 6), "header does not match"),
     ],
 )
-def test_d5_a_damaged_shard(mesh, saved, damage, cause):
+def test_a_damaged_shard_is_refused(mesh, saved, damage, cause):
     damage(path := sorted(saved.glob("*.safetensors"))[1])
     for like in (None, generation(0, mesh)):
         with pytest.raises(fz.CheckpointError, match=f"{path.name}.*{cause}"):
             fz.load(saved, like)
 
 
-def test_d5_any_flipped_byte_of_the_manifest(saved):
+def test_any_flipped_byte_of_the_manifest_is_noticed(saved):
     for at in range((path := saved / "manifest.json").stat().st_size):
         flip(path, at)
         with pytest.raises(fz.CheckpointError, match=r"manifest\.json"):
@@ -205,7 +205,7 @@ def test_what_is_not_a_checkpoint(tmp_path):
         fz.load(tmp_path)
 
 
-def test_d5_a_tree_of_another_shape(mesh, saved):
+def test_a_tree_of_another_shape_is_refused(mesh, saved):
     like = {"a": torch.ones(6, 51), "b": torch.ones(3), "c": torch.ones(1), "number": torch.ones(())}
     lines = (
         r"(?s)c: not in the.*number: .*no tensor.*a: float64\[6, 51\], but .*\[6, 50\].*b: float64\[3\], but .*int64"

@@ -123,7 +123,7 @@ def test_a_resumed_run_is_bit_equal(mesh, tmp_path, recipe, precision):
         assert_equal(fz.tree.flatten(resumed).leaves, fz.tree.flatten(unbroken).leaves)
 
 
-def test_d3_from_4_ranks_at_stage_3_to_3_at_stage_1(tmp_path):
+def test_from_4_ranks_at_stage_3_to_3_at_stage_1(tmp_path):
     def trainer(ranks, stage):
         optimizer = fz.optim.adamw(fz.optim.cosine_decay_schedule(0.1, 6), eps=1e-4)
         return fz.zero(models.mse, optimizer, shared_mesh(data=ranks), stage=stage)
@@ -137,7 +137,7 @@ def test_d3_from_4_ranks_at_stage_3_to_3_at_stage_1(tmp_path):
     assert_close(fz.unshard(resumed[:3]), fz.unshard(train(trainer(4, 3), state, batches[3:])[:3]))
 
 
-def test_c10_odd_shapes_on_four_ranks(tmp_path):
+def test_odd_shapes_on_four_ranks(tmp_path):
     tree = [torch.randn(shape) for shape in [(), (1,), (0, 8), (5, 3)]]
     fz.save(tmp_path, sharded := fz.shard(tree, fz.partition(tree, mesh := shared_mesh(data=4)), mesh))
     assert_equal(fz.unshard(fz.load(tmp_path, sharded)), tree)
@@ -158,7 +158,7 @@ def test_a_rank_reads_only_what_it_needs(mesh, tmp_path):
     assert_equal(fz.unshard(loaded), {"params": big, "moments": None})
 
 
-def test_d6_export_weights_or_an_adapter_without_reading_the_moments(mesh, tmp_path):
+def test_export_weights_or_an_adapter_without_reading_the_moments(mesh, tmp_path):
     params = {"embed": (w := torch.randn(1024, 512)), "head": w, "lora_a": torch.randn(5, 2), "b": torch.randn(())}
     fz.save(tmp_path, {"state": fz.zero(print, fz.optim.adamw(), mesh).init(params)})
     before = bytes_read()
@@ -219,6 +219,17 @@ def test_the_version_1_checkpoint_opens_and_trains(mesh):
     trainer = fz.zero(lambda p, x: p["embed"].float().sum(), optimizer, mesh, precision="fp16")
     resumed, _ = trainer.step(fz.load(folder, {"state": trainer.init(params)})["state"], torch.ones(2))
     torch.testing.assert_close(fz.unshard(resumed.params["head"]), params["embed"] - 0.5)
+
+
+def test_a_state_that_torch_saved_with_the_first_release_opens():
+    """A pickle names each record's module, so those must not move. The file must never be written again."""
+    saved = torch.load(Path(__file__).parent / "torch_save_0_1.pt", weights_only=False)
+    state, options = saved["state"], saved["options"]
+    assert isinstance(state, fz.State) and (state.step, state.loss_scale) == (1, (4.0, 1, 0))
+    assert type(state.opt_state) is type(fz.optim.adamw().init(state.params))
+    assert isinstance(saved["metrics"], fz.Metrics) and saved["metrics"].loss == 1.5
+    assert options["precision"] == fz.Precision("fp16", loss_scale=4.0)
+    assert (options["offload"], options["quantize"]) == (fz.Offload("cpu"), fz.Quantize())
 
 
 def test_local_values_on_another_number_of_processes(tmp_path):

@@ -344,7 +344,7 @@ def test_a_sum_that_starts_at_zero_is_found_later(mesh, w):
 def test_only_the_first_step_of_a_doubtful_loss_runs_it_again(mesh, w):
     def calls_in_each_step(loss_fn):
         def counted(w, b):
-            fz.ranks.rank.running_rank("a test").loss_calls += 1
+            fz.runtime.rank.running_rank("a test").loss_calls += 1
             return loss_fn(w, b)
 
         trainer = fz.zero(counted, fz.optim.sgd(0.0), mesh)

@@ -64,7 +64,7 @@ def test_state_bytes_are_within_2_percent_of_a_run(stage, precision):
     """Counted on every storage that the rank's tensors hold, at the end of the first microbatch's backward pass."""
 
     def loss_fn(params, x):
-        vars(fz.ranks.rank.running_rank("a test")).setdefault("held", []).append(bytes_in_tensors())
+        vars(fz.runtime.rank.running_rank("a test")).setdefault("held", []).append(bytes_in_tensors())
         return models.forward(params, x.to(params["w0"].dtype), fz.gathered(models.layer)).float().mean()
 
     params = {name: leaf.float() for name, leaf in models.mlp(128, 256).items()}

@@ -163,7 +163,7 @@ def test_lora_on_the_meta_device_starts_as_its_config_says(mesh):
     assert a.std().item() == pytest.approx(1 / 2, rel=0.2) and not b.any()
 
 
-def test_d7_a_new_head_and_rotary_buffers_under_bf16(mesh, tmp_path):
+def test_a_new_head_is_initialised_and_rotary_buffers_survive_bf16(mesh, tmp_path):
     _, model = saved("llama", tmp_path)
     params, apply = fz.from_pretrained(
         hf.AutoModelForSequenceClassification, tmp_path, mesh, num_labels=50, pad_token_id=0

@@ -23,7 +23,7 @@ def test_a_mesh_takes_all_processes():
 
 
 @pytest.mark.parametrize("first_rows", [0, 1, 5])
-def test_b5_local_batches_of_any_sizes(mesh, stage, first_rows):
+def test_local_batches_of_any_sizes(mesh, stage, first_rows):
     sizes = [first_rows, *range(2, LAUNCHED + 1)]
     params, batch = models.mlp(), models.regression(sum(sizes))
     own = {name: column.split(sizes)[mesh.process_index] for name, column in batch.items()}
@@ -35,7 +35,7 @@ def test_b5_local_batches_of_any_sizes(mesh, stage, first_rows):
     assert_equal(metrics.aux, batch["x"])
 
 
-def test_b7_weights_are_rank_0s_and_global_batches_must_match(mesh):
+def test_weights_are_rank_0s_and_global_batches_must_match(mesh):
     trainer = fz.zero(lambda w, x: (w * x).mean(), fz.optim.sgd(), mesh)
     state = trainer.init(torch.full((5,), mesh.process_index + 1.0))
     assert_equal(fz.unshard(state.params), torch.ones(5))
@@ -44,7 +44,7 @@ def test_b7_weights_are_rank_0s_and_global_batches_must_match(mesh):
     assert trainer.step(state, torch.ones(4, 5))[1].loss == 1
 
 
-def test_b6_unshard_on_rank_0_only(mesh):
+def test_unshard_on_rank_0_only_raises(mesh):
     trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
     state, batch = trainer.init(models.mlp()), models.regression()
     with pytest.raises(fz.MismatchError, match=r"(?s)rank 0: fz.unshard.*test_launched.py.*All ranks must call"):
@@ -100,7 +100,7 @@ def test_processes_with_different_hyperparameters(mesh, options, message):
     assert_equal(fz.unshard(state.params), params)
 
 
-def test_b5_a_rank_that_leaves_the_loop_for_another_call(mesh):
+def test_a_rank_that_leaves_the_loop_for_another_call(mesh):
     trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)
     state = trainer.init(models.mlp())
     with pytest.raises(fz.MismatchError, match=r"rank 1: fz.evaluate"):
@@ -109,7 +109,7 @@ def test_b5_a_rank_that_leaves_the_loop_for_another_call(mesh):
         fz.evaluate(models.mse)(state.params, fz.local(models.regression()))
 
 
-def test_a4_random_states_are_never_shared(mesh):
+def test_random_states_are_never_shared(mesh):
     torch.manual_seed(mesh.process_index)
     before = torch.get_rng_state()
     with fz.Mesh(device="cpu") as fresh:

@@ -34,7 +34,7 @@ def test_values_that_differ_need_local(mesh, folder):
         fz.save(folder, {"w": fz.shard(torch.ones(2), fz.P(), mesh), "row": mesh.process_index})
 
 
-def test_b6_save_on_rank_0_only(mesh, folder):
+def test_save_on_rank_0_only_raises(mesh, folder):
     w = fz.shard(torch.ones(2), fz.P("data"), mesh)
     with pytest.raises(fz.MismatchError, match=r"(?s)rank 0: fz.save.*All ranks must call fz.save"):
         fz.unshard(w) if mesh.process_index else fz.save(folder, w)

@@ -20,7 +20,7 @@ def born(make, mesh, **options):
     return fz.functional(module, mesh, **options)
 
 
-def test_d2_the_whole_is_the_same_on_every_mesh():
+def test_initial_weights_are_the_same_on_every_mesh():
     def weights(ranks, seed=0):
         return fz.unshard(
             born(lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), shared_mesh(data=ranks), seed=seed)[0]
@@ -35,7 +35,7 @@ def test_d2_the_whole_is_the_same_on_every_mesh():
 
 
 @pytest.mark.long
-def test_d2_no_process_holds_it_all():
+def test_no_process_holds_the_full_model():
     with fz.Mesh(data=4, device="cpu") as mesh:
         born(lambda: nn.Linear(2, 2), mesh)
         growth = peak_growth(
@@ -102,7 +102,7 @@ def test_a_tensor_that_nothing_initialises_is_named(mesh):
         born(make, mesh)
 
 
-def test_c5_a_tied_embedding(mesh, stage, tmp_path):
+def test_a_tied_embedding_trains_as_one(mesh, stage, tmp_path):
     def make():
         model = nn.Sequential(nn.Embedding(11, 4), nn.Linear(4, 11, bias=False))
         model[1].weight = model[0].weight

@@ -208,7 +208,7 @@ def test_params_are_named_as_in_the_state_dict_with_a_tie_once(mesh):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, fz.remat], ids=["bare", "remat"])
-def test_c12_batch_norm(mesh, stage, wrap):
+def test_batch_norm_matches_plain_pytorch(mesh, stage, wrap):
     model = nn.BatchNorm1d(2)
     params, apply = fz.functional(model)
     x = torch.randn(12, 2) + torch.tensor([-5.0, 0, 5]).repeat_interleave(4)[:, None]

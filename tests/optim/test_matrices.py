@@ -67,13 +67,13 @@ WHOLE = {
 
 
 @pytest.mark.parametrize("name", WHOLE)
-def test_c11_the_unsharded_optimizers_result(mesh, stage, name):
+def test_an_optimizer_gives_its_unsharded_result(mesh, stage, name):
     check(mesh, *WHOLE[name], stage=stage)
 
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", WHOLE)
-def test_c11_on_two_axes_with_any_specs(name):
+def test_an_optimizer_gives_its_unsharded_result_on_two_axes_with_any_specs(name):
     specs = {"tall": fz.P("model", "data"), "wide": fz.P(None, "data"), "head.w": fz.P(), "norm": fz.P("model")}
     check(shared_mesh(True, data=2, model=2), *WHOLE[name], specs=specs)
 
@@ -209,13 +209,13 @@ def test_averages(mesh):
     "optimizer", [fz.optim.adamw(), fz.optim.adafactor(), fz.optim.muon()], ids=["adamw", "adafactor", "muon"]
 )
 @pytest.mark.parametrize(("before", "after"), [("tall", None), (None, "tall")])
-def test_c7_a_change_of_the_frozen_set_raises(mesh, optimizer, before, after):
+def test_a_change_of_the_frozen_set_raises(mesh, optimizer, before, after):
     state = fz.zero(print, optimizer, mesh, frozen=before).init(params := parameters())
     with pytest.raises(fz.UsageError, match=r"(?s)tall.*trainer.init"):
         fz.zero(print, optimizer, mesh, frozen=after).apply_gradients(state, params)
 
 
-def test_c7_or_gives_the_reference_if_the_optimizer_keeps_nothing(mesh):
+def test_the_frozen_set_may_change_if_the_optimizer_keeps_nothing(mesh):
     state = fz.zero(print, fz.optim.sgd(1.0), mesh, frozen="tall").init(params := parameters())
     after = fz.unshard(fz.zero(print, fz.optim.sgd(1.0), mesh, frozen="wide").apply_gradients(state, params)[0].params)
     assert [name for name in params if after[name].any()] == ["wide"]

@@ -83,7 +83,7 @@ def test_warnings_keep_their_category_and_line_and_obey_the_programs_filters(mes
 
 def test_a_warning_that_is_an_error_leaves_a_donated_state_whole(mesh):
     trainer = fz.zero(
-        lambda w, x: warn(fz.ranks.rank.running_rank("a test")) or w.sum(), fz.optim.sgd(), mesh, donate=True
+        lambda w, x: warn(fz.runtime.rank.running_rank("a test")) or w.sum(), fz.optim.sgd(), mesh, donate=True
     )
     state = trainer.init(torch.ones(3))
     with warnings.catch_warnings(action="error"):

@@ -1,4 +1,4 @@
-"""Cases B2 and B5: ranks that die, stall or leave. tests/faults/ does the same at random points."""
+"""Ranks that die, stall or leave. tests/faults/ does the same at random points."""
 
 import gc
 import os
@@ -45,11 +45,13 @@ def die():
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize(("ranks", "victim"), [(2, 0), (3, 1), (8, 5)])
-def test_b2_every_survivor_names_the_dead_rank_and_where_it_waited(ranks, victim):
+def test_every_survivor_names_the_dead_rank_and_where_it_waited(ranks, victim):
     outcomes = launch(error_of(lambda index: index == victim and (time.sleep(0.5), die()), ranks), ranks)
     assert outcomes.pop(victim) == NO_ANSWER
     for message, seconds, closed in outcomes:
-        assert re.search(rf"rank {victim} died.\n  ranks? .*: waited in fz.shard_map, at .*test_losses.py:\d+", message)
+        assert re.search(
+            rf"rank {victim} died.\n  ranks? .*: waited in fz.shard_map, at .*test_lost_ranks.py:\d+", message
+        )
         assert seconds < 5 and closed
 
 
@@ -85,7 +87,7 @@ def test_a_slow_rank_is_waited_for(launched):
     assert (launch(program, 2) if launched else [program(0)] * 2) == [2, 2]
 
 
-def test_b2_a_stalled_rank_is_named_with_its_line():
+def test_a_stalled_rank_is_named_with_its_line():
     def before(index):
         time.sleep(600 * (index == 1))
 
@@ -98,7 +100,7 @@ def test_b2_a_stalled_rank_is_named_with_its_line():
 
 
 @pytest.mark.long
-def test_b2_under_torchrun_a_stall_ends_the_job(tmp_path):
+def test_under_torchrun_a_stall_ends_the_job(tmp_path):
     (script := tmp_path / "job.py").write_text("""
 import os, time, fzero as fz
 mesh = fz.Mesh(timeout=1.5)
@@ -125,7 +127,7 @@ def test_a_worker_that_is_stopped_between_calls_is_named():
 @pytest.mark.parametrize(
     ("how", "farewell"), [("exit", "program ended"), ("close", r"close\(\)"), ("raise", "KeyError")]
 )
-def test_b5_a_rank_that_leaves_the_loop_is_named(leaver, how, farewell):
+def test_a_rank_that_leaves_the_loop_is_named(leaver, how, farewell):
     def program(number):
         mesh = fz.Mesh(device="cpu")
         trainer = fz.zero(models.mse, fz.optim.sgd(), mesh)

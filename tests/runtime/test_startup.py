@@ -1,4 +1,4 @@
-"""Case A4: a job whose processes conflict is refused by all of them, before the first collective."""
+"""A job whose processes conflict is refused by all of them, before the first collective."""
 
 import os
 import re

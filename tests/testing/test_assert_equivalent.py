@@ -96,7 +96,7 @@ def test_a_small_error_in_one_leaf_at_one_stage():
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_a_small_update_that_depends_on_the_mesh(precision):
     def update(grads, state, params):
-        on_a_rank = fz.ranks.rank.on_a_rank()
+        on_a_rank = fz.runtime.rank.on_a_rank()
         return fz.tree.map_leaves(lambda grad: -1e-4 * grad * (1 + on_a_rank), grads), state
 
     options = {"optimizer": fz.optim.Transform(lambda p: (), update), "precision": precision, **QUICK}

@@ -43,7 +43,7 @@ LOSSES = {
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("loss", LOSSES)
-def test_d1_gathered_bytes_do_not_grow_with_depth(loss):
+def test_gathered_bytes_do_not_grow_with_depth(loss):
     batch = models.regression(width=WIDTH)
     shallow, deep = (step_peaks(LOSSES[loss], models.mlp(depth, WIDTH), batch)["gathered"] for depth in (4, 16))
     assert MATRIX <= shallow == deep < 3.1 * MATRIX
@@ -108,7 +108,7 @@ def test_a_module_that_is_kept_past_its_step_says_so(stage):
     params, apply = fz.functional(torch.nn.Linear(4, 4))
 
     def loss_fn(params, x, again):
-        rank = fz.ranks.rank.running_rank("a test")
+        rank = fz.runtime.rank.running_rank("a test")
         rank.kept = rank.kept if again else apply.bind(params)
         return rank.kept(x).mean()
 
@@ -119,7 +119,7 @@ def test_a_module_that_is_kept_past_its_step_says_so(stage):
 
 
 @pytest.mark.long
-def test_d1_for_a_module_in_training_and_under_evaluate():
+def test_a_modules_gathered_bytes_are_bounded_in_training_and_under_evaluate():
     def peaks(layers):
         params, apply = fz.functional(GPT(8, 4, 32, layers, heads=2), mesh := shared_mesh(True, data=2))
         tokens = torch.randint(8, (2, 4))
@@ -140,11 +140,11 @@ def test_from_stage_2_each_whole_gradient_is_freed_as_backward_makes_it(stage, f
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **(kwargs or {}))
             if func is torch.ops.aten.mm.default and result.shape == (WIDTH, WIDTH):
-                fz.ranks.rank.running_rank("a test").note("gradients", result)
+                fz.runtime.rank.running_rank("a test").note("gradients", result)
             return result
 
     def loss_fn(params, batch):
-        fz.ranks.rank.running_rank("a test").cleanup.enter_context(NoteGradients())
+        fz.runtime.rank.running_rank("a test").cleanup.enter_context(NoteGradients())
         return models.forward(params, batch["x"], gather(models.layer)).mean()
 
     arguments = loss_fn, models.mlp(12, WIDTH), models.regression(width=WIDTH)

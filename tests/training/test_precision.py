@@ -24,7 +24,7 @@ def linear(w, x):
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_c4_accumulation_is_fp32_by_default(stage, ranks):
+def test_accumulation_is_fp32_by_default(stage, ranks):
     def total(precision):
         trainer = fz.zero(
             linear, fz.optim.sgd(), shared_mesh(data=ranks), stage=stage, microbatches=65, precision=precision
@@ -120,7 +120,7 @@ def test_the_bytes_a_parameter_at_the_end_of_backward(grads, stage, replicated, 
         return sum({torch._C._storage_address(torch.empty(0).set_(s)): s.nbytes() for s in storages}.values())
 
     def loss_fn(params, x):
-        rank = fz.ranks.rank.running_rank("a test")
+        rank = fz.runtime.rank.running_rank("a test")
         x.requires_grad_().register_hook(lambda grad: vars(rank).setdefault("held", []).append(held()))
         return models.forward(params, x.bfloat16(), fz.gathered(models.layer)).float().mean()
 

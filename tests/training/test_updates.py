@@ -20,7 +20,7 @@ def whole_batch_gradients(loss_fn, params, batch):
 
 
 @pytest.mark.parametrize(("ranks", "microbatches"), [(1, 4), (2, 2), (4, 1)])
-def test_c1_the_mean_over_unmasked_tokens(stage, ranks, microbatches):
+def test_the_mean_over_unmasked_tokens(stage, ranks, microbatches):
     targets = torch.randint(4, (4, 12))
     targets[torch.arange(12) >= torch.tensor([1, 7, 0, 12])[:, None]] = -100
     params, batch = models.mlp(), {"x": torch.randn(4, 12, 4), "targets": targets}
@@ -37,7 +37,7 @@ def test_c1_the_mean_over_unmasked_tokens(stage, ranks, microbatches):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 5])
-def test_c2_fewer_rows_than_pieces(mesh, stage, rows):
+def test_a_batch_may_have_fewer_rows_than_microbatches(mesh, stage, rows):
     params, batch = models.mlp(), models.regression(rows)
     trainer = fz.zero(models.mse, fz.optim.sgd(), mesh, stage=stage, microbatches=3)
     _, metrics, grads = trainer.gradients(trainer.init(params), batch)
@@ -45,7 +45,7 @@ def test_c2_fewer_rows_than_pieces(mesh, stage, rows):
 
 
 @pytest.mark.parametrize("axes", [{"data": 3}, {"replica": 2, "data": 2}], ids=str)
-def test_c3_a_replicated_leaf_counts_once_in_the_norm(stage, axes):
+def test_a_replicated_leaf_counts_once_in_the_norm(stage, axes):
     params, batch = models.mlp(), models.regression()
     _, grads = whole_batch_gradients(models.mse, params, batch)
     norm = math.sqrt(sum(grad.square().sum() for grad in grads.values()))
@@ -59,7 +59,7 @@ def test_c3_a_replicated_leaf_counts_once_in_the_norm(stage, axes):
 @pytest.mark.parametrize(
     "frozen", ["base", ["ba*"], lambda path, leaf: leaf.size(0) == leaf.size(1) and leaf.requires_grad, None]
 )
-def test_c6_a_frozen_base_with_an_adapter(mesh, stage, frozen):
+def test_a_frozen_base_with_an_adapter(mesh, stage, frozen):
     base = torch.randn(4, 4)
     params = {"a": torch.randn(4, 2), "b": torch.randn(2, 4)}
     oracle = torch.optim.AdamW([x.clone().requires_grad_() for x in params.values()], 0.01, weight_decay=0.5)
@@ -86,7 +86,7 @@ def test_c6_a_frozen_base_with_an_adapter(mesh, stage, frozen):
 
 
 @pytest.mark.parametrize("strict", [False, True], ids=["gloo", "as nccl"])
-def test_c10_odd_shapes_on_four_ranks(stage, strict):
+def test_odd_shapes_on_four_ranks(stage, strict):
     params = {name: torch.randn(shape) for name, shape in zip("abcd", [(), (1,), (0, 8), (5, 3)], strict=True)}
 
     def loss_fn(params, batch):

@@ -40,7 +40,7 @@ class NoteMatrices(TorchDispatchMode):
             and result.stride(-1)
             and not result.is_meta
         ):
-            fz.ranks.rank.running_rank("a test").note("matrices", result)
+            fz.runtime.rank.running_rank("a test").note("matrices", result)
         return result
 
 
@@ -51,7 +51,7 @@ def test_neither_weights_nor_gradients_pile_up(transform, layer):
     mesh, batch = shared_mesh(True, data=2), models.regression(4, WIDTH)
 
     def loss_fn(params, batch):
-        rank = fz.ranks.rank.running_rank("a test")
+        rank = fz.runtime.rank.running_rank("a test")
         if not torch.utils._python_dispatch._get_current_dispatch_mode():
             rank.cleanup.enter_context(NoteMatrices())
         return models.forward(params, batch["x"], LAYERS[layer]).square().mean()
@@ -69,7 +69,7 @@ def test_jvp_keeps_no_activations():
     mesh = shared_mesh(True, data=2)
 
     def layer(w, b, h):
-        fz.ranks.rank.running_rank("a test").note("activations", torch.func.debug_unwrap(h))
+        fz.runtime.rank.running_rank("a test").note("activations", torch.func.debug_unwrap(h))
         return models.layer(w, b, h)
 
     def peak(depth):
