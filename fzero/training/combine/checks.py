@@ -1,6 +1,7 @@
 """Checking that a function's values combine over microbatches as they would by default.
 
-Most need no check, since their terms show a plain mean. The others are checked once, by running the function again.
+Most need no check, since their terms (see terms.py) show a plain mean. Each of the others is an open question, which is
+settled once: rerun.py runs the function again for evidence, and review.py draws the conclusions.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from fzero.tree import Path, Tree
 
 
 def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -> Tree:
+    """A copy of what a check looks at after a run of the loss_fn: the loss, its aux and the changes to the buffers."""
     loss = checked_loss(returned, rows)
     return kept_copy({"value": loss.value, "aux": loss.aux}, rows, tracer) | {"buffers": buffers.changes()}
 
@@ -29,7 +31,10 @@ def observe(returned: Any, rows: int | None, tracer: Tracer, buffers: Buffers) -
 def check_step(
     findings: Findings, observed: Observed, investigate: Callable[[set[Path]], tuple[Evidence, list[Output]]]
 ) -> Findings:
-    """Raise if a default is wrong. `investigate` reruns the loss_fn, and also gives each microbatch's output."""
+    """Check how a step's loss, aux and buffers combine, and return the new findings. Raise if a default is wrong.
+
+    `investigate` reruns the loss_fn, and also gives each microbatch's output.
+    """
     questions = open_questions(columns_of(observed.outputs, ("aux",), findings.ways)) if observed.outputs else {}
     questions |= {("buffers", name): None for name in observed.changed_buffers}
     if observed.has_time_first:
@@ -61,7 +66,7 @@ def check_step(
 
 
 def check_results(context: StepContext, outputs: Sequence[Output], name: str, rerun: Callable[[], Rerun]) -> Findings:
-    """Like `check_step`, for the traced outputs of a closed `context` that had no backward pass."""
+    """Check how the traced outputs of a closed `context` combine. It is `check_step` for a call with no backward."""
     findings = context.inputs.objective.findings
     questions = open_questions(columns_of(outputs, (name,), findings.ways)) if len(outputs) > 1 else {}
     if context.has_time_first and len(outputs) > 1:

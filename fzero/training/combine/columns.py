@@ -22,6 +22,8 @@ SAME_SCALE = 1e-4  # how far `scale_of_labels` may differ between microbatches
 
 
 class Column(NamedTuple):
+    """The value that each microbatch returned at one path."""
+
     path: Path
     outputs: Sequence[Output]  # in batch order, each with the value as its tree
     way: Way | None  # what a check has found
@@ -43,20 +45,20 @@ class Column(NamedTuple):
         return [weight_of_rows(output.rows, self.name) for output in self.outputs]
 
     def weights(self) -> list[float]:
-        """Those of the mean of a scalar that has no annotation."""
+        """Each microbatch's weight in the mean of a scalar that has no annotation."""
         if self.way is Way.BY_ROWS:
             return self.row_weights()
         if self.way is None and (labels := self._labels()) is not None:
             return labels
-        return [
-            as_number(output.loss_weight)
-            if output.loss_weight is not None and (output.is_declared or self.way or output.rows is None)
-            else weight_of_rows(output.rows, self.name)
-            for output in self.outputs
-        ]
+        return [self._weight_of(output) for output in self.outputs]
+
+    def _weight_of(self, output: Output) -> float:
+        if output.loss_weight is not None and (output.is_declared or self.way or output.rows is None):
+            return as_number(output.loss_weight)
+        return weight_of_rows(output.rows, self.name)
 
     def _labels(self) -> list[float] | None:
-        """Each microbatch's labels, if all compute the scalar from mean cross-entropies in the same way."""
+        """Each microbatch's count of labels, if all compute the scalar from mean cross-entropies in the same way."""
         counted = {}
         for index, (output, value, terms) in enumerate(zip(self.outputs, self.values, self.terms, strict=True)):
             has_nothing = (output.is_declared and output.loss_weight == 0) or (not terms and value == 0)
@@ -77,7 +79,7 @@ def map_columns(fn: Callable[[Column], Any], outputs: Sequence[Output], path: Pa
 
 
 def columns_of(outputs: Sequence[Output], path: Path, ways: Mapping[Path, Way]) -> list[Column]:
-    """Those that `map_columns` would visit, and each list of which it had to guess that it has a fixed length."""
+    """The columns that `map_columns` would visit, and each list that it had to guess has a fixed length."""
     columns = []
 
     def collect(column: Column) -> Any:
@@ -90,6 +92,8 @@ def columns_of(outputs: Sequence[Output], path: Path, ways: Mapping[Path, Way]) 
 
 
 class _Mapper:
+    """Walks the trees of all microbatches in step."""
+
     def __init__(self, fn: Callable[[Column], Any], ways: Mapping[Path, Way]) -> None:
         self._fn, self._ways = fn, ways
         self.guessed_lists: list[Column] = []
@@ -110,7 +114,8 @@ class _Mapper:
         )
 
     def _map_positions(self, lists: Column) -> list[Any]:
-        if len(lengths := dict.fromkeys(map(len, lists.values))) > 1:
+        lengths = dict.fromkeys(map(len, lists.values))
+        if len(lengths) > 1:
             raise UsageError(
                 f"{lists.name} is a list whose length differs between microbatches ({', '.join(map(str, lengths))}), "
                 "and does not follow their rows. Give it one length, or return fz.rows(list) to have it concatenated."
@@ -123,7 +128,7 @@ class _Mapper:
         ]
 
     def _map_loss(self, column: Column) -> Loss:
-        """The value is a column, and its weights go on to its aux."""
+        """Map a `Loss`: its value is a column, and its weights are passed on to its aux."""
         losses, path = column.values, (*column.path, "value")
         outputs = [
             output._replace(tree=loss.value)
@@ -169,7 +174,7 @@ def is_integer(value: Any) -> bool:
 
 
 def is_undecided(column: Column) -> bool:
-    """Whether it has lists that may be of either kind: `[loss, accuracy]` looks like predictions for two rows."""
+    """Whether a column's lists may or may not have an entry a row: `[loss, accuracy]` looks like two predictions."""
     is_list = all(type(value) is list for value in column.values)
     return is_list and column.way is None and _evidently_concatenated(column) is None
 

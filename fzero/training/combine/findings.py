@@ -13,7 +13,7 @@ SEQUENCES: Path = ("sequences",)  # the sizes that the RNNs and the attention la
 class Way(enum.Enum):
     """How a value that has no annotation combines over microbatches."""
 
-    BY_ROWS = enum.auto()  # a mean, weighted by them
+    BY_ROWS = enum.auto()  # a mean, weighted by rows
     LIKE_THE_LOSS = enum.auto()  # a mean with the loss's weights
     MAX = enum.auto()
     MIN = enum.auto()
@@ -23,6 +23,8 @@ class Way(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
+    """How a function's values combine, as far as checks have shown. A question is a digest of what was in doubt."""
+
     ways: Mapping[Path, Way] = dataclasses.field(default_factory=dict)
     asked: Mapping[int, int] = dataclasses.field(default_factory=dict)  # how often each open question has come up
     settled: frozenset[int] = frozenset()
@@ -37,7 +39,7 @@ class Findings:
         if question in self.settled:
             return self, False
         times = self.asked.get(question, 0) + 1
-        is_due = times == 2 or str(times).rstrip("0") == "1"
+        is_due = times == 2 or str(times).rstrip("0") == "1"  # a power of 10
         return dataclasses.replace(self, asked={**self.asked, question: times}), is_due
 
 

@@ -23,7 +23,10 @@ _REDUCTIONS: dict[Way | None, type[Reduction]] = {Way.MAX: Max, Way.MIN: Min}
 
 
 def join(outputs: Sequence[Output], name: str, ways: Mapping[Path, Way], pad_value: Tree = None) -> Tree:
-    """Scalars become CPU tensors. `outputs` are in batch order, and `pad_value` is a prefix of their tree."""
+    """The whole batch's result, from the microbatches' `outputs` in batch order.
+
+    Scalars become CPU tensors. `pad_value` is a prefix of the outputs' tree.
+    """
     if not outputs:
         return None
     padding = _Padding(name, pad_value)
@@ -57,10 +60,12 @@ def _join_column(column: Column, padding: "_Padding") -> Any:
 
 def _join_annotated(column: Column) -> Tree:
     values = without_terms(column.values)
-    if len(kinds := dict.fromkeys(type(value) for value in values)) > 1:
+    kinds = dict.fromkeys(type(value) for value in values)
+    if len(kinds) > 1:
         names = " and ".join(kind.__name__ for kind in kinds)
         raise UsageError(f"{column.name} is {names} in different microbatches. Annotate it alike in all of them.")
-    kind, weights = type(values[0]), []
+    kind = type(values[0])
+    weights = []
     if kind is Mean:
         for output, value in zip(column.outputs, values, strict=True):
             weights.append(
@@ -116,17 +121,17 @@ def _concatenate(values: list[Any], name: str, pad_value: float | None) -> Any:
 
 def _pad(value: Any, shape: tuple[int, ...], pad_value: float, name: str) -> Any:
     tensor = value if isinstance(value, Tensor) else torch.from_numpy(value)
-    if not _holds(tensor.dtype, pad_value):
+    if not _can_hold(tensor.dtype, pad_value):
         raise UsageError(
             f"{name} is {tensor.dtype}, which cannot hold the pad_value {pad_value!r}. "
             'Give each part of the result its own, as in pad_value={"ids": eos, "mask": False}.'
         )
-    room = tensor.new_full(shape, pad_value)
-    room[tuple(slice(length) for length in tensor.shape)] = tensor
-    return room if isinstance(value, Tensor) else room.numpy()
+    padded = tensor.new_full(shape, pad_value)
+    padded[tuple(slice(length) for length in tensor.shape)] = tensor
+    return padded if isinstance(value, Tensor) else padded.numpy()
 
 
-def _holds(dtype: torch.dtype, number: float) -> bool:
+def _can_hold(dtype: torch.dtype, number: float) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return not torch.finfo(dtype).max < abs(number) < torch.inf
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

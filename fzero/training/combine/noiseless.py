@@ -14,18 +14,21 @@ _OTHER_NOISE = {"randn", "randn_like", "normal", "exponential"}
 
 
 class CannotRunAlone(Exception):
+    """The function called a collective, or drew too many random numbers, so a check cannot run it."""
+
     pass
 
 
 class Noiseless(torch_private.DispatchMode):
-    """Dropout keeps everything, and each other draw fills its tensor with one number, the same in every run.
+    """Switches randomness off: dropout keeps everything, and any other draw fills its tensor with one number.
 
-    A collective raises, since the other ranks are not making the same calls.
+    The numbers are the same in every run. A collective raises, since the other ranks are not making the same calls.
     """
 
     def __init__(self) -> None:
         super().__init__()
-        self._random, self._draws = random.Random(0), 0
+        self._random = random.Random(0)
+        self._draws = 0
         self.used_16_bits = False
         self.has_noise_left = False  # from a draw that no one number can stand for
 
@@ -47,7 +50,8 @@ class Noiseless(torch_private.DispatchMode):
         rates = ["p"] if name == "native_dropout" else [key for key in ("dropout_p", "dropout") if key in named]
         if rates:
             return func(**named | dict.fromkeys(rates, 0.0))
-        result, draw = func(*args, **kwargs), self._random.random()
+        result = func(*args, **kwargs)
+        draw = self._random.random()
         if name == "bernoulli":
             return result.fill_(1)
         if name in _UNIFORM:

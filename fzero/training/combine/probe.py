@@ -33,7 +33,7 @@ _EXTREMES = {"max": MAX, "amax": MAX, "any": MAX, "min": MIN, "amin": MIN, "all"
 
 
 class Claim(NamedTuple):
-    """That the value at `path`, or one of its terms, combines in some way."""
+    """A statement that the value at `path`, or one of its terms, combines in some `way`."""
 
     path: Path
     way: str
@@ -50,6 +50,8 @@ class Conditions:
 
 
 class _Reading(NamedTuple):
+    """What one run returned at one path."""
+
     value: Tensor | None  # in float64
     length: int | None
     terms: Terms
@@ -57,6 +59,8 @@ class _Reading(NamedTuple):
 
 
 class Probe:
+    """Runs the experiment on one microbatch."""
+
     def __init__(self, run: Callable[[Microbatch], Tree], microbatch: Microbatch, conditions: Conditions) -> None:
         """`run` gives None if the function fails on those rows. One row serves as both halves."""
         assert microbatch.rows
@@ -66,7 +70,7 @@ class Probe:
         self._readings: dict[tuple[int, ...], dict[Path, _Reading]] = {}
 
     def claims(self, asked: Collection[Path]) -> dict[Claim, bool]:
-        """What holds and what does not, at or under these paths. What this microbatch cannot show is left out."""
+        """Test the claims about values at or under the `asked` paths. What this microbatch cannot show is left out."""
         found: dict[Claim, bool] = {}
         growing: set[Path] = set()
         for path in list(self._read("a")):
@@ -78,6 +82,7 @@ class Probe:
         return found
 
     def _read(self, sample: str) -> dict[Path, _Reading]:
+        """The results of a run on `sample`, such as "ab". Each set of rows is run once."""
         rows = tuple(row for half in sample for row in self._halves[half])
         if rows not in self._readings:
             self._readings[rows] = dict(_readings_in(self._run(self._microbatch.only(rows)), ()))
@@ -94,7 +99,7 @@ class Probe:
         if once.length == 0 and path in self._read("b") and path in self._read("bb"):  # a filter kept none of `a`
             once, twice = self._read("b")[path], self._read("bb")[path]
         if once.length is not None and twice.length is not None:
-            yield Claim(path, GROWS), twice.length > once.length if once.length else None
+            yield Claim(path, GROWS), (twice.length > once.length) if once.length else None
             if twice.length != once.length:
                 return
         if once.value is None or any(path not in self._read(sample) for sample in _SAMPLES):
@@ -135,7 +140,8 @@ class Probe:
     def _claims_about_extremes(
         self, path: Path, values: Mapping[str, Tensor], terms: Terms
     ) -> Iterator[tuple[Claim, bool | None]]:
-        a, b, size = values["a"], values["b"], values["a"].abs() + values["b"].abs()
+        a, b = values["a"], values["b"]
+        size = a.abs() + b.abs()
         named = _EXTREMES.get(terms[0].kind) if len(terms) == 1 and terms[0].is_direct else None
         for way, extreme in ((MAX, torch.maximum(a, b)), (MIN, torch.minimum(a, b))):
             if not (self._is_near(values["ab"], extreme, size) and self._is_near(values["aa"], a, size)):
@@ -148,6 +154,7 @@ class Probe:
                 yield Claim(path, way), value is not None and self._is_near(value, extreme, size)
 
     def _adds_up(self, x: Mapping[str, Tensor]) -> bool | None:
+        """Whether the samples' values are those of a sum over rows; None if they are zero or not finite."""
         size = x["a"].abs() + x["b"].abs()
         if not size.any() or not size.isfinite().all():
             return None
@@ -192,7 +199,5 @@ def _readings_in(tree: Tree, path: Path) -> Iterator[tuple[Path, _Reading]]:
             tensor = as_tensor(value)
             is_readable = 0 < tensor.numel() <= _MOST_ELEMENTS and not tensor.is_complex()
             length = len(tensor) if tensor.ndim else None
-            yield (
-                path + key,
-                _Reading(tensor.to("cpu", torch.float64) if is_readable else None, length, terms, tuple(tensor.shape)),
-            )
+            numbers = tensor.to("cpu", torch.float64) if is_readable else None
+            yield path + key, _Reading(numbers, length, terms, tuple(tensor.shape))

@@ -1,4 +1,4 @@
-"""`Sum`, `Mean`, `Max` and `Min`: a function's own word on how a value combines over microbatches and ranks."""
+"""`Sum`, `Mean`, `Max` and `Min`: annotations by which a function says how a value combines over microbatches."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ from fzero.training.precision import at_least_fp32
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reduction:
-    """A tensor, an array or a number, or a tree of them."""
+    """A value that says how it combines over microbatches and ranks: a tensor, an array, a number or a tree of them."""
 
     value: Any
 

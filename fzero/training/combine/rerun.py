@@ -39,6 +39,8 @@ NO_EVIDENCE = Evidence({}, [], [], TOLERANCE)
 
 
 class Rerun:
+    """Runs a user's function again on rows of this rank's choice, and shares what that shows with all ranks."""
+
     def __init__(self, inputs: StepInputs, title: str, observe: Observe, *, grad_enabled: bool) -> None:
         self._rank, self._context = inputs.rank, StepContext(inputs, title)
         self._fn, self._consts = inputs.objective.fn, inputs.consts
@@ -79,7 +81,7 @@ class Rerun:
         )
 
     def _run(self, microbatch: Microbatch) -> Tree:
-        """None if the function fails. It need not work on other rows than it was given."""
+        """What one run showed; None if the function fails, since it need not work on rows that it was not given."""
         for mode in (_saving_nothing, torch.enable_grad if self._grad_enabled else torch.no_grad):
             try:
                 with mode():
@@ -111,7 +113,7 @@ class Rerun:
 
 @contextlib.contextmanager
 def _saving_nothing() -> Iterator[None]:
-    """`requires_grad` shows what depends on the weights, and no activation is kept."""
+    """Grad mode that keeps no activation, so that `requires_grad` still shows what depends on the weights."""
 
     def refuse(saved: None) -> NoReturn:
         raise RuntimeError("nothing was saved for backward")

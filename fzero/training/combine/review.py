@@ -59,6 +59,7 @@ def open_questions(columns: Sequence[Column]) -> dict[Path, object]:
 
 
 def _doubts_about_scalar(column: Column) -> tuple[object, ...]:
+    """Nothing if the scalar is a plain mean with the right weights; otherwise a summary of how it was computed."""
     terms = [each or [] for each in column.terms]
     weights = column.weights()
     counts = [np.prod([float(term.denominator) for term in each]) ** (1 / max(1, len(each))) for each in terms]
@@ -98,13 +99,14 @@ class Review:
         self._sums = {claim.path for claim, holds in evidence.claims.items() if holds and claim.way == probe.SUM}
 
     def conclude(self, question: int) -> Findings:
+        """The new findings, with `question` settled if the evidence was enough. Raise if there were problems."""
         if self._problems and self._findings.refuses:
             raise UsageError("\n".join(self._problems))
         settled = self._findings.settled | ({question} if self._is_conclusive else set())
         return dataclasses.replace(self._findings, ways=self.ways, settled=settled)
 
     def loss(self, column: Column, weighed: str) -> None:
-        """A step's loss, with the weights that it was given. `weighed` names those."""
+        """Review a step's loss, with the weights that it was given. `weighed` says what they count: labels or rows."""
         self._require_evidence(LOSS)
         if LOSS in self._sums:
             self._problems.append(_SUMMED_LOSS)
@@ -117,12 +119,13 @@ class Review:
             self._is_conclusive = False  # a step cannot see these labels, and a later batch may have padding
 
     def _has_one_count(self, column: Column) -> bool:
-        """Whether the count of one term would serve all as their weight."""
+        """Whether the count of one term would serve as the weight of all the terms."""
         places = range(min(len(terms) for terms in column.terms if terms))
         counts = ([float(terms[place].denominator) if terms else 0.0 for terms in column.terms] for place in places)
         return any(self._fits(column, each) for each in counts)
 
     def buffers(self, names: Collection[str]) -> None:
+        """Find the buffers that hold a sum or an extreme over the examples, which a mean over ranks would get wrong."""
         for name in names:
             change, value = ("buffers", name, "change"), ("buffers", name, "value")
             self._require_evidence(change)
@@ -134,7 +137,10 @@ class Review:
                     )
 
     def results(self, columns: Sequence[Column], *, weighs_labels: bool) -> None:
-        """Those of `evaluate`, or a step's aux, whose terms are not known at every step and so set no weights."""
+        """Review the results of `evaluate`, or a step's aux.
+
+        The terms of an aux are not known at every step, so they set no weights: `weighs_labels` is then false.
+        """
         by_path = {column.path: column for column in columns}
         for column in columns:
             if all(map(is_scalar, column.values)):
@@ -197,7 +203,7 @@ class Review:
         )
 
     def _is_weighed_by_its_count(self, loss: Column) -> bool:
-        """If not, its weights are the user's own choice, and its aux follows them."""
+        """Whether a loss's weights follow its count. If not, they are the user's choice, and its aux follows them."""
         if not all(loss.terms):
             return False
         weights = [as_number(output.loss_weight or 0) for output in loss.outputs]
@@ -228,7 +234,10 @@ class Review:
         return True
 
     def _comparable(self, terms: dict[int, Term]) -> Iterator[dict[int, Term]]:
-        """Microbatches of different shapes make up no one batch, so a plain mean over each weighs its rows."""
+        """Group the terms by their microbatch's shape, unless their counts come from the data.
+
+        Microbatches of different shapes make up no one batch, so a plain mean over each is weighted by its rows.
+        """
         shapes = self._evidence.shapes
         if any(term.is_counted for term in terms.values()):
             yield terms
@@ -237,7 +246,8 @@ class Review:
             yield {index: term for index, term in terms.items() if shapes[index] == shape}
 
     def _term_fits(self, terms: dict[int, Term], weights: Sequence[float]) -> bool:
-        tolerance, own_weights = self._evidence.tolerance / 2, [weights[index] for index in terms]
+        tolerance = self._evidence.tolerance / 2
+        own_weights = [weights[index] for index in terms]
         factors = [abs(float(term.factor)) for term in terms.values()]
         if not _in_proportion(factors, [1.0] * len(factors), tolerance):  # a function of the microbatch
             return True
@@ -245,12 +255,14 @@ class Review:
         elements = [float(term.elements) for term in terms.values()]
         is_normalised = set(elements) != {1} and not np.allclose(counts, np.round(counts), atol=0.01)
         # A mean that is divided by a statistic of the microbatch, such as its variance, still weighs its elements.
-        return any(_in_proportion(each, own_weights, tolerance) for each in [counts, *[elements] * is_normalised])
+        candidates = [counts, elements] if is_normalised else [counts]
+        return any(_in_proportion(each, own_weights, tolerance) for each in candidates)
 
     def _holds(self, path: Path, way: str) -> bool:
         return self._evidence.claims.get(Claim(path, way), False)
 
     def _require_evidence(self, path: Path) -> None:
+        """Leave the question open unless the probe gave a clear answer at `path`."""
         self._is_conclusive &= Claim(path, probe.SUM) in self._evidence.claims and not self._holds(path, probe.UNCLEAR)
 
 

@@ -19,7 +19,7 @@ LABELS, MEAN = "labels", "mean"  # a mean cross-entropy, and any other mean
 
 
 class Term(NamedTuple):
-    """`factor * sum / (elements * divisor)`, for the sum of a tensor's elements."""
+    """One reduction in a scalar: `factor * sum / (elements * divisor)`, for the sum of a tensor's elements."""
 
     kind: str  # LABELS, MEAN, or the name of another operation
     elements: Weight = 1.0  # what the reduction itself divides by
@@ -45,7 +45,7 @@ def label_terms(terms: Terms) -> list[Term]:
 
 
 def labels_of(terms: Terms) -> Weight | None:
-    """The labels that the scalar's cross-entropies have counted, if it has any."""
+    """How many labels the scalar's cross-entropies have counted, on average; None if it has no cross-entropy."""
     counts = [term.elements for term in label_terms(terms)]
     if len(counts) < 2:
         return next(iter(counts), None)
@@ -73,7 +73,7 @@ def number_from(value: Any) -> Weight:
 
 
 def is_zero(number: Weight | None) -> bool:
-    """As far as is known without reading a GPU."""
+    """Whether `number` is known to be zero without reading from a GPU."""
     return not isinstance(number, Tensor) and number == 0
 
 
@@ -83,7 +83,7 @@ _MEAN_REDUCTION = 1  # torch's code for reduction="mean"
 
 
 def terms_in_graph(scalar: Tensor) -> list[Term]:
-    """Follow the arithmetic on scalars that made `scalar`, as far as the reductions."""
+    """The terms of `scalar`, found by following its autograd graph back through arithmetic to the reductions."""
     terms, seen = [], set()
     waiting: list[tuple[Node | None, Term]] = [(scalar.grad_fn, Term(""))]
     while waiting:
@@ -163,7 +163,7 @@ def _is_sum_over_rows(node: Node | None) -> bool:
 
 
 def logarithm(x: Weight) -> Weight:
-    """Of the magnitude. It is finite for zero, infinity and NaN too."""
+    """The logarithm of `abs(x)`, clamped so that it is finite for zero, infinity and NaN too."""
     if isinstance(x, Tensor):
         return torch.log(x.abs().nan_to_num(0.0).clamp(min=1e-300))
     return math.log(min(abs(x), 1e300)) if abs(x) > 1e-300 else math.log(1e-300)

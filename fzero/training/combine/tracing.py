@@ -31,7 +31,7 @@ _PLACE_OF_TARGET = {F.cross_entropy: 1, F.nll_loss: 1, getattr(F, "linear_cross_
 
 
 class Tracer(TorchFunctionMode):
-    """While it is active, it notes the terms of each one-element result. It changes no result."""
+    """Records the terms of each one-element result while it is active. It changes no result."""
 
     def __init__(self, *, keeps_values: bool = False) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Tracer(TorchFunctionMode):
         self.sequences: list[tuple[int, int]] = []  # the length and the batch size at each RNN or attention layer
 
     def terms_of(self, scalar: Any) -> list[Term] | None:
-        """None for a value that no torch call made."""
+        """The terms of `scalar`; None for a value that no torch call made."""
         return self._known[id(scalar)][1] if id(scalar) in self._known else None
 
     def watching(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,13 +60,14 @@ class Tracer(TorchFunctionMode):
         if torch.compiler.is_compiling():
             return result
         if type(result) is float or (isinstance(result, Tensor) and (result.numel() == 1 or func is torch.stack)):
-            self._note(result, func, args, kwargs or {})
+            self._note_scalar(result, func, args, kwargs or {})
         if self._keeps_values or self._known:
             self._note_tensor(result, func, args)
         return result
 
     @torch_private.uncompiled
     def _note_tensor(self, result: Any, func: Any, args: Any) -> None:
+        """Record the sizes that a sequence layer is given, or the count by which a tensor has been divided."""
         name = getattr(func, "__name__", "").strip("_")
         if (name in _RNNS or func is F.multi_head_attention_forward) and args[0].ndim == 3:
             is_batch_first = name in _RNNS and args[-1]
@@ -80,7 +81,12 @@ class Tracer(TorchFunctionMode):
         if name in _INVERTED and self._is_count(args[0]):
             return _number(args[0])
         if self._divisors and (name in _MULTIPLIED or name in _UNCHANGED or name in _MASKED):
-            operands = args[:1] if name in _UNCHANGED else args if result.ndim else ()
+            if name in _UNCHANGED:
+                operands = args[:1]
+            elif result.ndim:
+                operands = args
+            else:
+                return None
             return next((self._divisors[x] for x in operands if isinstance(x, Tensor) and x in self._divisors), None)
         return None
 
@@ -89,7 +95,7 @@ class Tracer(TorchFunctionMode):
         return self.terms_of(value) is not None and _is_real(value) and not getattr(value, "requires_grad", False)
 
     @torch_private.uncompiled
-    def _note(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _note_scalar(self, result: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         name = getattr(func, "__name__", "").strip("_")
         terms = self._from_scalars(result, name, args, kwargs) if args else None
         if terms is None and isinstance(result, Tensor) and not result.ndim and not result.is_complex():
@@ -121,7 +127,8 @@ class Tracer(TorchFunctionMode):
         if name in _MULTIPLIED:
             return self._multiplied(args[0], args[1], in_place=result is args[0])
         if name in _DIVIDED and first is not None and not getattr(args[1], "requires_grad", False):
-            divisor, is_counted = _number(args[1]), self.terms_of(args[1]) is not None
+            divisor = _number(args[1])
+            is_counted = self.terms_of(args[1]) is not None
             return [term.scaled(divisor=divisor)._replace(is_counted=term.is_counted or is_counted) for term in first]
         return None
 
@@ -129,7 +136,8 @@ class Tracer(TorchFunctionMode):
         if self.terms_of(left) is None and self.terms_of(right) is None:
             return None
         terms = []
-        for operand, other in [(left, right)] if in_place else [(left, right), (right, left)]:
+        orders = [(left, right)] if in_place else [(left, right), (right, left)]
+        for operand, other in orders:
             if isinstance(operand, Tensor) and operand in self._divisors:
                 continue
             if self.terms_of(operand) and isinstance(other, Tensor) and other in self._divisors:
@@ -138,8 +146,10 @@ class Tracer(TorchFunctionMode):
                     x.scaled(divisor=divisor, factor=_number(other) * divisor) for x in self.terms_of(operand) or ()
                 ]
                 terms += [term._replace(is_counted=True) for term in scaled]
-            elif self.terms_of(operand) and not is_zero(factor := _number(other)):
-                terms += [term.scaled(factor=factor) for term in self.terms_of(operand) or ()]
+            elif self.terms_of(operand):
+                factor = _number(other)
+                if not is_zero(factor):
+                    terms += [term.scaled(factor=factor) for term in self.terms_of(operand) or ()]
         return terms
 
     def _from_reduction(self, result: Tensor, func: Any, name: str, args: Any, kwargs: Any) -> list[Term] | None:
@@ -167,7 +177,7 @@ def _is_real(value: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
-    """Under a transform, it is that of the tensor inside. A batched one has no single value."""
+    """The value of a scalar. Under a transform it is that of the tensor inside, or NaN if that is batched."""
     if not isinstance(value, Tensor):
         return float(value)
     inner = torch.func.debug_unwrap(value)

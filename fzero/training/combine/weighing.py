@@ -1,8 +1,9 @@
 """The weight of each microbatch in a step's loss.
 
-A mean cross-entropy weighs its labels, provided that all microbatches compute their loss from it in the same way.
-If they branch, or scale it differently, the loss is a function of the microbatch, and weighs its rows. Backward cannot
-wait to learn which it is. So a step guesses, adds up a few statistics with its loss, and runs again if it was wrong.
+A mean cross-entropy is weighted by its labels, provided that all microbatches compute their loss from it in the same
+way. If they branch, or scale it differently, the loss is a function of the microbatch, and is weighted by its rows.
+Backward cannot wait to learn which it is. So a step guesses, adds up a few statistics with its loss, and runs again if
+it was wrong.
 """
 
 from collections.abc import Collection, Sequence
@@ -44,19 +45,20 @@ class Spread:
 
 
 class Weighing:
-    """One rank's part. `forms` and `sums` go to all ranks, and `Weighed` reads them."""
+    """Chooses the weights of one rank's microbatches. Its `forms` and `sums` go to all ranks, for `Weighed`."""
 
     def __init__(self, by_labels: bool) -> None:
         self._by_labels = by_labels
         self.forms: set[Form] = set()
         self._counts, self._scales, self._labels = Spread(), Spread(), Spread()
-        self._idle: list[Weight] = [0.0, 0.0]  # the weight and the weighted loss of those that depend on nothing
+        self._idle: list[Weight] = [0.0, 0.0]  # the weight and the weighted loss of the losses that have no terms
 
     @property
     def sums(self) -> list[Weight]:
         return [*self._counts.sums, *self._scales.sums, *self._labels.sums, *self._idle]
 
     def weight_of(self, loss: CheckedLoss, rows: int | None) -> Weight:
+        """The weight of one microbatch's loss. This also adds the loss to the statistics."""
         if loss.weight is not None:
             if not is_zero(loss.weight):
                 self.forms.add(Form("sum" if loss.is_sum else "weight"))
@@ -87,7 +89,7 @@ def _form_of(terms: Terms, rows: int | None) -> Form:
 
 
 class Weighed:
-    """What all ranks' `Weighing`s came to."""
+    """The statistics of all ranks' `Weighing`s, which show whether the step chose the right weights."""
 
     def __init__(self, forms: Collection[Form], sums: Sequence[float | Tensor], by_labels: bool) -> None:
         self.forms, self.by_labels = sorted(set(forms)), by_labels
