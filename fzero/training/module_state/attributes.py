@@ -12,12 +12,13 @@ from fzero import torch_private
 from fzero.runtime.serialization.captured import is_plain_tensor
 from fzero.sharding.sharded import private_copy
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))  # its mode, and its tables of weights and hooks
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))  # its mode, and its tables of weights and hooks
 _FAR_AHEAD = 1_000_003
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
-    own = {name: value for name, value in vars(module).items() if name not in _TORCHS_OWN}
+    """A module's own attributes and non-persistent buffers, by name."""
+    own = {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
     return own | {name: torch_private.buffer_table(module)[name] for name in _non_persistent(module)}
 
 
@@ -29,13 +30,16 @@ def set_attribute(module: nn.Module, name: str, value: Any) -> None:
 
 
 def _refilled(old: Any, new: Any) -> Any:
-    """`new`, in the containers of `old` where it can be. A hook may hold one of them too."""
+    """`new`, written into the containers of `old` where possible, since a hook may hold one of them too."""
     if type(old) is not type(new) or type(old) not in (dict, OrderedDict, deque, list):
         return new
     if isinstance(old, dict):
         new = {key: _refilled(old.get(key), item) for key, item in new.items()}
     old.clear()
-    (old.update if isinstance(old, dict) else old.extend)(new)
+    if isinstance(old, dict):
+        old.update(new)
+    else:
+        old.extend(new)
     return old
 
 
@@ -57,7 +61,8 @@ def _mapped(f: Callable[[Any], Any], value: Any) -> Any:
 
 def _leaves(value: Any) -> Iterator[Any]:
     if type(value) in (dict, OrderedDict, deque, list, tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from _leaves(item)
     else:
         yield value
@@ -84,7 +89,8 @@ def _leaf_distance(first: Any, second: Any) -> float:
     if not (_is_number(first) and _is_number(second)):  # other objects cannot be compared
         return 0.0 if type(first) is type(second) else math.inf
     if not isinstance(first, Tensor) and not isinstance(second, Tensor):
-        return 0.0 if math.isnan(gap := abs(first - second)) else gap
+        gap = abs(first - second)
+        return 0.0 if math.isnan(gap) else gap
     first, second = torch.as_tensor(first), torch.as_tensor(second)
     if first.shape != second.shape:
         return math.inf
@@ -105,7 +111,7 @@ def _is_float(leaf: Any) -> bool:
 
 
 def is_log(value: Any) -> bool:
-    """Whether `value` is a list, or a dict of them."""
+    """Whether `value` could be a log of past calls: a list, or a dict of lists."""
     return all(map(is_log, value.values())) if isinstance(value, dict) else isinstance(value, list | deque)
 
 
@@ -124,7 +130,7 @@ def with_nans(value: Any) -> Any:
 
 
 class Count(int):
-    """Stands for a counter at a much later step, and notes whether anything is decided by it.
+    """An int that stands for a counter at a much later step, and records whether anything is decided by it.
 
     Any other use shows in the result, since the count is so large.
     """
@@ -145,6 +151,8 @@ class Count(int):
 
 
 def _counting(name: str) -> Callable[[Count, Any], Any]:
+    """An arithmetic method of `Count`, whose result shares the record of decisions."""
+
     def method(self: Count, other: Any) -> Any:
         result = getattr(int, name)(self, other)
         return Count._sharing(result, self.decisions) if type(result) is int else result
@@ -153,6 +161,8 @@ def _counting(name: str) -> Callable[[Count, Any], Any]:
 
 
 def _deciding(name: str) -> Callable[..., Any]:
+    """A method of `Count` that records a decision, as a comparison does."""
+
     def method(self: Count, *other: Any) -> Any:
         self.decisions.append(True)
         return getattr(int, name)(self, *other)

@@ -1,4 +1,4 @@
-"""Buffers, such as BatchNorm's statistics: a step hands out copies, reads them back, and combines the ranks'."""
+"""Buffers, such as BatchNorm's statistics: a step gives the loss copies, reads them back, and combines the ranks'."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ from fzero.training.params.weights import Weights
 from fzero.tree import Flat
 
 _WAYS = "sum", "mean", "min", "max"
-_OF_BATCH_NORM = "running_mean", "running_var", "num_batches_tracked"  # known to be means
+_BATCH_NORM_BUFFERS = "running_mean", "running_var", "num_batches_tracked"  # known to be means
 
 
 def buffer_rules_from(option: Any) -> dict[str, str]:
@@ -43,7 +43,8 @@ def buffer_ways(params: Flat, buffer_rules: Mapping[str, str]) -> dict[int, str]
     for glob, way in buffer_rules.items():
         matched = [position for position in buffers if rules.matches(params.names[position], glob)]
         ways = {params.first_places[position]: way for position in matched} | ways
-        unmatched += [] if matched else [repr(glob)]
+        if not matched:
+            unmatched.append(repr(glob))
     refuse(
         "buffers has patterns that match no buffer",
         unmatched,
@@ -63,26 +64,28 @@ def buffer_ways(params: Flat, buffer_rules: Mapping[str, str]) -> dict[int, str]
 
 
 class Buffers:
-    """On a rank, each microbatch sees what the one before it left."""
+    """One rank's buffers during a step. Each microbatch sees what the one before it left."""
 
     def __init__(self, rank: Rank, weights: Weights, positions: list[int], ways: Mapping[int, str] = {}) -> None:
         self._rank, self._weights, self._ways = rank, weights, ways
         self._initial = self._kept = {position: weights.copies[position] for position in positions}
         self._rows: Tensor | int = 0  # of the microbatches that counted
         self._microbatches: Tensor | int = 0
-        self.unknown = [
+        self.unknown = [  # those for which nothing says how they combine
             position
             for position in positions
-            if position not in ways and weights.name(position).rpartition(".")[2] not in _OF_BATCH_NORM
+            if position not in ways and weights.name(position).rpartition(".")[2] not in _BATCH_NORM_BUFFERS
         ]
 
     def hand_out(self) -> None:
+        """Give the next microbatch its own copy of each buffer."""
         self._weights.copies.update({p: nn.Buffer(kept.detach().clone()) for p, kept in self._kept.items()})
 
     def read_back(self, weight: Weight, rows: int) -> None:
-        """Called after forward, so that what a recomputation does to them in backward is dropped.
+        """Keep what a microbatch's forward pass wrote to its copies.
 
-        A microbatch of weight 0 adds nothing to a mean, which it may have made NaN. It still adds to a count.
+        Call it before backward, so that what a recomputation does to them is dropped. A microbatch of weight 0 adds
+        nothing to a mean, which it may have made NaN. It still adds to a count.
         """
         if not self._kept:
             return
@@ -95,7 +98,8 @@ class Buffers:
         counts = weight != 0 if isinstance(weight, Tensor) else torch.full((), weight != 0, device=self._rank.device)
         kept = {}
         for position, old in self._kept.items():
-            value, is_mean = new[position].detach().to(old), self._ways.get(position, "mean") == "mean"
+            value = new[position].detach().to(old)
+            is_mean = self._ways.get(position, "mean") == "mean"
             kept[position] = value.where(counts, old) if is_mean else value.clone()
         self._kept = kept
         self._rows = self._rows + counts * rows
@@ -138,7 +142,7 @@ class Buffers:
     def _require_equal_integers(
         self, sums: dict[int, Tensor], rows: Tensor, microbatches: Tensor, totals: Tensor
     ) -> None:
-        """The mean of integers is right only if all ranks made the same change, or the same in each microbatch."""
+        """Refuse a mean of integers, unless all ranks made the same change, or the same in each microbatch."""
         for position in self.unknown:
             if not sums[position].is_floating_point():
                 own = _widened(self._kept[position]) - _widened(self._initial[position])
@@ -160,26 +164,33 @@ def _widened(buffer: Tensor) -> Tensor:
     return buffer.to(wide, copy=True, memory_format=torch.contiguous_format)
 
 
+def _order_reversed(x: Tensor) -> Tensor:
+    """Turns a minimum into a maximum, and back. Integers are inverted, since negating the smallest overflows."""
+    return -x if x.is_floating_point() else ~x
+
+
 def _own_part(way: str, new: Tensor, old: Tensor, rows: Tensor) -> Tensor:
     """What this rank sends. Parts are added up, or for "min" and "max" the largest is taken."""
     new, old = _widened(new), _widened(old)
     if way in ("min", "max"):
-        return new if way == "max" else -new if new.is_floating_point() else ~new
+        return new if way == "max" else _order_reversed(new)
     if way == "sum":
         return (new - old).where(new != old, 0)
     return (new * rows).where(rows > 0, 0) if new.is_floating_point() else (new - old) * rows
 
 
 def _combined(way: str, total: Tensor, old: Tensor, rows: Tensor, ranks: int) -> Tensor:
+    """A buffer's new value, from the `total` of the ranks' parts."""
     before = _widened(old)
     if way in ("min", "max"):
-        after = total if way == "max" else -total if total.is_floating_point() else ~total
+        after = total if way == "max" else _order_reversed(total)
     elif way == "sum":
         after = before + total
     elif not total.is_floating_point():
         after = before + (total + rows // 2) // rows.clamp(min=1)
     else:
         # A buffer that no rank changed must not drift by the rounding of its mean.
-        mean, rounding = total / rows, before.abs().nan_to_num(posinf=0) * (ranks + 1) * 2.0**-52
+        mean = total / rows
+        rounding = before.abs().nan_to_num(posinf=0) * (ranks + 1) * 2.0**-52
         after = torch.where((rows == 0) | ((mean - before).abs() <= rounding), before, mean)
     return (torch.view_as_complex(after) if old.is_complex() else after).to(old.dtype)

@@ -55,18 +55,18 @@ def refuse_lost_state(inputs: StepInputs) -> None:
     everyone = context.close(problems)
     refuse(
         "The module keeps state in these attributes, but apply starts each call from a new copy, so it would be lost",
-        _listed([name for names, _ in everyone for name in names]),
+        _unique([name for names, _ in everyone for name in names]),
         "Make each a persistent buffer, as in self.calls = nn.Buffer(torch.tensor(0)), which params then carries. "
         "Or pass a value such as state.step to the loss_fn as a const, and set it on apply.bind(params).",
     )
     refuse(
         "The loss_fn reads these attributes from the original module, but forward sets them on a copy",
-        _listed([name for _, names in everyone for name in names]),
+        _unique([name for _, names in everyone for name in names]),
         "In the loss_fn, write model = apply.bind(params), call that model, and read them from it.",
     )
 
 
-def _listed(names: list[str]) -> list[str]:
+def _unique(names: list[str]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
@@ -83,7 +83,7 @@ class _LossRun:
 
 
 class _StateCheck:
-    """Every rank makes the same number of runs, since the loss may have collectives."""
+    """Runs the loss with altered attributes. All ranks run it equally often, since it may have collectives."""
 
     def __init__(self, context: StepContext, microbatch: Microbatch) -> None:
         self._rank, self._context, self._microbatch = context.rank, context, microbatch
@@ -114,7 +114,10 @@ class _StateCheck:
         return [first.names[place] for place in sorted(state)], [first.names[place] for place in sorted(misread)]
 
     def _read_from_originals(self, first: _LossRun, places: Collection[AttributePlace]) -> set[AttributePlace]:
-        """Spoil the attributes on each module of the same class that the loss can reach, and see whether it shows."""
+        """The attributes that the loss reads from an original module, and not from its bound copy.
+
+        They are spoilt on each module of the same class that the loss can reach, to see whether that shows.
+        """
         reached = [variable.owner for variable in Captured(self._loss_fn, self._consts).variables]
         originals = [owner for owner in reached if issubclass(type(owner), nn.Module)]
         if not originals:
@@ -148,6 +151,7 @@ class _StateCheck:
         return math.isinf(distance(run.values[place], self._fresh.values[place]))
 
     def _decisive(self, counts: Mapping[AttributePlace, Count], run: _LossRun) -> set[AttributePlace]:
+        """The counters that decided something in `run`; failing that, all of them if its loss changed or it failed."""
         deciding = {place for place, count in counts.items() if count.decisions}
         has_failed = bool(self._fresh.result) and not run.result
         return deciding or (set(counts) if has_failed or self._loss_differs(run) else set())
@@ -167,6 +171,7 @@ class _StateCheck:
     def _run(
         self, given: Mapping[AttributePlace, Any] = {}, seed: int = 1, prepare: Callable[[], None] = lambda: None
     ) -> _LossRun:
+        """Run the loss once, on modules whose attributes start with the `given` values."""
         rank, recorder = self._rank, ChangeRecorder(given)
 
         def loss_fn(*arguments: Any) -> Any:
@@ -183,9 +188,8 @@ class _StateCheck:
             values, assigned = recorder.after()
             before = {place: recorder.before.get(place, MISSING) for place in values}
             classes = {place: type(recorder.calls[place.call][1][place.module]) for place in values}
-            return _LossRun(
-                result, before, values, assigned, {place: recorder.name(place) for place in values}, classes
-            )
+            names = {place: recorder.name(place) for place in values}
+            return _LossRun(result, before, values, assigned, names, classes)
         except Exception as error:  # the loss need not work on what it is given here
             if rank.checker.must_raise(error):
                 raise

@@ -41,13 +41,15 @@ class ChangeRecorder:
 
     def __init__(self, given: Mapping[AttributePlace, Any] | None = None) -> None:
         """With `given` the run is a check's: the modules start with those values, and `restore` must follow."""
-        self._given, self._is_check = given or {}, given is not None
+        self._given = given or {}
+        self._is_check = given is not None
         self.calls: list[tuple[Sequence[str], Sequence[nn.Module]]] = []
         self.before: Values = {}
         self._floats: dict[AttributePlace, list[Any]] = {}
         self._shared: list[Captured] = []
 
     def bound(self, model: Any, paths: Sequence[str], modules: Sequence[nn.Module]) -> None:
+        """Record the attributes of modules that `apply` has just bound, after setting any that were given."""
         call = len(self.calls)
         self.calls.append((paths, modules))
         with torch_private.plain_operations():
@@ -96,23 +98,24 @@ class ModuleWatch:
     def __init__(self, rank: Rank, loss_fn: Any) -> None:
         code = getattr(loss_fn, "__code__", None)
         self._loss = (code.co_filename, code.co_firstlineno) if code else type(loss_fn).__name__
-        self._rank, self._phase = rank, ""
+        self._rank = rank
+        self._phase = ""
         self._checked = rank.lasting_state(CheckedModels)
         self._models: set[Any] = set()
         self._recorder = ChangeRecorder()
         self._recorded: list[Any] = []  # the model of each of the recorder's calls
         self._changed: set[tuple[Any, str]] = set()
-        self.needs_check = False  # whether any rank had news; the context sets it
+        self.needs_check = False  # whether `finish` was true on any rank; the context sets it
 
     def bound(self, model: Any, paths: Sequence[str], modules: Sequence[nn.Module]) -> None:
-        """Called by `apply`. `model` is equal for all copies of one module in one mode."""
+        """Note that `apply` has bound these modules. `model` is equal for all copies of one module in one mode."""
         if self._phase != self._rank.collectives.phase:  # a new microbatch
             self._phase = self._rank.collectives.phase
             self._collect()
         key = model, self._loss
         self._models.add(key)
         steps, _ = self._checked.get(key, (0, ()))
-        if str(steps + 1).rstrip("0") == "1":
+        if str(steps + 1).rstrip("0") == "1":  # a power of 10
             self._recorded.append(key)
             self._recorder.bound(model, paths, modules)
 
@@ -129,7 +132,7 @@ class ModuleWatch:
         return any(name not in self._checked.get(key, (0, ()))[1] for key, name in self._changed)
 
     def count_step(self) -> None:
-        """Not called for a step that is refused, so that the next one is checked again."""
+        """Count a step, and accept its changes. A step that is refused skips this, so the next is checked again."""
         memory = self._checked
         for key in self._models:
             steps, names = memory.pop(key, (0, ()))
