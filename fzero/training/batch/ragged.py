@@ -1,4 +1,4 @@
-"""`rows` and `microbatches`: batches that cannot be cut along dimension 0 of their tensors."""
+"""`rows` and `microbatches`: batches that cannot be split along dimension 0 of their tensors."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +11,8 @@ from fzero.tree import Tree
 
 
 class Rows:
+    """A list with one entry for each example, from `fz.rows`."""
+
     def __init__(self, entries: list[Any]) -> None:
         self.entries = entries
 
@@ -25,6 +27,8 @@ class Rows:
 
 
 class Microbatches:
+    """A batch of ready-made microbatches, from `fz.microbatches`."""
+
     def __init__(self, entries: list[Tree]) -> None:
         self.entries = entries
 

@@ -26,6 +26,7 @@ def keeping_rng(device: torch.device) -> Iterator[None]:
 
 
 def seed_rng(device: torch.device, seed: int) -> None:
+    """Seed the global generators of torch, NumPy and Python."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
@@ -38,10 +39,12 @@ def seed_microbatch(device: torch.device, seed: Any, rank: int, index: int) -> N
 
 def rng_fingerprint(device: torch.device) -> int:
     """A number that changes when torch, NumPy or Python draws from its global generator."""
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    states = [torch.get_rng_state()]
+    if device.type == "cuda":
+        states.append(torch.cuda.get_rng_state(device))
     return hash((*(state.numpy().tobytes() for state in states), python_rng_fingerprint()))
 
 
 def python_rng_fingerprint() -> int:
-    """The same for NumPy and Python alone."""
+    """A number that changes when NumPy or Python draws from its global generator."""
     return hash((pickle.dumps(np.random.get_state(legacy=False)), random.getstate()))

@@ -43,7 +43,8 @@ def kept_copy(tree: Tree, rows: int | None, tracer: Tracer | None = None) -> Tre
     def keep(leaf: Any) -> Any:
         if isinstance(leaf, Loss):
             value, weight, is_sum, aux = checked_loss(leaf, rows)
-            value, aux = kept_copy(value, rows, None if is_sum else tracer), kept_copy(aux, rows, tracer)
+            value = kept_copy(value, rows, None if is_sum else tracer)
+            aux = kept_copy(aux, rows, tracer)
             return Loss(Sum(value), None, aux) if is_sum else Loss(value, weight, aux)
         if isinstance(leaf, Rows):
             return Rows(kept_copy(leaf.entries, rows))
@@ -56,15 +57,17 @@ def kept_copy(tree: Tree, rows: int | None, tracer: Tracer | None = None) -> Tre
 
 
 def without_terms(tree: Tree) -> Tree:
+    """`tree` with each `Traced` replaced by its value."""
     return trees.map_leaves(lambda x: x.value if isinstance(x, Traced) else x, tree, lambda x: isinstance(x, Traced))
 
 
 def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
+    """The outputs with their tensors on the host, ready to be sent to other ranks."""
     return _map_tensors(rank.transport.to_host, outputs)
 
 
 def on_their_way(outputs: list[Output]) -> list[Output]:
-    """`for_sending`, without waiting for a GPU: they may be looked at only after the rank's next read."""
+    """Start copying the outputs to the host, without waiting for a GPU. Use them only after the rank's next read."""
     return _map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor, outputs)
 
 
@@ -78,7 +81,7 @@ def _map_tensors(fn: Any, tree: Tree) -> Tree:
 
 
 def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
-    """From each rank's outputs. Ranks along the user's axes must repeat one another, and count once."""
+    """All ranks' outputs as one list. Ranks along the user's axes must repeat one another, and count once."""
     groups = grid.groups(user_axes(grid))
     for first, *others in groups:
         for other in others:
@@ -99,4 +102,5 @@ def _alike(a: Any, b: Any) -> bool:
 
 
 def as_numbers(tree: Tree) -> Tree:
+    """`tree` with each 0-dim tensor as a Python number."""
     return trees.map_leaves(lambda x: x.item() if isinstance(x, Tensor) and x.ndim == 0 else x, tree)

@@ -1,4 +1,4 @@
-"""Cutting a batch into microbatches, and dealing them to the ranks."""
+"""Splitting a global batch into the ranks' local batches, and those into microbatches."""
 
 import copy
 import itertools
@@ -34,17 +34,18 @@ def is_strings(node: Any) -> bool:
 
 
 def has_rows(leaf: Any) -> bool:
+    """Whether `leaf` has an entry for each example, and so is split with the batch."""
     return is_strings(leaf) or isinstance(leaf, Rows) or (isinstance(leaf, Tensor | np.ndarray) and leaf.ndim > 0)
 
 
 class Microbatch(NamedTuple):
-    """One microbatch."""
+    """The rows of one forward and backward pass on one rank."""
 
     batch: Tree
     rows: int | None  # None if it is ready-made, and its tensors do not agree on them
 
     def on(self, device: torch.device) -> Tree:
-        """A copy that the loss_fn may write to."""
+        """A copy of the microbatch on `device`, which the loss_fn may write to."""
         return _copy_to(device, self.batch)
 
     def only(self, rows: Sequence[int]) -> "Microbatch":
@@ -78,11 +79,9 @@ def _copy_to(device: torch.device, batch: Tree) -> Tree:
 class BatchInfo(NamedTuple):
     """What a process says about the batch that it was given."""
 
-    is_own: bool
+    is_own: bool  # whether it is this process's own, from fz.local
     rows: int  # a ready-made microbatch with no rows of its own counts as one
-    microbatch_count: (
-        int  # of its own microbatches that are not empty; processes may cut one batch into different numbers
-    )
+    microbatch_count: int  # of its own that are not empty; processes may split one batch into different numbers
     checksum: int
     has_sequences: bool  # whether a row is more than one number
 
@@ -96,17 +95,19 @@ class LocalBatch(NamedTuple):
 
 
 def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBatch]:
-    """A function from a rank to its local batch. A launched rank runs it itself, so all hear of an error."""
+    """A function from a rank to its local batch. A launched rank runs it itself, so that all ranks hear of an error."""
     grid = grid_of(mesh)
-    axes, launched = batch_axes(grid), mesh.process_count > 1
+    axes = batch_axes(grid)
+    launched = mesh.process_count > 1
 
     def local_batch(rank: int) -> LocalBatch:
-        given, is_own = without_local(batch), _is_local(batch) and launched
+        given = without_local(batch)
+        is_own = _is_local(batch) and launched
         ranks, index = (1, 0) if is_own else (grid.size(axes), grid.index(rank, axes))
         if isinstance(given, Microbatches):
-            microbatches, rows = _deal(given, ranks, index)
+            microbatches, rows = _split_ready_made(given, ranks, index)
         else:
-            microbatches, rows = _cut(given, ranks, index, per_rank)
+            microbatches, rows = _split_by_row(given, ranks, index, per_rank)
         count = sum(microbatch.rows != 0 for microbatch in microbatches)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = launched and (not is_own or bool(user_axes(grid)))
@@ -117,7 +118,7 @@ def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBat
 
 
 def global_size(rank: Rank, infos: list[BatchInfo]) -> tuple[int, int]:
-    """The rows and the microbatches of the global batch, given that the processes' infos are consistent."""
+    """How many rows and microbatches the global batch has. Raise if the processes' batches are inconsistent."""
     grid = rank.grid
     is_own = all(info.is_own for info in infos)
     batches = [info._replace(microbatch_count=0) for info in infos]
@@ -134,20 +135,22 @@ def global_size(rank: Rank, infos: list[BatchInfo]) -> tuple[int, int]:
     return rows, sum(info.microbatch_count for info in counted)
 
 
-def _cut(batch: Tree, ranks: int, index: int, per_rank: int) -> tuple[list[Microbatch], int]:
+def _split_by_row(batch: Tree, ranks: int, index: int, per_rank: int) -> tuple[list[Microbatch], int]:
     """The microbatches of the rank at `index`, and the rows of the batch."""
     flat = _flatten(batch)
     rows = _count_rows(flat)
-    rows = ranks * per_rank if rows is None else rows  # with nothing to cut, all microbatches count alike
+    if rows is None:  # with nothing to split, all microbatches count alike
+        rows = ranks * per_rank
+    local_rows = _split(range(rows), ranks)[index]
     microbatches = [
         Microbatch(flat.rebuild(x[cut.start : cut.stop] if has_rows(x) else x for x in flat.leaves), len(cut))
-        for cut in _split(_split(range(rows), ranks)[index], per_rank)
+        for cut in _split(local_rows, per_rank)
     ]
     return microbatches, rows
 
 
-def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch], int]:
-    """Likewise for ready-made microbatches."""
+def _split_ready_made(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch], int]:
+    """The ready-made microbatches of the rank at `index`, and the rows of the batch."""
     microbatches = []
     for entry in batch.entries:
         leaves = _flatten(entry).leaves
@@ -160,7 +163,7 @@ def _deal(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch]
 
 
 def _split(rows: range, parts: int) -> list[range]:
-    """As `torch.tensor_split` cuts."""
+    """Split `rows` into nearly equal parts, as `torch.tensor_split` does."""
     size, extra = divmod(len(rows), parts)
     edges = [part * size + min(part, extra) for part in range(parts + 1)]
     return [rows[start:stop] for start, stop in itertools.pairwise(edges)]
@@ -183,7 +186,7 @@ def _is_local(batch: Tree) -> bool:
 
 
 def _flatten(batch: Tree) -> Flat:
-    """Its leaves, of which none may be a thing that no batch holds."""
+    """Flatten a batch, and refuse leaves that no batch may hold."""
     flat = trees.flatten(batch, is_strings)
     named = list(zip(flat.names, flat.leaves, strict=True))
     refuse(
@@ -200,6 +203,7 @@ def _flatten(batch: Tree) -> Flat:
 
 
 def _count_rows(flat: Flat) -> int | None:
+    """The number of rows that the leaves share, or None if none has rows. Refuse a batch that cannot be split."""
     named = list(zip(flat.names, flat.leaves, strict=True))
     refuse(
         "The batch has leaves that hold tensors but cannot be cut by row",
@@ -220,7 +224,7 @@ def _count_rows(flat: Flat) -> int | None:
 
 
 def _refuse_plain_columns(batch: Tree, rows: int | None) -> None:
-    """Numbers pass whole, so a list with one for each row would silently fall out of line with the tensors."""
+    """Refuse a plain list with a number for each row: it is not split, so it would not line up with the tensors."""
 
     def is_column(node: Any) -> bool:
         if type(node) not in (list, tuple) or len(node) < 2:
