@@ -19,7 +19,10 @@ Rows = Mapping[int, Sequence[Shard]]
 
 
 def make_room(rank: Rank, rows: Rows, is_writable: Sequence[Sequence[bool]], offload: Offload) -> None:
-    """`is_writable` says, of each row's weight and moments, which are not copied before they are updated."""
+    """Reserve the device memory and disk space that the update will need, or raise while the state is still intact.
+
+    `is_writable` says, of each row's weight and moments, which are updated in place and not copied first.
+    """
     copied = 0
     for i, (_, *shards) in rows.items():
         for shard, in_place in zip(shards, is_writable[i], strict=True):
@@ -40,10 +43,11 @@ def _working_bytes(rows: Rows, offload: Offload) -> int:
     casts = max((2 * weight.nbytes for grad, weight, *_ in rows.values() if grad.dtype != weight.dtype), default=0)
     if offload == Offload():
         return casts
-    turns = bucketing.turns(rows, bounded=True)
+    buckets = bucketing.turns(rows, bounded=True)
     loaded = [
-        sum(shard.nbytes for i in turn for shard in rows[i] if isinstance(shard, OffloadedShard)) for turn in turns
+        sum(shard.nbytes for i in keys for shard in rows[i] if isinstance(shard, OffloadedShard)) for keys in buckets
     ]
+    # One bucket is updated while the next is prefetched.
     return casts + max(map(sum, zip(loaded, [*loaded[1:], 0], strict=False)), default=0)
 
 

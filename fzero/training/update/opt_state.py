@@ -26,16 +26,20 @@ class Slot:
 
 
 class Free:
-    """A subtree that is worked on whole, and may hold anything."""
+    """A subtree of the state whose optimizer sees full tensors, and which may hold anything."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpectedState:
+    """An optimizer's state in outline: the parameter that each leaf is shaped like, and the `Free` subtrees."""
+
     owners: Mapping[Path, int | None]
     free: frozenset[Path]
 
 
 def expected_state(optimizer: Transform, params: Flat, trainable: list[int]) -> ExpectedState:
+    """Work out the structure of the optimizer's state for these trainable leaves, without allocating it."""
+
     def describe(part: Transform) -> Transform:
         def init(slots: Tree) -> Tree:
             if not part.elementwise:
@@ -58,7 +62,7 @@ def owners_by_probe(part: Transform, params: Tree) -> dict[Path, int | None]:
 
 
 def _probe(part: Transform, params: Tree) -> Flat:
-    """Shards of different parameters can have one shape, so `init` is shown meta tensors that cannot."""
+    """Run `init` on meta tensors whose first dimension identifies the parameter, as a shard's shape might not."""
     flat = trees.flatten(params)
     shapes = [(_PROBE_ROWS + i, *[2] * (len(x.shape) - 1)) if x.shape else () for i, x in enumerate(flat.leaves)]
     probes = [torch.empty(shape, dtype=x.dtype, device="meta") for shape, x in zip(shapes, flat.leaves, strict=True)]
@@ -92,7 +96,7 @@ def _owners(state: Flat) -> dict[Path, int | None]:
 def state_specs(
     opt_state: Flat, expected: ExpectedState, params: Flat, param_specs: Mapping[int, P], config: Config
 ) -> dict[int, P]:
-    """The spec of each array in an optimizer's state."""
+    """The spec of each array in an optimizer's state. Refuse a state that does not match `expected`."""
 
     def is_free(path: Path) -> bool:
         return any(path[:depth] in expected.free for depth in range(len(path) + 1))
@@ -107,7 +111,8 @@ def state_specs(
             specs[position] = default_spec(leaf.ndim, config)
             continue
         owner = expected.owners[path]
-        shape, specs[position] = ((), P()) if owner is None else (params.leaves[owner].shape, param_specs[owner])
+        shape = () if owner is None else params.leaves[owner].shape
+        specs[position] = P() if owner is None else param_specs[owner]
         if leaf.shape != shape:
             problems.append(f"{opt_state.names[position]}: has shape {tuple(leaf.shape)}, not {tuple(shape)}")
     refuse(

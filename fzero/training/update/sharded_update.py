@@ -36,7 +36,7 @@ Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
 
 
 def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location: Location, seed: Any) -> Transform:
-    """What its parts make goes to `location`."""
+    """`optimizer` as a transform of `Sharded` leaves. The shards that it makes are kept at `location`."""
 
     def shard_part(part: Transform) -> Transform:
         sharded = _OnShards(part, rank, location) if part.elementwise else _OnOwners(part, rank, config, location, seed)
@@ -46,19 +46,25 @@ def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location
 
 
 class _OnShards:
+    """Runs an elementwise part of an optimizer on each rank's shards."""
+
     def __init__(self, part: Transform, rank: Rank, location: Location) -> None:
         self._part, self._rank, self._location = part, rank, location
 
     def init(self, params: Tree) -> Tree:
         flat, owners = trees.flatten(params), owners_by_probe(self._part, params)
         layouts = {path: layout_of_leaf(flat.leaves[owner]) for path, owner in owners.items() if owner is not None}
-        return self._in_turns(self._part.init, (params,), _numbered(flat, 0), layouts, owners, lambda *_: None)
+        return self._in_buckets(
+            self._part.init, (params,), _owners_of_argument(flat, 0), layouts, owners, lambda *_: None
+        )
 
     def update(self, updates: Tree, state: Tree, params: Tree) -> tuple[Tree, Tree]:
-        args, owners = (updates, state, params), dict[Path, int | None]()
+        args = updates, state, params
+        owners: dict[Path, int | None] = {}
         if self._is_offloaded(trees.flatten(args)):
-            flat, slots = trees.flatten(updates), owners_by_probe(self._part, updates)
-            owners = _numbered(flat, 0) | {(1, *path): owner for path, owner in slots.items()} | _numbered(flat, 2)
+            flat = trees.flatten(updates)
+            state_owners = {(1, *path): owner for path, owner in owners_by_probe(self._part, updates).items()}
+            owners = _owners_of_argument(flat, 0) | state_owners | _owners_of_argument(flat, 2)
 
         def check(returned: Any, shapes: Mapping[Path, Shape]) -> None:
             _require_updates(returned, {path[1:]: shape for path, shape in shapes.items() if path[0] == 0})
@@ -68,12 +74,12 @@ class _OnShards:
                 "Make every leaf in init.",
             )
 
-        return tuple(self._in_turns(self._part.update, args, owners, _layouts_by_path(args[:2]), owners, check))
+        return tuple(self._in_buckets(self._part.update, args, owners, _layouts_by_path(args[:2]), owners, check))
 
     def _is_offloaded(self, args: Flat) -> bool:
         return self._location is not None or any(map(location_of, args.leaves))
 
-    def _in_turns(
+    def _in_buckets(
         self,
         fn: Any,
         args: tuple[Tree, ...],
@@ -82,7 +88,10 @@ class _OnShards:
         made_owners: Owners,
         check: Callable[[Any, Mapping[Path, Shape]], None],
     ) -> Tree:
-        """`fn(*args)` on shards. Offloaded parameters take turns, and the others' shards are empty meanwhile."""
+        """Run `fn(*args)` on shards. With offload it runs once for each bucket, and the other shards are empty.
+
+        `owners` says which parameter each leaf of `args` belongs to, and `made_owners` each leaf of the result.
+        """
         rank, given = self._rank, trees.flatten(args)
         sharded = {position: leaf for position, leaf in enumerate(given.leaves) if isinstance(leaf, Sharded)}
         members: dict[int | None, list[int]] = {}
@@ -90,15 +99,18 @@ class _OnShards:
             members.setdefault(owners.get(given.paths[position]), []).append(position)
         always = {position: shard_of(sharded[position]) for position in members.pop(None, [])}
         rows: dict[Any, Sequence[Shard]] = {owner: [stored(sharded[p]) for p in own] for owner, own in members.items()}
-        made, problems = dict[int, Any](), list[str]()
-        for turn in bucketing.streamed(rank, rows, bounded=self._is_offloaded(given)) if rows else [{}]:
-            shards = always | {p: x for owner, row in turn.items() for p, x in zip(members[owner], row, strict=True)}
-            shards |= {p: _no_rows(stored(leaf)) for p, leaf in sharded.items() if p not in shards}
-            waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in turn}
+        made: dict[int, Any] = {}
+        problems: list[str] = []
+        buckets = bucketing.streamed(rank, rows, bounded=self._is_offloaded(given)) if rows else [{}]
+        for bucket in buckets:
+            shards = always | {p: x for owner, row in bucket.items() for p, x in zip(members[owner], row, strict=True)}
+            shards |= {p: _empty_shard(stored(leaf)) for p, leaf in sharded.items() if p not in shards}
+            waiting = {path for path, owner in made_owners.items() if owner is not None and owner not in bucket}
             shapes = {path: layout.shard_shape(rank.index) for path, layout in made_layouts.items()}
             shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
-            with _explaining_turns(len(turn) < len(members) and not isinstance(self._part, Trusted)):
-                check(returned := self._call(fn, given, shards), shapes)
+            with _explaining_empty_shards(len(bucket) < len(members) and not isinstance(self._part, Trusted)):
+                returned = self._call(fn, given, shards)
+                check(returned, shapes)
             flat = trees.flatten(returned)
             for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):
                 if isinstance(leaf, Tensor) and leaf.shape != shapes.get(path, ()):
@@ -110,7 +122,7 @@ class _OnShards:
                 problems,
                 "Keep their shapes, or leave out elementwise=True.",
             )
-        # Only now: ranks cut their turns differently, and must make their leaves in one order.
+        # Only now: ranks form their buckets differently, and must make their leaves in one order.
         scalar = layout_of((), P(), rank.grid)
         return flat.rebuild(
             from_shard(rank, made[p], made_layouts.get(path, scalar), location=self._location)
@@ -138,7 +150,8 @@ class _OnShards:
 
 
 @contextlib.contextmanager
-def _explaining_turns(some_wait: bool) -> Iterator[None]:
+def _explaining_empty_shards(some_wait: bool) -> Iterator[None]:
+    """Add a hint to an error that may come from the empty shards of parameters outside the current bucket."""
     try:
         yield
     except (RuntimeError, UsageError) as error:
@@ -150,16 +163,18 @@ def _explaining_turns(some_wait: bool) -> Iterator[None]:
         ) from error
 
 
-def _numbered(flat: Flat, argument: int) -> dict[Path, int | None]:
-    """A 0-dim leaf cannot be empty, so like a scalar of the state it belongs to no turn."""
+def _owners_of_argument(flat: Flat, argument: int) -> dict[Path, int | None]:
+    """Each leaf's owner, for one argument. A 0-dim leaf cannot be empty, so like a scalar of the state it has none."""
     return {(argument, *path): p if flat.leaves[p].ndim else None for p, path in enumerate(flat.paths)}
 
 
-def _no_rows(shard: Shard) -> Tensor:
+def _empty_shard(shard: Shard) -> Tensor:
     return torch.empty(0, *shard.shape[1:], dtype=shard.dtype, device=shard.device)
 
 
 class _OnOwners:
+    """Runs a part of an optimizer that is not elementwise on full tensors, each on one rank."""
+
     def __init__(self, part: Transform, rank: Rank, config: Config, location: Location, seed: Any) -> None:
         self._part, self._rank, self._config, self._location, self._seed = part, rank, config, location, seed
 
@@ -186,7 +201,7 @@ class _OnOwners:
         return flat.rebuild(update for update, _ in results), flat.rebuild(state for _, state in results)
 
     def _compare_by_trial(self, update: Any, calls: list[tuple[Tree, ...]]) -> None:
-        """A leaf is updated by one rank alone, so nothing else would show that the processes' rates differ."""
+        """Check that all processes would update alike. One rank alone updates a leaf, so nothing else would show it."""
         if self._rank.mesh.process_count > 1 and trial.is_due(self._seed[1]):
             with self._alone("a trial"):
                 operations = trial.operations_of(update, calls)
@@ -196,9 +211,8 @@ class _OnOwners:
         layouts = _layouts_by_path(args[0])
 
         def checked(*full_tensors: Tree) -> tuple[Tree, Tree]:
-            _require_updates(
-                returned := update(*full_tensors), {path: layout.shape for path, layout in layouts.items()}
-            )
+            returned = update(*full_tensors)
+            _require_updates(returned, {path: layout.shape for path, layout in layouts.items()})
             return returned[0], returned[1]
 
         return self._job(name, checked, args, {(0, *path): layout.spec for path, layout in layouts.items()})
@@ -214,7 +228,7 @@ class _OnOwners:
 
     @contextlib.contextmanager
     def _alone(self, name: str) -> Iterator[None]:
-        """Random numbers do not depend on which rank does the work, and it has nobody to compare notes with."""
+        """A context for one rank's work: its random numbers are the same on any rank, and its notes are dropped."""
         with keeping_rng(self._rank.device), noting():
             seed_rng(self._rank.device, digest((self._seed, name)))
             yield

@@ -41,7 +41,7 @@ class Updater(NamedTuple):
     def apply(
         self, rank: Rank, state: State, grads: dict[int, Shard], scale: float, buffers: Mapping[int, Tensor]
     ) -> State:
-        """Update with the gradient `scale * grads`. This uses up `grads`."""
+        """The state after an update with the gradient `scale * grads`. This uses up `grads`."""
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         # First, since nothing should be left to fail once a donated state has been touched.
         location = self.config.offload.params
@@ -70,6 +70,7 @@ class Updater(NamedTuple):
         scale: float,
         used: Collection[str],
     ) -> tuple[dict[int, Sharded], Tree]:
+        """Update with a fused optimizer, which overwrites donated shards, and copies of any others."""
         assert isinstance(self.optimizer, Fused)
         numbered = opt_state.rebuild(p if isinstance(x, Sharded) else x for p, x in enumerate(opt_state.leaves))
         trained = list(grads)
@@ -87,13 +88,15 @@ class Updater(NamedTuple):
         rows: dict[int, Sequence[Shard]] = {i: [grads.pop(p), *map(stored, old[i])] for i, p in enumerate(trained)}
         if self.config.donate:
             donation.make_room(rank, rows, is_writable, self.config.offload)
-        self._agree(rank, used)
-        for leaf in itertools.chain(*old) if self.config.donate else ():
-            give_up(leaf)  # now, so that on a disk each new shard can take an old one's place
+        self._check_ranks_agree(rank, used)
+        if self.config.donate:
+            for leaf in itertools.chain(*old):
+                give_up(leaf)  # now, so that on a disk each new shard can take an old one's place
 
-        successors, new_state = {}, list(trees.flatten(counted).leaves)
+        successors = {}
+        new_state = list(trees.flatten(counted).leaves)
         for group in bucketing.streamed(rank, rows, bounded=self.config.offload != Offload()):
-            _copy_those(
+            _replace_with_copies(
                 [(row, at) for i, row in group.items() for at, ours in enumerate(is_writable[i], 1) if not ours]
             )
             overwrite(group)
@@ -113,12 +116,14 @@ class Updater(NamedTuple):
         scale: float,
         used: Collection[str],
     ) -> tuple[dict[int, Sharded], Tree]:
+        """Update with any optimizer: compute its updates as new shards, and add them to the weights."""
         leaves = {position: params.leaves[position] for position in grads}
         scaled = params.only(rescaled(rank, grads, scale, params, self.config.offload.optimizer))
         updates, new_state = self._sharded_optimizer(rank, step).update(
             scaled, opt_state.rebuild(opt_state.leaves), params.only(leaves)
         )
-        by_path = dict(zip((flat := trees.flatten(updates)).paths, flat.leaves, strict=True))
+        flat = trees.flatten(updates)
+        by_path = dict(zip(flat.paths, flat.leaves, strict=True))
         del scaled, flat, updates
         rows: dict[int, Sequence[Shard]] = {
             p: (stored(x), stored(by_path.pop(params.paths[p]))) for p, x in leaves.items()
@@ -131,7 +136,7 @@ class Updater(NamedTuple):
                     rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.config.offload.params
                 )
         rank.read()
-        self._agree(rank, used)
+        self._check_ranks_agree(rank, used)
         return successors, new_state
 
     def _sharded_optimizer(self, rank: Rank, moment: Any) -> Transform:
@@ -139,8 +144,8 @@ class Updater(NamedTuple):
             self.optimizer, rank, self.config, self.config.offload.optimizer, (self.config.seed, moment)
         )
 
-    def _agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
-        """If any rank has failed, or would update in another way, none touches a donated state."""
+    def _check_ranks_agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
+        """A checked barrier: if any rank has failed, or would update differently, none touches a donated state."""
         options = [*hyperparameters, f"clip_norm={self.config.clip_norm}", f"donate={self.config.donate}"]
         rank.checker.barrier(
             f"an update with {', '.join(options)}",
@@ -150,7 +155,7 @@ class Updater(NamedTuple):
             rank.checker.loss_on_failure = "The update had begun, so the donated state is lost. Load a checkpoint."
 
 
-def _copy_those(places: Sequence[tuple[list[Tensor], int]]) -> None:
+def _replace_with_copies(places: Sequence[tuple[list[Tensor], int]]) -> None:
     """Put a copy in the place of each `row[at]`."""
     sources = [row[at] for row, at in places]
     for row, at in places:
