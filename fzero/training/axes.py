@@ -9,8 +9,10 @@ COPY_TOLERANCE = 1e-3
 
 
 def batch_axes(grid: Grid) -> Axes:
+    """The axes that split the batch, leaving out those of one rank."""
     return grid.active(BATCH_AXES)
 
 
 def user_axes(grid: Grid) -> Axes:
+    """The other axes of several ranks, such as one for tensor parallelism. Ranks along them get the same rows."""
     return grid.others(BATCH_AXES)

@@ -26,7 +26,7 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
     result, observed = forward_backward(inputs, step, loss_scale, findings.tries_labels)
 
     def correct_the_weights(findings: Findings) -> Findings:
-        """Run again if the step guessed wrongly whether the microbatches weigh their labels or their rows."""
+        """Run again if the step guessed wrongly whether the microbatches are weighted by labels or by rows."""
         nonlocal result, observed
         weighed = observed.weighed
         if not weighed.has_labels:

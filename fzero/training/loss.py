@@ -35,6 +35,8 @@ class Loss(NamedTuple):
 
 
 class CheckedLoss(NamedTuple):
+    """A microbatch's loss, in the one form that a step works with."""
+
     value: Tensor  # 0-dim
     weight: Weight | None  # None unless the loss_fn said how it combines
     is_sum: bool
@@ -42,7 +44,7 @@ class CheckedLoss(NamedTuple):
 
 
 def checked_loss(returned: Any, rows: int | None) -> CheckedLoss:
-    """Any of the things that a loss_fn may return, in one form."""
+    """Validate whatever a loss_fn returned, and put it in one form."""
     value, weight, is_sum, aux = unpacked_loss(returned, rows)
     if isinstance(value, Real):
         value = torch.tensor(float(value), dtype=torch.float64)
@@ -60,7 +62,7 @@ def checked_loss(returned: Any, rows: int | None) -> CheckedLoss:
 
 
 def unpacked_loss(returned: Any, rows: int | None) -> tuple[Any, Any, bool, Tree]:
-    """The value, any weight, whether it is a `Sum`, and the aux. No tensor is read."""
+    """What a loss_fn returned, as its value, any weight, whether it is a `Sum`, and the aux. No tensor is read."""
     value, weight, aux = returned if isinstance(returned, Loss) else Loss(returned)
     if not isinstance(value, Sum | Mean):
         return value, weight, False, aux
@@ -68,11 +70,12 @@ def unpacked_loss(returned: Any, rows: int | None) -> tuple[Any, Any, bool, Tree
         raise UsageError(f"fz.{type(value).__name__} says how the loss combines, so leave out fz.Loss's own weight.")
     if isinstance(value, Sum):
         return value.value, 1.0, True, aux
-    return value.value, weight_of_rows(rows, "The loss") if value.weight is None else value.weight, False, aux
+    weight = weight_of_rows(rows, "The loss") if value.weight is None else value.weight
+    return value.value, weight, False, aux
 
 
 def weight_of_rows(rows: int | None, subject: str) -> float:
-    """The default weight. `rows` is None for a ready-made microbatch whose tensors do not agree on them."""
+    """A microbatch's default weight. `rows` is None for a ready-made one whose tensors do not agree on them."""
     if rows is None:
         raise UsageError(
             f"{subject} has no weight, and the tensors of one of fz.microbatches do not agree on a number of rows "
@@ -82,7 +85,7 @@ def weight_of_rows(rows: int | None, subject: str) -> float:
 
 
 def as_weight(weight: Any) -> Weight:
-    """A checked number, unless it is on a GPU."""
+    """`weight` as a checked float; or, if it is on a GPU, as a float64 tensor that is not read yet."""
     if is_on_gpu(weight) and weight.numel() == 1 and not weight.is_complex():
         return weight.detach().reshape(()).to(torch.float64, copy=True)
     return as_number(weight)
@@ -95,6 +98,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def as_number(weight: Any) -> float:
+    """`weight` as a float that is finite and at least 0. This waits for a GPU if it must."""
     if isinstance(weight, Tensor) and weight.numel() == 1:
         weight = weight.item() if weight.is_cpu else running_rank("Loss").transport.read(weight.reshape(()))
     if not (isinstance(weight, Real) and 0 <= float(weight) < math.inf):

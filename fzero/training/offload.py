@@ -49,6 +49,7 @@ def _location(name: str, value: Any) -> Location:
 
 
 def offload_from(value: Any) -> Offload:
+    """The `offload` option, checked, as an `Offload`."""
     if isinstance(value, Offload):
         return value
     if value is None or (isinstance(value, str) and value == "cpu"):

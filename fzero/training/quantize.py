@@ -35,6 +35,7 @@ class Quantize:
 
 
 def quantize_from(value: Any) -> Quantize:
+    """The `quantize` option, checked, as a `Quantize`."""
     if value is not None and not isinstance(value, Quantize):
         raise UsageError(f'quantize must be such as fz.Quantize(weights="int8", grads="int4"), not {value!r}.')
     return value or Quantize()

@@ -1,4 +1,4 @@
-"""Training that runs on and learns nothing gets a warning, once for each cause."""
+"""Warnings for training that runs on and learns nothing, once for each cause."""
 
 import math
 import sys
@@ -30,6 +30,7 @@ class GradStatistics(NamedTuple):
 
 
 def stats_of(params: Flat, totals: Totals, foreign_params: Iterable[str] = (), has_loss: bool = True) -> GradStatistics:
+    """Find the leaves whose gradient is zero or not finite, and the likely cause if all are zero."""
     not_finite = [params.names[position] for position, norm in totals.norms.items() if not math.isfinite(norm)]
     if not totals.norms:
         why = f"every leaf is frozen ({_listed(params.names)}). Check frozen=, requires_grad and the dtypes"
@@ -48,16 +49,19 @@ def stats_of(params: Flat, totals: Totals, foreign_params: Iterable[str] = (), h
 
 
 class Diagnostics:
-    """A trainer's memory of what it has seen. It affects no result."""
+    """Follows a trainer's gradient statistics from step to step, and warns. It affects no result."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self._skips = self._steps = 0
-        self._never: list[str] | None = None
+        self._always_zero: list[str] | None = None
         self._idle_steps: int | None = 0  # None once a batch has filled the ranks: an epoch's last may be short
 
     def note(self, stats: GradStatistics, state: object, *, measured: bool = True, skipped: bool | None = None) -> None:
-        """`measured` if the gradient came from the loss; `skipped` is None unless an update was tried."""
+        """Record one gradient's statistics, and give any warning that is due.
+
+        `measured` says that the gradient came from the loss. `skipped` is None unless an update was tried.
+        """
         try:
             self._note_gradient(stats, measured)
             if measured:
@@ -88,17 +92,23 @@ class Diagnostics:
             self._warn(why, f"The gradient is all zero: {why}.{leaves}")
         elif measured and not stats.not_finite:
             zero = set(stats.zero)
-            self._never = stats.zero if self._never is None else [name for name in self._never if name in zero]
+            if self._always_zero is None:
+                self._always_zero = stats.zero
+            else:
+                self._always_zero = [name for name in self._always_zero if name in zero]
             self._steps += 1
-            if self._never and self._steps >= STEPS_WITHOUT_GRADIENT:
+            if self._always_zero and self._steps >= STEPS_WITHOUT_GRADIENT:
                 self._warn(
                     "never",
-                    f"These leaves have had no gradient in {self._steps} steps: {_listed(self._never)}. "
+                    f"These leaves have had no gradient in {self._steps} steps: {_listed(self._always_zero)}. "
                     "Use them in the loss, or name them in frozen= so that weight decay leaves them alone.",
                 )
 
     def _note_batch(self, stats: GradStatistics) -> None:
-        self._idle_steps = self._idle_steps + 1 if stats.idle_ranks and self._idle_steps is not None else None
+        if stats.idle_ranks and self._idle_steps is not None:
+            self._idle_steps += 1
+        else:
+            self._idle_steps = None
         patience = STEPS_WITH_ONE_SEQUENCE if stats.is_one_sequence else STEPS_WITH_IDLE_RANKS
         if self._idle_steps is not None and self._idle_steps >= patience:
             self._warn(
@@ -109,7 +119,10 @@ class Diagnostics:
             )
 
     def _note_update(self, stats: GradStatistics, skipped: bool) -> None:
-        self._skips = self._skips + (not stats.finding_scale) if skipped else 0
+        if not skipped:
+            self._skips = 0
+        elif not stats.finding_scale:
+            self._skips += 1
         if self._skips >= SKIPS_IN_A_ROW:
             self._warn(
                 "skips",

@@ -23,7 +23,7 @@ _WEIGHT_RANGE = 1e9  # the squares of gradients times such a weight still fit fl
 
 
 class GradientResult(NamedTuple):
-    """The first half of a step. All but the shards are the same on every rank."""
+    """What forward and backward produce, for the update. All but the shards are the same on every rank."""
 
     loss: float
     grad_norm: float
@@ -56,7 +56,7 @@ class RankReport(NamedTuple):
 
 
 class MetricsAccumulator:
-    """Keeps each microbatch's numbers on the device, so that a step reads from it only once."""
+    """Collects each microbatch's loss, weight and aux. They stay on the device, so that a step reads only once."""
 
     def __init__(self, context: StepContext, buffers: Buffers, by_labels: bool) -> None:
         self._context, self._rank, self._buffers = context, context.rank, buffers
@@ -93,6 +93,7 @@ class MetricsAccumulator:
         return weight
 
     def report(self, foreign_params: Collection[str]) -> RankReport:
+        """What this rank must tell the others before `finish`."""
         has_aux = any(output.tree is not None for output in self._outputs)
         return RankReport(has_aux, sorted(foreign_params), sorted(self._weighing.forms))
 

@@ -20,6 +20,8 @@ from fzero.tree import Flat
 
 
 class Totals(NamedTuple):
+    """A step's sums over all microbatches and ranks."""
+
     weighted_loss: float
     weight: float
     reached: bool  # whether any microbatch's loss had a graph
@@ -32,6 +34,8 @@ class Totals(NamedTuple):
 
 
 class MicrobatchLoss(NamedTuple):
+    """One microbatch's detached loss, and its weight."""
+
     value: Tensor
     weight: Weight
     has_graph: bool
@@ -45,14 +49,17 @@ def read_totals(
     buffers: Mapping[int, Tensor] = {},
     extra: Sequence[Weight] = (),
 ) -> Totals:
-    """Sum over the mesh, counting each microbatch and each shard once, however many ranks hold a copy.
+    """Sum the losses and the gradients' squared norms over the mesh, and read the totals to the host.
 
-    The `extra` numbers are summed like the loss, and come along with the same read.
+    Each microbatch and each shard counts once, however many ranks hold a copy. The `extra` numbers are summed like the
+    loss, and come along with the same read.
     """
-    grid, theirs = rank.grid, user_axes(rank.grid)
+    grid = rank.grid
+    copy_axes = user_axes(grid)
     others = functools.cache(grid.others)
     is_first = functools.cache(lambda axes: rank.along(axes) == 0)
     copied_along = {p: others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
+    # The weighted loss, the weight, the number of losses with a graph, and then `extra`.
     on_host = [0.0, 0.0, 0.0, *(0.0 if isinstance(number, Tensor) else number for number in extra)]
     sums = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(rank.device, non_blocking=True)
     for index, number in enumerate(extra, 3):
@@ -70,8 +77,8 @@ def read_totals(
     squares = [kernel.squared_norms([grad for (grad,) in group.values()]) for group in counted]
 
     with rank.checker.committed():
-        if theirs:
-            _require_alike(rank, {"The loss": sums[0].abs()}, theirs, "Finish it with fz.psum or fz.pmean.")
+        if copy_axes:
+            _require_alike(rank, {"The loss": sums[0].abs()}, copy_axes, "Finish it with fz.psum or fz.pmean.")
             for subject, shards, fix in (
                 ("The gradient of", grads, "Use fz.pvary where a shared value meets a split one."),
                 ("The buffer", buffers, "Name the axis in its spec, or join its new value with fz.pmean."),
@@ -82,10 +89,10 @@ def read_totals(
                         .to(torch.complex128 if shard.dtype.is_complex else sums.dtype)
                         .norm()
                         for p, shard in shards.items()
-                        if grid.active(set(copied_along[p]) & set(theirs)) == axes
+                        if grid.active(set(copied_along[p]) & set(copy_axes)) == axes
                     }
                     _require_alike(rank, norms, axes, fix)
-        if rank.along(theirs):
+        if rank.along(copy_axes):
             sums.zero_()
         totals = rank.transport.all_reduce(torch.cat([sums, *squares]), grid.names).wait()
     weighted_loss, weight, graphs, *rest = rank.read(totals)
@@ -94,6 +101,7 @@ def read_totals(
 
 
 def _require_alike(rank: Rank, sizes: Mapping[str, Tensor], axes: Axes, fix: str) -> None:
+    """Raise at the next read if any of these scalars differs along `axes` by more than rounding."""
     if not sizes:
         return
     mine = torch.stack(list(sizes.values()))
