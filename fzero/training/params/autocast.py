@@ -34,7 +34,7 @@ def autocast() -> contextlib.AbstractContextManager[Any]:
 
 
 class _Autocast(TorchFunctionMode):
-    """torch.compile traces this, so the rules are in plain Python."""
+    """Runs each operation through its rule in `RULES`. torch.compile traces this, so the rules are plain Python."""
 
     @torch_private.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
@@ -126,12 +126,12 @@ def _first(operands: list[Tensor], *_: Any) -> torch.dtype:
 
 
 def _of_weight(operands: list[Tensor], args: Args, kwargs: Kwargs) -> torch.dtype:
-    """The operands are the input, the weight and the bias."""
+    """The weight's dtype, where the operands are the input, the weight and the bias."""
     return kwargs["weight"].dtype if "weight" in kwargs else operands[1].dtype
 
 
 def _of_last_matrix(operands: list[Tensor], *_: Any) -> torch.dtype:
-    """A recurrent layer takes its input, its state, and then its weights and biases."""
+    """The dtype of a recurrent layer's weights, which come after its input and its state."""
     return [operand for operand in operands if operand.ndim > 1][-1].dtype
 
 
@@ -141,7 +141,10 @@ def _of_projections(operands: list[Tensor], args: Args, kwargs: Kwargs) -> torch
 
 
 def _of_product(operands: list[Tensor], *_: Any) -> torch.dtype:
-    """Any operand may be the weight. The product is in 16 bits, as under autocast, unless one is kept in float32."""
+    """The dtype of a product, any of whose operands may be the weight.
+
+    It is 16 bits, as under autocast, unless a weight is kept in float32.
+    """
     weights = [operand for operand in operands if _is_weight(operand)]
     matrices = [weight for weight in weights if weight.ndim > 1]  # a bias follows its weight
     return _widest(matrices or weights) if weights else _narrowest(operands)
@@ -160,7 +163,7 @@ def _in_float32(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _widening(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """For an operation whose result needs more range or precision than its 16-bit operand.
+    """Run in float32 an operation whose result needs more range or precision than its 16-bit operand.
 
     One on weights alone is left as it is, since autograd would keep their float32 copies in full.
     """
@@ -172,7 +175,10 @@ def _widening(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _norm(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """It subtracts a mean, so its input must not be rounded first. Like any layer, it returns its weight's dtype."""
+    """Run a norm in its widest dtype, and return its weight's dtype, as any layer does.
+
+    It subtracts a mean, so its input must not be rounded first.
+    """
     operands = _operands(args, kwargs)
     if len(operands) < 2:
         return func(*args, **kwargs)
@@ -181,7 +187,10 @@ def _norm(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _batch_norm(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Its kernels take a 16-bit input beside float32 weights. The statistics are updated in place, so never cast."""
+    """Run a batch norm in the dtype of its statistics, which are updated in place and so must never be cast.
+
+    Its kernels take a 16-bit input beside float32 weights, so that input is left as it is.
+    """
     operands = _operands(args, kwargs)
     if len(operands) < 2:
         return func(*args, **kwargs)

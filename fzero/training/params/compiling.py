@@ -29,7 +29,7 @@ class Compilation:
 
 
 def prepare_compiler(rank: Rank, compiles: bool) -> None:
-    """For the rest of this call. Even without `compiles`, the program may use `torch.compile` on the weights."""
+    """Set torch.compile up for the rest of this call. Even without `compiles`, the loss may use it on the weights."""
     rank.cleanup.enter_context(torch_private.compiling_for_subclasses())
     if compiles:
         rank.call_state(Compilation).compiler = functools.lru_cache(_WRAPPERS_KEPT)(compiler)

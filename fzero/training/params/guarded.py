@@ -11,7 +11,10 @@ from fzero.training.precision import in_mixed_precision
 
 
 class Guarded(Tensor):
-    """Like `nn.Parameter`, it changes no operation, and their results are plain tensors."""
+    """A weight whose changes through `.data` are noticed.
+
+    Like `nn.Parameter`, it changes no operation, and their results are plain tensors.
+    """
 
     __torch_function__ = torch_private.no_torch_function
 
@@ -24,7 +27,10 @@ class Guarded(Tensor):
         self._replace_data(value)
 
     def _replace_data(self, value: Tensor) -> None:
-        """`module.to(dtype)` assigns each weight to itself, or under mixed precision gives back the master's dtype."""
+        """Refuse an assignment to `.data`, except those that `module.to(dtype)` makes.
+
+        That assigns each weight to itself, or under mixed precision gives back the master's dtype.
+        """
         is_widened = in_mixed_precision() and value.dtype != self.dtype and torch.equal(value, self.to(value.dtype))
         if value is not self and not is_widened:
             raise changed_in_place(f"the .data of a weight of shape {tuple(self.shape)}")
@@ -37,7 +43,7 @@ class Guarded(Tensor):
 
 
 def guarded(tensor: Tensor) -> Tensor:
-    """`tensor`, detached."""
+    """`tensor`, detached, as a `Guarded`."""
     return torch_private.detached_as(Guarded, tensor)
 
 

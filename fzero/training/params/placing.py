@@ -21,7 +21,7 @@ from fzero.tree import Flat, Tree
 
 
 def trainable_positions(params: Flat, frozen_rule: rules.Rule) -> list[int]:
-    """The first place of each leaf that trains. A tied leaf is frozen if any of its paths is."""
+    """The position of each leaf that trains. A tied leaf counts at its first, and is frozen if any of its paths is."""
     arrays = [position for position, leaf in enumerate(params.leaves) if is_array(leaf)]
     rules.require_matches("frozen", frozen_rule, params.names)
     matched = rules.select(frozen_rule, params.names, params.leaves, lambda leaf: mark_of(leaf).trains)
@@ -50,13 +50,14 @@ def refuse_hooks(leaves: Mapping[str, Any]) -> None:
 
 
 def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
-    """Tensors that share memory train as one in torch, and would silently part here."""
+    """Refuse different tensors that share memory: they train as one in torch, and would silently part here."""
     owners: dict[Any, str] = {}
     problems = []
     for name, leaf in leaves.items():
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.numel() and not leaf.is_meta:
             first = owners.setdefault((leaf.untyped_storage(), leaf.storage_offset()), name)
-            problems += [f"{name} and {first}"] if first != name else []
+            if first != name:
+                problems.append(f"{name} and {first}")
     refuse(
         "These parameters are different tensors that share memory, as in a tied model's state_dict()",
         problems,
@@ -65,11 +66,15 @@ def refuse_half_ties(leaves: Mapping[str, Any]) -> None:
 
 
 def default_spec(ndim: int, config: Config) -> P:
+    """Shard dimension 0 along the state's axes. A scalar, and every leaf at stage 0, is copied to all ranks."""
     return P(config.state_axes) if ndim and config.stage >= 1 else P()
 
 
 def param_specs(params: Flat, specs: Tree, config: Config, grid: Grid) -> dict[int, P]:
-    """Without `specs`, a leaf that is already split stays as it is, and any other gets the default."""
+    """The spec of each array in `params`.
+
+    Without `specs`, a leaf that is already split stays as it is, and any other gets the default.
+    """
     if specs is not None:
         chosen = specs_for(params, specs, grid, "specs")
     else:
@@ -82,12 +87,12 @@ def param_specs(params: Flat, specs: Tree, config: Config, grid: Grid) -> dict[i
     require_gatherable(params, chosen, grid)
     if config.stage >= 1:
         return chosen
-    theirs = set(grid.names) - set(BATCH_AXES)
-    return {position: keeping(spec, theirs) for position, spec in chosen.items()}
+    other_axes = set(grid.names) - set(BATCH_AXES)
+    return {position: keeping(spec, other_axes) for position, spec in chosen.items()}
 
 
 def _widened(spec: P, config: Config) -> P:
-    """With the state's axes in the place of `data`, unless it names another of them."""
+    """`spec` with all the state's axes in the place of `data`, unless it names another of them."""
     if len(config.state_axes) == 1 or set(config.state_axes) & set(axes_of(spec)) != {STATE_AXIS}:
         return spec
     wider = {STATE_AXIS: config.state_axes}
@@ -95,13 +100,16 @@ def _widened(spec: P, config: Config) -> P:
 
 
 def require_gatherable(flat: Flat, specs: Mapping[int, P], grid: Grid) -> None:
-    """Where a dimension is split by both kinds of axis, the batch axes' shards must make up the user's."""
+    """Refuse specs whose shards along the batch axes do not join into the shard along the user's axis.
+
+    That can happen only where one dimension is split by both kinds of axis.
+    """
     problems = []
     for position, spec in specs.items():
         shape = flat.leaves[position].shape
         for length, axes in zip(shape, axes_by_dim(spec, len(shape)), strict=True):
-            ours = [axis in BATCH_AXES for axis in axes]
-            if len(set(ours)) > 1 and (ours != sorted(ours) or length % grid.size(axes)):
+            is_batch_axis = [axis in BATCH_AXES for axis in axes]
+            if len(set(is_batch_axis)) > 1 and (is_batch_axis != sorted(is_batch_axis) or length % grid.size(axes)):
                 problems.append(f"{flat.names[position]}: {spec} on shape {tuple(shape)}")
     refuse(
         "These specs split one dimension along both your own axis and a batch axis, in a way that cannot be gathered",

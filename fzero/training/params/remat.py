@@ -58,7 +58,7 @@ def _call(f: Callable[..., T], args: Any, kwargs: Any) -> T:
         except RuntimeError as error:
             if "saved tensor hooks" not in str(error):  # else `f` itself uses torch.func
                 raise
-    with eagerly():  # the watch must see each operation
+    with eagerly():  # `_ClosureFinder` must see each operation
         return flat.through_function()
 
 
@@ -73,11 +73,12 @@ class _Flattened:
             self._buffers = [(buffer, private_copy(buffer)) for buffer in buffers.values()]
         self._slots = [i for i, x in tensors.items() if id(x) not in buffers]
         self.inputs = [tensors[i] for i in self._slots]
-        self._ambient, self._has_run = _Ambient(), False
+        self._ambient = _Ambient()
+        self._has_run = False
 
     def call(self, *inputs: Tensor) -> Any:
         given = dict(zip(self._slots, inputs, strict=True))
-        copies = {id(buffer): _scratch(before) for buffer, before in self._buffers if self._has_run}
+        copies = {id(buffer): _throwaway_copy(before) for buffer, before in self._buffers if self._has_run}
         self._has_run = True
         args, kwargs = self._given.rebuild(given.get(i, copies.get(id(x), x)) for i, x in enumerate(self._given.leaves))
         return self._f(*args, **kwargs)
@@ -86,23 +87,25 @@ class _Flattened:
         """Undo a run that was abandoned."""
         self._ambient.rewind()
         with torch_private.plain_operations():
-            for buffer, before in self._buffers if self._has_run else ():
-                buffer.data.copy_(before)
+            if self._has_run:
+                for buffer, before in self._buffers:
+                    buffer.data.copy_(before)
         self._has_run = False
 
     def through_function(self) -> Any:
+        """Run the call as a `_Remat`. If `f` closes over tensors, find them, and run it again with them as inputs."""
         try:
             return self._apply(None)
         except _ClosesOverTensor:
             pass
         self._start_over()
-        with torch.no_grad(), _ClosureFinder(self.inputs, stop=False) as watch:
+        with torch.no_grad(), _ClosureFinder(self.inputs, stop=False) as finder:
             self.call(*self.inputs)
-        # Those that are gone by now were made inside `f`, by something that the watch cannot see.
-        return self._apply([tensor for reference in watch.closed_over.values() if (tensor := reference()) is not None])
+        # Those that are gone by now were made inside `f`, by something that the finder cannot see.
+        return self._apply([tensor for reference in finder.closed_over.values() if (tensor := reference()) is not None])
 
     def _apply(self, lifted: list[Tensor] | None) -> Any:
-        """With None, give up as soon as `f` turns out to close over a tensor."""
+        """Run `_Remat` with the `lifted` tensors as more inputs. With None, raise if `f` closes over a tensor."""
         results: list[trees.Flat] = []
         count = len(self.inputs)
 
@@ -127,19 +130,27 @@ class _Flattened:
 _TENSOR = object()
 
 
-def _scratch(buffer: Tensor) -> Tensor:
+def _throwaway_copy(buffer: Tensor) -> Tensor:
+    """A copy of a buffer, for a recomputation to write to."""
     # A transform lets a function write only to tensors that were made under it.
     return buffer.clone() if torch_private.in_transform() else nn.Buffer(private_copy(buffer))
 
 
 class _Remat(torch.autograd.Function):
-    """Each rule is a `_Remat` again: derivatives of any order are then right, and keep no activations."""
+    """Recomputation as an autograd function.
+
+    Each rule is a `_Remat` again, so that derivatives of any order are right, and keep no activations.
+    """
 
     @staticmethod
     def forward(f: FlatFunction, *inputs: Tensor) -> Tensors:
         # An output that is an input, or another output, would confuse autograd.
         seen = {id(tensor) for tensor in inputs}
-        return tuple(x.clone() if id(x) in seen else (seen.add(id(x)) or x) for x in f(*inputs))  # type: ignore[func-returns-value]
+        outputs = []
+        for output in f(*inputs):
+            outputs.append(output.clone() if id(output) in seen else output)
+            seen.add(id(output))
+        return tuple(outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: Tensors) -> None:
@@ -153,7 +164,8 @@ class _Remat(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:
         inputs, f, floats = ctx.saved_tensors, ctx.f, ctx.floats
-        count, wrt = len(inputs), [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+        count = len(inputs)
+        wrt = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
 
         def pull_back(*tensors: Tensor) -> Tensors:
             _, pull = torch.func.vjp(_restricted(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt))[:2]
@@ -197,7 +209,7 @@ def _restricted(f: FlatFunction, inputs: Tensors, wrt: list[int], wanted: list[i
 
 
 class _ClosesOverTensor(BaseException):
-    """Not an Exception, so that `f` does not catch it."""
+    """Abandons a run of `f` that uses a tensor from its closure. It is no Exception, so that `f` does not catch it."""
 
 
 class _ClosureFinder(TorchFunctionMode):
@@ -227,6 +239,8 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 class _Substitute(TorchFunctionMode):
+    """Replaces each of `originals` with its stand-in, in every torch call."""
+
     def __init__(self, originals: Sequence[Tensor], stand_ins: Sequence[Tensor]) -> None:
         super().__init__()
         self._stand_ins = dict(zip(map(id, originals), stand_ins, strict=True))
