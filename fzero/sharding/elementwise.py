@@ -19,18 +19,8 @@ from fzero.tree import Flat, Tree
 # Pointwise operations that torch does not tag as such, in some or all of their forms.
 _UNTAGGED = {
     *("alias", "clone", "copy", "detach", "fill", "lift_fresh", "masked_fill", "_to_copy", "where", "zero"),
-    *(
-        "abs",
-        "floor_divide",
-        "gelu",
-        "hardshrink",
-        "hardswish",
-        "hardtanh",
-        "heaviside",
-        "softshrink",
-        "complex",
-        "polar",
-    ),
+    *("abs", "floor_divide", "gelu", "hardshrink", "hardswish", "hardtanh", "heaviside", "softshrink"),
+    *("complex", "polar"),
 }
 _FILLS = {form.format(kind) for kind in ("empty", "full", "ones", "zeros") for form in ("{}", "new_{}", "{}_like")}
 _FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
@@ -43,7 +33,10 @@ _UNIFORM = object()  # the layout of a tensor that is filled with one number, an
 def call_on_shards(
     fn: Callable[..., Tree], args: Flat, layouts: Mapping[int, Layout], subject: str, fix: str
 ) -> tuple[Tree, int]:
-    """`fn(*args)`, where the leaves at `layouts` are shards, and a digest of what it did, for ranks to compare."""
+    """Call `fn(*args)`, where the leaves at `layouts` are shards, and refuse it unless it is elementwise.
+
+    Also return a digest of its operations, for ranks to compare. `subject` and `fix` begin and end a refusal.
+    """
 
     def refuse(reason: str) -> NoReturn:
         raise UsageError(f"{subject} {reason}. On one rank's shard, that would differ from the unsharded result. {fix}")
@@ -55,11 +48,11 @@ def call_on_shards(
 
     result, on_shards, saw_sizes = run(args.leaves)
     if saw_sizes:  # that is harmless if it does the same with the global ones
-        outlines = [_outline(x, layouts[p]) if p in layouts else x for p, x in enumerate(args.leaves)]
+        on_meta = [_full_meta_tensor(x, layouts[p]) if p in layouts else x for p, x in enumerate(args.leaves)]
         same = False
         with contextlib.suppress(Exception):
-            rehearsed, on_full_tensors, _ = run(outlines)
-            same = (on_full_tensors.trace, scalars_in(rehearsed)) == (on_shards.trace, scalars_in(result))
+            meta_result, on_full_tensors, _ = run(on_meta)
+            same = (on_full_tensors.trace, scalars_in(meta_result)) == (on_shards.trace, scalars_in(result))
         if not same:
             refuse("depends on the shape of a leaf")
     return result, digest(on_shards.trace)
@@ -71,7 +64,8 @@ def is_pointwise(func: Any) -> bool:
     return torch.Tag.pointwise in func.tags or name in _UNTAGGED or name in _FILLS
 
 
-def _outline(shard: Tensor, layout: Layout) -> Tensor:
+def _full_meta_tensor(shard: Tensor, layout: Layout) -> Tensor:
+    """A meta tensor with the global shape of `shard`; a copy if it is 0-dim."""
     return shard.new_empty(layout.shape, device="meta") if shard.ndim else shard.clone()
 
 
@@ -108,13 +102,15 @@ class _Operations(torch_private.DispatchMode):
             self.trace.append((name, [x for x in args if isinstance(x, int | float)]))
         elif touches_shards:
             self.trace.append((name, scalars_in(given)))
-            if not is_foreach:
+            if is_foreach:
+                for i, output in enumerate(result or args[0]):  # one that works in place returns nothing
+                    self._follow(name, [x[i] for x in args if isinstance(x, list) and isinstance(x[i], Tensor)], output)
+            else:
                 self._follow(name, tensors, result)
-            for i, output in enumerate((result or args[0]) if is_foreach else ()):
-                self._follow(name, [x[i] for x in args if isinstance(x, list) and isinstance(x[i], Tensor)], output)
         return result
 
     def _follow(self, name: str, inputs: list[Tensor], result: Any) -> None:
+        """Give `result` the layout of its inputs, and refuse inputs whose layouts differ."""
         layouts = {self.layouts.get(x) for x in inputs if x in self.layouts or x.numel() != 1} - {_UNIFORM}
         if None in layouts or len({(layout.shape, layout.spec) for layout in layouts}) > 1:
             self._refuse(f"combines a shard with a tensor that is not cut in the same way ({name})")
@@ -128,7 +124,8 @@ class _Reads(TorchFunctionMode):
 
     def __init__(self, shards: Any, refuse: Callable[[str], NoReturn]) -> None:
         super().__init__()
-        self._shards, self._refuse, self.saw_sizes = shards, refuse, False
+        self._shards, self._refuse = shards, refuse
+        self.saw_sizes = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__

@@ -14,26 +14,30 @@ Shape = tuple[int, ...]
 
 
 def shard_range(length: int, parts: int, index: int) -> slice:
-    """Shards are DTensor's: ceil(length / parts) long, with the last ones short or empty."""
+    """Where shard `index` of `parts` lies. As in DTensor, each is ceil(length / parts) long, or less at the end."""
     step = -(-length // parts)
     return slice(min(index * step, length), min((index + 1) * step, length))
 
 
 def shard_lengths(length: int, parts: int) -> list[int]:
-    return [(cut := shard_range(length, parts, index)).stop - cut.start for index in range(parts)]
+    ranges = (shard_range(length, parts, index) for index in range(parts))
+    return [each.stop - each.start for each in ranges]
 
 
 def padded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """`tensor` in the corner of zeros of this shape; itself if it fills them."""
+    """`tensor`, padded with zeros to `shape` at the end of each dimension; itself if it already has that shape."""
     if tensor.shape == tuple(shape):
         return tensor
-    room = tensor.new_zeros(shape)
-    room[tuple(slice(n) for n in tensor.shape)] = tensor
-    return room
+    result = tensor.new_zeros(shape)
+    result[tuple(slice(n) for n in tensor.shape)] = tensor
+    return result
 
 
 class Layout:
-    """Get one from `layout_of`, so that equal leaves share the work."""
+    """How a tensor of one shape is split over a mesh. Get one from `layout_of`, so that equal leaves share the work.
+
+    A row is one rank's shard, padded to the common shape and flattened, as a collective sends it.
+    """
 
     def __init__(self, shape: Shape, spec: P, grid: Grid) -> None:
         self.shape, self.spec, self.grid = shape, spec, grid
@@ -71,7 +75,7 @@ class Layout:
         return layout_of(rest.shard_shape(rank), keeping(self.spec, axes), self.grid)
 
     def full_to_rows(self, full: Tensor) -> Tensor:
-        """A row for each rank along `axes`. This is a view if dimension 0 splits evenly."""
+        """The full tensor as a row for each rank along `axes`. This is a view if dimension 0 splits evenly."""
         if self._is_flat:
             return full.reshape(self.ranks, self.row_length)
         return self.full_to_grid(full).reshape(self.ranks, self.row_length)
@@ -81,24 +85,24 @@ class Layout:
         return padded(full, self._padded).reshape(self._unfolded).permute(self._to_rows)
 
     def rows_to_full(self, rows: Tensor) -> Tensor:
-        """The inverse, as a contiguous tensor. This is a view if only dimension 0 is split."""
+        """The inverse of `full_to_rows`, as a contiguous tensor. This is a view if only dimension 0 is split."""
         if self._is_flat:
             return rows.reshape(self.shape).contiguous()
         unfolded = rows.reshape([self._unfolded[position] for position in self._to_rows])
-        return _corner(unfolded.permute(self._from_rows).reshape(self._padded), self.shape)
+        return _unpadded(unfolded.permute(self._from_rows).reshape(self._padded), self.shape)
 
     def shard_to_row(self, shard: Tensor) -> Tensor:
         return (shard if self._is_flat else padded(shard, self.padded_shard)).reshape(self.row_length)
 
     def row_to_shard(self, row: Tensor, rank: int) -> Tensor:
         shard = row.view(self.padded_shard)
-        return shard if self._is_flat else _corner(shard, self.shard_shape(rank))
+        return shard if self._is_flat else _unpadded(shard, self.shard_shape(rank))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return layout_of, (self.shape, self.spec, self.grid)
 
 
-def _corner(tensor: Tensor, shape: Shape) -> Tensor:
+def _unpadded(tensor: Tensor, shape: Shape) -> Tensor:
     return (tensor if tensor.shape == shape else tensor[tuple(slice(n) for n in shape)]).contiguous()
 
 

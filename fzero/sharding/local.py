@@ -7,6 +7,8 @@ from fzero.tree import Tree
 
 
 class Local:
+    """A value that is this process's own, from `fz.local`."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 
@@ -27,6 +29,7 @@ def local(x: Tree) -> Local:
 
 
 def without_local(tree: Tree) -> Tree:
+    """`tree` with each `Local` replaced by its value."""
     flat = trees.flatten(tree)
     if not any(isinstance(leaf, Local) for leaf in flat.leaves):
         return tree

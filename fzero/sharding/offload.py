@@ -35,6 +35,8 @@ _M_MMAP_THRESHOLD = -3  # in malloc.h
 
 
 class OffloadedShard:
+    """A shard that is kept off its device, in host memory or on disk."""
+
     is_meta = False
     is_shared = False  # by two leaves, or with a save: donating it may free nothing
 
@@ -44,7 +46,7 @@ class OffloadedShard:
         self.arriving: Callable[[], Tensor] | None = None
 
     def start_loading(self) -> Callable[[], Tensor]:
-        """Returns the function that waits for a copy on the device."""
+        """Start a copy to the device, and return the function that waits for it."""
         raise NotImplementedError
 
     def cpu(self) -> Tensor:
@@ -56,15 +58,17 @@ Shard = Tensor | OffloadedShard
 
 
 class _InHost(OffloadedShard):
-    """A GPU copies to and from pinned memory on a stream for each direction, while it computes."""
+    """A shard in host memory. A GPU copies to and from pinned memory on a stream for each direction, as it computes."""
 
     def __init__(self, rank: Rank, shard: Tensor) -> None:
         super().__init__(shard, "cpu")
-        self._rank, self._memory, self._left = rank, shard, None
+        self._rank, self._memory = rank, shard
+        self._left = None  # for a GPU, the event that marks the end of the copy to the host
         if shard.is_cuda:
-            _keep_up(rank, _departures, DEPARTING_BYTES)
+            _wait_for_backlog(rank, _departures, DEPARTING_BYTES)
             shard = shard.clone()  # record_stream does nothing for memory that is copy-on-write
-            self._memory, side = _host_like(self), _side_stream(self.device, "out")
+            self._memory = _host_like(self)
+            side = _side_stream(self.device, "out")
             side.wait_stream(torch.cuda.current_stream(self.device))
             with torch.cuda.stream(side):
                 self._memory.copy_(shard, non_blocking=True)
@@ -75,7 +79,7 @@ class _InHost(OffloadedShard):
     def start_loading(self) -> Callable[[], Tensor]:
         if self._left is None:
             return self._memory.clone
-        _keep_up(self._rank, _arrivals, ARRIVING_BYTES)
+        _wait_for_backlog(self._rank, _arrivals, ARRIVING_BYTES)
         return _start_upload(self._memory, self.device, after=self._left)
 
     def cpu(self) -> Tensor:
@@ -85,6 +89,8 @@ class _InHost(OffloadedShard):
 
 
 class _InFolder(OffloadedShard):
+    """A shard in a swap file, which a background thread writes and reads."""
+
     def __init__(self, rank: Rank, shard: Tensor, folder: Path) -> None:
         super().__init__(shard, folder)
         if shard.is_cpu:
@@ -98,7 +104,7 @@ class _InFolder(OffloadedShard):
 
     def start_loading(self) -> Callable[[], Tensor]:
         rank, device = self._rank, self.device
-        _keep_up(rank, _arrivals, ARRIVING_BYTES)
+        _wait_for_backlog(rank, _arrivals, ARRIVING_BYTES)
 
         def upload(memory: Tensor) -> Callable[[], Tensor]:
             use_device(device)  # or leaving a stream's context would return this thread to GPU 0, and open it
@@ -132,24 +138,26 @@ def _bytes_in(queue: Iterable[tuple[Any, int]]) -> int:
     return sum(size for _, size in queue)
 
 
-def _keep_up(rank: Rank, events: deque[tuple[Any, int]], most_bytes: int) -> None:
+def _wait_for_backlog(rank: Rank, events: deque[tuple[Any, int]], most_bytes: int) -> None:
     """Wait until the GPU is at most so many bytes behind. Until it passes an event, that memory cannot be reused."""
     while events and (events[0][0].query() or _bytes_in(events) > most_bytes):
         rank.transport.poll(events.popleft()[0].query)
 
 
 def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Callable[[], Tensor]:
-    """Any thread may start it. The function that it returns is for the rank's own."""
+    """Start copying `memory` to `device`, from any thread. Return a function by which the rank's thread waits."""
     if device.type != "cuda":
         return lambda: memory
-    with torch.cuda.stream(side := _side_stream(device, "in")):
+    side = _side_stream(device, "in")
+    with torch.cuda.stream(side):
         if after is not None:
             side.wait_event(after)
         shard = memory.to(device, non_blocking=True)
     arrived = side.record_event()
 
     def finish() -> Tensor:
-        (main := torch.cuda.current_stream(device)).wait_event(arrived)
+        main = torch.cuda.current_stream(device)
+        main.wait_event(arrived)
         shard.record_stream(main)
         _arrivals.append((main.record_event(), shard.nbytes))
         return shard
@@ -158,7 +166,7 @@ def _start_upload(memory: Tensor, device: torch.device, after: Any = None) -> Ca
 
 
 def _write(extent: Extent, shard: OffloadedShard) -> CheckpointError | None:
-    """An error that was raised would keep the shard alive, in its traceback."""
+    """Write a shard to disk. An error is returned, since raising it would keep the shard alive in the traceback."""
     try:
         extent.write(host_memory(shard.cpu()))
     except OSError as error:
@@ -212,7 +220,7 @@ def move_to(rank: Rank, shard: Shard, location: Location) -> Shard:
 
 
 def loaded(shard: Shard) -> Tensor:
-    """The shard on its device. That of an offloaded one is a copy, which may be written to."""
+    """The shard as a tensor on its device. For an offloaded shard that is a copy, which may be written to."""
     if isinstance(shard, Tensor):
         return shard
     arriving, shard.arriving = shard.arriving, None
@@ -220,6 +228,7 @@ def loaded(shard: Shard) -> Tensor:
 
 
 def prefetch(rank: Rank, shards: Iterable[Shard]) -> None:
+    """Start loading the offloaded shards. A copy that `loaded` has not taken by the end of the call is dropped."""
     for shard in shards:
         if isinstance(shard, OffloadedShard) and shard.arriving is None:
             shard.arriving = shard.start_loading()

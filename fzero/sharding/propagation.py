@@ -2,7 +2,7 @@
 
 An operation runs on the shard if that gives the shard of its unsharded result, and is refused otherwise. Nothing is
 ever sent. To decide, each operation is written as labels on the dimensions of its operands and its result, as in
-einsum: a label that is cut across ranks must reach the result.
+einsum: a label that is split across ranks must reach the result.
 """
 
 import math
@@ -35,6 +35,8 @@ Cuts = tuple[tuple[Cut, ...], ...]  # for each dimension, outermost first
 
 
 class ShardView(Tensor):
+    """A tensor with a leaf's global shape that holds only this rank's shard, in `local`."""
+
     __torch_function__ = torch_private.no_torch_function
     local: Tensor
     cuts: Cuts
@@ -89,14 +91,17 @@ def cannot_follow(name: str) -> UsageError:
 
 
 class ShardingPropagation(torch_private.DispatchMode):
+    """Runs each operation on the shards inside its `ShardView`s, and works out how the result is split."""
+
     def __init__(self, note_operand: Callable[[Tensor], None]) -> None:
-        """`note_operand` hears of each full tensor that is combined with a shard."""
+        """`note_operand` is called with each full tensor that is combined with a shard."""
         super().__init__()
         self._note_operand = note_operand
         self.trace: list[Any] = []  # for ranks to compare
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, func.overloadpacket.__name__.removesuffix("_")
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__.removesuffix("_")
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise UsageError(
                 f"fz.tree_map's function draws random numbers ({name}), which would depend on the layout. "
@@ -122,8 +127,9 @@ class ShardingPropagation(torch_private.DispatchMode):
         if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
             return _labelled(func, name, args, kwargs)
         shard = args[0]
-        room = shard.storage_offset() + sum((n - 1) * step for n, step in zip(shard.shape, shard.stride(), strict=True))
-        full = torch.empty(max(0, room + 1), dtype=shard.dtype, device="meta")
+        # The same view of a full meta tensor gives the global shapes and strides of the results.
+        last = shard.storage_offset() + sum((n - 1) * step for n, step in zip(shard.shape, shard.stride(), strict=True))
+        full = torch.empty(max(0, last + 1), dtype=shard.dtype, device="meta")
         views = func(full.as_strided(shard.shape, shard.stride(), shard.storage_offset()), *args[1:], **kwargs)
         if name in _RESHAPES:
             return _reshaped(shard, views, name)
@@ -148,6 +154,7 @@ def _on_tensors(fn: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any], views: Iterator[Tensor] | None = None) -> Any:
+    """Run an operation on this rank's shards, or refuse it if its labels show that it needs other ranks' too."""
     tensors = [x for x in trees.flatten((args, kwargs)).leaves if isinstance(x, Tensor)]
     labels, labels_of_result = _labels(func, name, tensors, torch_private.named_arguments(func, args, kwargs))
     cut: dict[Any, tuple[int, tuple[Cut, ...]]] = {}
@@ -161,10 +168,11 @@ def _labelled(func: Any, name: str, args: Any, kwargs: dict[str, Any], views: It
     written = torch_private.written_arguments(func, args, kwargs)
     if len(set(named)) < len(named) or any(sum(map(bool, _cuts_of(x))) < len(cut) for x in written):
         raise needs_other_shards(f"combines tensors that are not cut in the same way ({name})")
-    device, each_labels = next(x.device for x in tensors if isinstance(x, ShardView)), iter(labels)
+    device = next(x.device for x in tensors if isinstance(x, ShardView))
+    each_labels = iter(labels)
 
     def local(tensor: Tensor) -> Tensor:
-        """What is whole along a label that is cut gives up all but this rank's part."""
+        """This rank's part of an operand. One that is full along a split label is narrowed to match the shards."""
         part = tensor.local if isinstance(tensor, ShardView) else tensor.to(device)
         for dim, (label, cuts) in enumerate(zip(next(each_labels), _cuts_of(tensor), strict=True)):
             if label in cut and not cuts and tensor.shape[dim] != 1:
@@ -214,7 +222,10 @@ _ALONG = {
 def _labels(
     func: Any, name: str, tensors: list[Tensor], arguments: dict[str, Any]
 ) -> tuple[list[Labels], Callable[[int], Labels]]:
-    """Those of each operand, and those of a result with some number of dimensions. None may not be cut."""
+    """The labels of each operand, and a function from a result's number of dimensions to its labels.
+
+    A dimension whose label is None must not be split.
+    """
     first, own = tensors[0], list(range(tensors[0].ndim))
     if is_pointwise(func) or name == "expand":
         return [range(-x.ndim, 0) for x in tensors], lambda ndim: range(-ndim, 0)
@@ -247,7 +258,7 @@ def _labels(
 
 
 def _reshaped(shard: ShardView, like: Tensor, name: str) -> ShardView:
-    """A cut keeps its place in the row-major order, which must fall within one of the new dimensions."""
+    """Reshape a shard. Each cut keeps its place in row-major order, which must fall within one new dimension."""
     cuts: list[list[Cut]] = [[] for _ in like.shape]
     shape, local = like.shape, list(like.shape)
     for old, cut in ((dim, cut) for dim, each in enumerate(shard.cuts) for cut in each):

@@ -40,7 +40,9 @@ class Mark(enum.Flag):
         """Whether the leaf must not be cast to `dtype`."""
         if Mark.BUFFER in self or Mark.PACKED in self:
             return True
-        return Mark.NO_FP16 in self if dtype == torch.float16 else dtype == torch.bfloat16 and Mark.NO_BF16 in self
+        if dtype == torch.float16:
+            return Mark.NO_FP16 in self
+        return dtype == torch.bfloat16 and Mark.NO_BF16 in self
 
 
 KEPT = Mark.NO_FP16 | Mark.NO_BF16
@@ -119,7 +121,7 @@ def _make(
 
 
 def from_shard(rank: Rank, shard: Shard, layout: Layout, mark: Mark = Mark.NONE, location: Location = None) -> Sharded:
-    """Wrap a contiguous shard that nothing else will write to or read: a donating step overwrites it."""
+    """A `Sharded` around a contiguous shard. Nothing else may write to it or read it: a donating step overwrites it."""
     return _make(rank.mesh, rank.new_key(), layout, shard.dtype, mark, location, move_to(rank, shard, location))
 
 
@@ -129,11 +131,12 @@ def with_shard(rank: Rank, leaf: Sharded, shard: Shard) -> Sharded:
 
 
 def with_shard_at(rank: Rank, leaf: Sharded, shard: Shard, location: Location) -> Sharded:
+    """A successor of `leaf`, with other values, kept at `location`."""
     return from_shard(rank, shard, leaf._layout, leaf._mark, location)
 
 
 def copy_of(rank: Rank, leaf: Sharded, location: Location) -> Sharded:
-    """It outlives the donation of `leaf`."""
+    """A copy of `leaf` at `location`, which outlives the donation of `leaf`."""
     shard = stored(leaf)
     if isinstance(shard, Tensor):
         return with_shard_at(rank, leaf, private_copy(shard), location)
@@ -162,11 +165,14 @@ def location_of(leaf: Any) -> Location:
 
 
 def whereabouts(leaf: Sharded) -> str:
-    """Without the folder's name, which may differ between ranks."""
-    return "" if leaf._location is None else ", in host memory" if leaf._location == "cpu" else ", on disk"
+    """Where an offloaded leaf lives, for a repr. It leaves out the folder's name, which may differ between ranks."""
+    if leaf._location is None:
+        return ""
+    return ", in host memory" if leaf._location == "cpu" else ", on disk"
 
 
 def give_up(leaf: Sharded) -> None:
+    """Drop a leaf's shard, as donation does. Any later use of the leaf raises."""
     leaf._shard = None
 
 
@@ -206,6 +212,7 @@ def set_precision_mark(tensor: Tensor, mark: Mark) -> None:
 
 
 def marked(tensor: Tensor, mark: Mark) -> Tensor:
+    """`tensor` with the type and the attribute from which `mark_of` reads `mark`."""
     if mark is Mark.BUFFER:
         return nn.Buffer(tensor)
     if Mark.FROZEN in mark:
@@ -215,6 +222,7 @@ def marked(tensor: Tensor, mark: Mark) -> Tensor:
 
 
 def describe(leaf: Any) -> str:
+    """A leaf's dtype and shape, as in `float32[5, 3]`."""
     return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
 

@@ -27,13 +27,13 @@ class P:
     __slots__ = ("_dims", "_entries")
 
     def __init__(self, *entries: Entry) -> None:
-        dims = [() if e is None else tuple(e) if isinstance(e, tuple | list) else (e,) for e in entries]
+        dims = [_axes_in(entry) for entry in entries]
         named = [axis for axes in dims for axis in axes]
         if not all(isinstance(axis, str) for axis in named):
             raise UsageError(f"Each entry of P is an axis name, a tuple of them, or None; got {entries!r}.")
         if len(set(named)) < len(named):
             raise UsageError(f"An axis can split only one dimension, but P{entries!r} names one twice.")
-        self._entries = tuple(axes if len(axes) > 1 else axes[0] if axes else None for axes in dims)
+        self._entries = tuple(_entry_for(axes) for axes in dims)
         while dims and not dims[-1]:
             dims.pop()
         self._dims: tuple[Axes, ...] = tuple(dims)
@@ -57,7 +57,20 @@ class P:
         return f"P({', '.join(map(repr, self._entries))})"
 
 
+def _axes_in(entry: Entry) -> Axes:
+    if entry is None:
+        return ()
+    return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
+
+
+def _entry_for(axes: Axes) -> Entry:
+    if len(axes) > 1:
+        return axes
+    return axes[0] if axes else None
+
+
 def axes_by_dim(spec: P, ndim: int) -> tuple[Axes, ...]:
+    """The axes that split each of `ndim` dimensions."""
     return spec._dims + ((),) * (ndim - len(spec._dims))
 
 
@@ -76,6 +89,7 @@ def spec_of(dims: Sequence[Axes]) -> P:
 
 
 def is_array(leaf: Any) -> bool:
+    """Whether `leaf` is a tensor, plain or sharded."""
     return isinstance(leaf, Tensor | Resident)
 
 

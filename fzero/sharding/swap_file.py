@@ -13,7 +13,7 @@ from typing import IO
 
 
 class SwapFile:
-    """Hands out extents, and takes each back when it is dropped. It is closed when the last one is."""
+    """Allocates extents in one file, and frees each when it is dropped. The file is closed when the last one is."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._pid = folder, os.getpid()
@@ -36,10 +36,12 @@ class SwapFile:
         return self._file.fileno()
 
     def take(self, size: int) -> int:
+        """Allocate `size` bytes, in a hole of just that size or at the end, and return their offset."""
         with self._lock:
-            self._sort_returns()
+            self._reclaim()
             if holes := self._holes[size]:
-                holes.remove(offset := min(holes))
+                offset = min(holes)
+                holes.remove(offset)
                 del self._hole_ending_at[offset + size]
                 return offset
             self._end += size
@@ -50,7 +52,7 @@ class SwapFile:
         """A context in which the file keeps its room on the disk, and has `size` bytes more."""
         try:
             with self._lock:
-                self._sort_returns()
+                self._reclaim()
                 self._floor = self._end + size
                 if self._floor > self._allocated and hasattr(os, "posix_fallocate"):  # macOS has none
                     os.posix_fallocate(self.descriptor(), self._allocated, self._floor - self._allocated)
@@ -59,20 +61,21 @@ class SwapFile:
         finally:
             with self._lock:
                 self._floor = 0
-                self._sort_returns()
+                self._reclaim()
                 self._truncate()
 
     def give_back(self, offset: int, size: int) -> None:
-        """The collector may call this on any thread, in a forked child, or in the middle of `take`."""
+        """Free an extent. The garbage collector may call this on any thread, in a forked child, or during `take`."""
         if size and os.getpid() == self._pid:
             self._returned.append((offset, size))
             if self._lock.acquire(blocking=False):
                 try:
-                    self._sort_returns()
+                    self._reclaim()
                 finally:
                     self._lock.release()
 
-    def _sort_returns(self) -> None:
+    def _reclaim(self) -> None:
+        """Turn the extents that were given back into holes, and shrink the file by those at its end."""
         end = self._end
         while self._returned:
             offset, size = self._returned.popleft()
@@ -116,6 +119,7 @@ class Extent:
     def read(self, into: memoryview) -> None:
         descriptor, done = self.swap_file.descriptor(), 0
         while done < len(into):
-            if not (count := os.preadv(descriptor, [into[done:]], self._offset + done)):
+            count = os.preadv(descriptor, [into[done:]], self._offset + done)
+            if not count:
                 raise OSError("the swap file has been cut short")
             done += count

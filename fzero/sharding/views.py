@@ -28,6 +28,7 @@ def show(tree: Tree) -> Table:
 
 
 def summary_of(tree: Tree) -> str:
+    """One line that counts a tree's leaves and elements, and the bytes that a rank holds."""
     flat = trees.flatten(tree)
     arrays = [flat.leaves[position] for position in set(flat.first_places) if is_array(flat.leaves[position])]
     counts = (
@@ -38,11 +39,12 @@ def summary_of(tree: Tree) -> str:
 
 
 def bytes_held(tree: Tree) -> int:
-    """By the rank that holds most."""
+    """The bytes of the tree's shards on the rank that holds most."""
     return sum(layout_of_leaf(x).row_length * x.dtype.itemsize for x in distinct(trees.flatten(tree)).values())
 
 
 def table_of(tree: Tree, title: str, note: str = "") -> Table:
+    """A table of the leaves of `tree`, in which those that differ only in a number share a row."""
     flat = trees.flatten(tree, none_is_leaf=True)
     groups: dict[tuple[str, ...], list[int]] = {}
     for position in trees.written_order(flat):
@@ -65,4 +67,5 @@ def _facts(leaf: Any) -> tuple[str, str]:
     if not is_array(leaf):
         return repr(leaf)[:40], ""
     marks = "".join(f", {str(mark.name).lower().replace('_', ' ')}" for mark in mark_of(leaf))
-    return describe(leaf) + marks, f"{leaf.spec}{whereabouts(leaf)}" if isinstance(leaf, Sharded) else "not sharded"
+    placement = f"{leaf.spec}{whereabouts(leaf)}" if isinstance(leaf, Sharded) else "not sharded"
+    return describe(leaf) + marks, placement
