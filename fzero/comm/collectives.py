@@ -146,6 +146,7 @@ def _index(name: str, role: str, index: Any, axis: Axis) -> int:
 def _apply(
     name: str, kind: type[Collective], x: Tree, axis: Axis, dims: dict[str, int] | None = None, **fields: Any
 ) -> Tree:
+    """Check the arguments of the collective `name`, and run it on all the leaves of `x` at once."""
     axes, flat = _axes(name, axis), trees.flatten(x)
     tensors = [torch.tensor(leaf) if isinstance(leaf, bool | int | float) else leaf for leaf in flat.leaves]
     names = [f"x.{leaf_name}" if path else "x" for path, leaf_name in zip(flat.paths, flat.names, strict=True)]

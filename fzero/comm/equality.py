@@ -39,7 +39,7 @@ class SameOnAllProcesses:
         self._on_device: dict[str, Tensor] = {}
 
     def add(self, name: str, value: Any) -> None:
-        """Anything but a number, a NumPy array or a tensor is left out."""
+        """Add a value to compare. Anything but a number, a NumPy array or a tensor is left out."""
         if isinstance(value, Tensor):
             if value.is_meta or value.is_nested or type(value) not in (Tensor, torch.nn.Parameter):
                 return
@@ -66,7 +66,7 @@ class SameOnAllProcesses:
         self._rank.checker.comparison = self
 
     def verify(self, everyone: list[dict[str, int | None] | None]) -> None:
-        """All ranks draw the same conclusion from the same checksums."""
+        """Raise if the processes' checksums differ. All ranks see the same ones, and so draw the same conclusion."""
         differing, on_devices = [], []
         for name in dict.fromkeys(name for each in everyone for name in each or {}):
             found = {(each or {}).get(name, "missing") for each in everyone}
@@ -90,9 +90,9 @@ def compare_consts(rank: Rank, consts: tuple[Any, ...]) -> None:
     flat = trees.flatten({"consts": consts})
     for name, leaf in zip(flat.names, flat.leaves, strict=True):
         same.add(name, leaf)
-        # A module's buffers may follow its own process's data.
-        for path, parameter in leaf.named_parameters(name) if isinstance(leaf, torch.nn.Module) else ():
-            same.add(path, parameter)
+        if isinstance(leaf, torch.nn.Module):  # not its buffers, which may follow its own process's data
+            for path, parameter in leaf.named_parameters(name):
+                same.add(path, parameter)
     same.compare_at_next_barrier()
 
 
@@ -111,12 +111,16 @@ def _remembered(hash_of: Callable[[Any], Any], value: Tensor | np.ndarray, stamp
 
 
 def require_equal(rank: Rank, complaints: Mapping[str, Tensor], axes: Axes) -> None:
-    """Raise each complaint, at the next read, whose tensor differs along `axes`. Ranks must have agreed."""
+    """Raise each complaint, at the next read, whose tensor differs along `axes`.
+
+    The ranks must already have passed a collective check for this call.
+    """
     if rank.grid.size(axes) == 1 or not complaints:
         return
     with rank.checker.committed():
-        prints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
-        highest, inverted_lowest = rank.transport.all_reduce(torch.stack([prints, ~prints]), axes, "max").wait()
+        fingerprints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
+        both = torch.stack([fingerprints, ~fingerprints])  # so that one all-reduce finds the largest and the smallest
+        highest, inverted_lowest = rank.transport.all_reduce(both, axes, "max").wait()
     for complaint, differs in zip(complaints, highest != ~inverted_lowest, strict=True):
         rank.check_later(differs, complaint)
 

@@ -47,6 +47,7 @@ def shard(tree: Tree, specs: Tree, mesh: Mesh) -> Tree:
 
 
 def shard_at(tree: Tree, specs: Tree, mesh: Mesh, location: Location) -> Tree:
+    """`shard`, with the leaves that it moves kept at `location`."""
     flat = trees.flatten(tree)
     return place(flat, specs_for(flat, specs, grid_of(mesh), "specs"), mesh, "fz.shard", location=location)
 
@@ -78,11 +79,13 @@ def _unshard(rank: Rank, leaves: dict[int, Sharded], names: dict[int, str]) -> d
 
 
 def full_tensors_of(rank: Rank, leaves: Mapping[int, Sharded]) -> Iterator[tuple[int, Tensor]]:
+    """All-gather the leaves a bucket at a time, and yield each one's position and full tensor."""
     shards = {position: stored(leaf) for position, leaf in leaves.items()}
     return bucketing.gather_in_buckets(rank, shards, {p: layout_of_leaf(leaf) for p, leaf in leaves.items()})
 
 
 def shard_from(rank: Rank, full: Tensor, layout: Layout) -> Tensor:
+    """A copy of this rank's shard of `full`, on its device."""
     return _on_device(rank, full.detach()[layout.slices(rank.index)])
 
 
@@ -92,6 +95,8 @@ def _on_device(rank: Rank, shard: Tensor) -> Tensor:
 
 
 class Target(NamedTuple):
+    """How one leaf is to be placed."""
+
     name: str
     layout: Layout
     mark: Mark
@@ -140,17 +145,20 @@ def _place(
     name: str,
     must_match: bool,
 ) -> dict[int, Sharded]:
+    """Each rank's part of `place`: shard the `plain` tensors, and gather the `moving` leaves to shard them anew."""
     flat = _named(moving, {position: targets[position].name for position in moving})
     require_usable(rank, flat, f"The tree given to {name}", abstract=True)
     launched = rank.mesh.process_count > 1
     facts = [(t.name, t.layout.shape, t.layout.spec, t.mark) for t in targets.values()]
-    sums = rank.checker.barrier(
+    checksums = rank.checker.barrier(
         f"{name} of {len(targets)} leaves #{digest((facts, [(t.dtype, t.is_meta) for t in plain.values()])):x}"
         f" {identity(flat)}",
         {position: checksum(full) for position, full in plain.items() if launched},
         hint="The leaves' paths, shapes, dtypes and specs must be the same on all ranks.",
     )
-    unequal = {position for position in sums[0] if any(other[position] != sums[0][position] for other in sums)}
+    unequal = {
+        position for position in checksums[0] if any(other[position] != checksums[0][position] for other in checksums)
+    }
     refuse(
         f"{name} takes global tensors, but these differ between the processes",
         [targets[position].name for position in sorted(unequal) if must_match],
@@ -194,6 +202,7 @@ def _require_dense(flat: Flat, name: str) -> None:
 
 
 def mesh_of(flat: Flat, name: str) -> Mesh:
+    """The mesh of the first sharded leaf."""
     for leaf in flat.leaves:
         if isinstance(leaf, Sharded):
             return leaf.mesh

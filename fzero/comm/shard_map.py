@@ -47,6 +47,7 @@ def shard_map(f: Callable[..., Tree], mesh: Mesh, *, in_specs: Tree, out_specs: 
 
 
 def _map(rank: Rank, f: Callable[..., Tree], args: tuple[Any, ...], out_specs: Tree) -> Tree:
+    """Each rank's part of `shard_map`: run `f` on copies of its shards, and wrap the outputs as `Sharded` leaves."""
     given = trees.flatten(args)
     require_usable(rank, given, "shard_map's input")
     rank.checker.barrier(f"fz.shard_map on {identity(given)}")
@@ -111,13 +112,15 @@ def _layouts(rank: Rank, names: list[str], specs: dict[int, P], shapes: tuple[li
 
 
 def _require_copies_equal(rank: Rank, names: list[str], outputs: list[Tensor], layouts: list[Layout]) -> None:
+    """Raise at the next read if an output differs along an axis that its spec does not name."""
     complaints: dict[Axes, dict[str, Tensor]] = {}
     for name, output, layout in zip(names, outputs, layouts, strict=True):
         axes = rank.grid.others(layout.axes)
-        complaints.setdefault(axes, {})[
+        complaint = (
             f"shard_map's output {name} is declared {layout.spec}, but differs along {', '.join(axes)}. "
             "Name the axis in out_specs, or reduce with fz.psum; a gradient needs fz.pvary on its input."
-        ] = output
+        )
+        complaints.setdefault(axes, {})[complaint] = output
     for axes, named in complaints.items():
         require_equal(rank, named, axes)
 
