@@ -12,18 +12,21 @@ from fzero.errors import Error
 
 
 class Work(Protocol):
+    """A task that is running in the background. `fz.save` returns one."""
+
     def wait(self) -> None:
-        """With all ranks."""
+        """Wait for the work to end. All ranks must call this together."""
 
     def _wait_alone(self) -> None:
-        """For this process's part, if the others may be elsewhere."""
+        """Wait for this process's part only, when the other processes may not be waiting."""
 
 
-_pending: dict[Work, Any] = {}  # with each one's mesh, which that keeps alive
+_pending: dict[Work, Any] = {}  # each work's mesh, which this keeps alive
 os.register_at_fork(after_in_child=_pending.clear)
 
 
 def begin(work: Work, mesh: Any) -> None:
+    """Register `work` as pending, so that closing `mesh` or exiting the program waits for it."""
     _pending[work] = mesh
     atexit.unregister(_finish_at_exit)
     atexit.register(_finish_at_exit)  # last, so that it runs before the ranks are closed
@@ -33,6 +36,8 @@ def begin(work: Work, mesh: Any) -> None:
 
 @functools.cache
 def _finalize_once(pid: int) -> None:
+    """Make this child of multiprocessing wait for pending work as it exits. The cache makes it once a process."""
+
     def finalize() -> None:
         if not _finish_all(has_raised=sys.exc_info()[0] not in (None, SystemExit)):
             sys.stdout.flush()
@@ -42,6 +47,7 @@ def _finalize_once(pid: int) -> None:
 
 
 def end(work: Work) -> None:
+    """Mark `work` as no longer pending."""
     _pending.pop(work, None)
 
 
@@ -61,7 +67,7 @@ def finish(mesh: Any, *, together: bool) -> None:
 
 
 def _finish_all(has_raised: bool) -> bool:
-    """Whether all succeeded."""
+    """Wait for the work on every mesh, print any errors, and return whether all of it succeeded."""
     has_succeeded = True
     for mesh in list(_pending.values()):
         try:
@@ -73,6 +79,7 @@ def _finish_all(has_raised: bool) -> bool:
 
 
 def _finish_at_exit() -> None:
+    """Wait for all pending work, and make the exit code 1 if any failed."""
     if not _finish_all(has_raised=hasattr(sys, "last_value")):
         # Python ignores what an exit handler raises. C's handlers run later, once Python has flushed and closed all.
         libc = ctypes.CDLL(None)

@@ -25,27 +25,26 @@ from fzero.runtime.launch.store import PortTaken, launched_address, launchers_st
 from fzero.runtime.rank import Rank
 
 _SHORTEST_START_SECONDS = 10.0  # processes import at different speeds, however short the timeout
-_COURTESY_SECONDS = 5.0  # how long a process that cannot start tries to tell the others why
+_NOTIFY_SECONDS = 5.0  # how long a process that cannot start tries to tell the others why
 
-# Given how long to try, a store, and whether this process leads the rendezvous on it.
+# Takes how many seconds to try for. Returns a store, and whether this process leads the rendezvous on it.
 OpenStore = Callable[[float], tuple[dist.Store, bool]]
 
 _meshes_on_our_group = 0  # if fzero made the default process group, it ends with the last of them
 
 
 def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
-    """This process's rank, once all processes have been admitted and connected."""
+    """Rendezvous with the other processes, connect to them, and return this process's rank."""
     with contextlib.ExitStack() as resources:
         detector = resources.enter_context(contextlib.closing(FailureDetector(info.address)))
         patience = max(timeout, _SHORTEST_START_SECONDS)
-        store, membership = _admitted(info._replace(port=detector.port), open_store, patience)
+        store, membership = _retry_rendezvous(info._replace(port=detector.port), open_store, patience)
         peers = [membership.infos[peer] for peer in neighbours(info.rank, info.world_size)]
         reachable = [p for p in peers if p.host == info.host or p.address == info.address or not is_loopback(p.address)]
         watchdog = Watchdog(info.rank, info.world_size, detector, patience)
         watchdog.begin("fz.Mesh")
-        if unlinked := detector.connect(
-            {p.rank: (p.address, p.port) for p in reachable}, membership.name, watchdog.react
-        ):
+        addresses = {p.rank: (p.address, p.port) for p in reachable}
+        if unlinked := detector.connect(addresses, membership.name, watchdog.react):
             message = f"Rank {info.rank} has no direct link to {name_ranks(unlinked)}, so a death may be named late."
             warnings.warn(message, stacklevel=4)
         device = torch.device(info.device)
@@ -76,7 +75,9 @@ def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore) -> R
 
 
 def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: float) -> Rank:
-    address, may_host = launched_address(), True
+    """Join the job that a launcher started. A process that cannot start tells the others why, and then raises."""
+    address = launched_address()
+    may_host = True
     try:
         require_rank(launch)
         device = choose_device(requested_device, launch.local_rank, torch.cuda.device_count())
@@ -95,11 +96,12 @@ def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: floa
             problem, may_host = MeshError(str(error)), False
     info = own_info(*launch, grid, torch.device("cpu"), address)._replace(problem=str(problem))
     with contextlib.suppress(MeshError, PortTaken):  # tell the others, if they can be reached, so that they do not wait
-        _admitted(info, functools.partial(launchers_store, launch.rank == 0 and may_host), _COURTESY_SECONDS)
+        _retry_rendezvous(info, functools.partial(launchers_store, launch.rank == 0 and may_host), _NOTIFY_SECONDS)
     raise type(problem)(f"The mesh cannot start on {info}: {problem}")
 
 
-def _admitted(info: RankInfo, open_store: OpenStore, patience: float) -> tuple[dist.Store, Membership]:
+def _retry_rendezvous(info: RankInfo, open_store: OpenStore, patience: float) -> tuple[dist.Store, Membership]:
+    """Open the store and rendezvous on it. If the store goes away, try again for up to `patience` seconds."""
     deadline = time.monotonic() + patience
     while True:
         try:
@@ -113,6 +115,7 @@ def _admitted(info: RankInfo, open_store: OpenStore, patience: float) -> tuple[d
 
 @contextlib.contextmanager
 def _default_group(store: dist.Store, info: RankInfo, patience: float) -> Iterator[None]:
+    """Keep torch.distributed's default process group up during the block, making one if there is none."""
     global _meshes_on_our_group
     if dist.is_initialized() and not _meshes_on_our_group:  # the program's own
         yield

@@ -12,12 +12,14 @@ _held: list[mmap.mmap] = []
 
 
 def hold() -> None:
+    """Reserve the address space, unless it is reserved already or there is none to spare."""
     with contextlib.suppress(OSError, MemoryError):
         _held[:] = _held or [mmap.mmap(-1, _BYTES, mmap.MAP_PRIVATE, prot=0)]
 
 
 @contextlib.contextmanager
 def released() -> Iterator[None]:
+    """Give up the reserve during the block, so that the block can start threads."""
     _held.clear()
     try:
         yield

@@ -53,7 +53,8 @@ class Mesh:
     def __init__(self, *, device: str | torch.device | None = None, timeout: float = 600.0, **axis_sizes: int) -> None:
         if on_a_rank():
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
-        timeout = min(_FOREVER, _FOREVER if timeout == math.inf else require_number("timeout", timeout, positive=True))
+        timeout = _FOREVER if timeout == math.inf else require_number("timeout", timeout, positive=True)
+        timeout = min(_FOREVER, timeout)
         sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
         self._ranks: Rank | Workers
         if (launch := read_launch(os.environ)) is None:
@@ -105,7 +106,8 @@ class Mesh:
         rows = [(*(str(grid.index(rank, [axis])) for axis in grid.names), self._ranks.places[rank]) for rank in ranks]
         chips = [f'<span style="background:{colour_of(r)};color:white;padding:1px 8px">{r}</span>' for r in ranks]
         title = f"{self!r}: {'local workers' if isinstance(self._ranks, Workers) else 'launched processes'}"
-        note = f"{self.size - len(ranks)} more ranks are not shown." * (self.size > len(ranks))
+        hidden = self.size - len(ranks)
+        note = f"{hidden} more ranks are not shown." if hidden else ""
         return Table(title, (*grid.names, "device"), rows, ">" * len(grid.names) + "<", note, chips).html()
 
     def __reduce__(self) -> NoReturn:
@@ -130,13 +132,14 @@ def is_open(mesh: Mesh) -> bool:
 
 
 def grid_of(mesh: Mesh) -> Grid:
+    """The axes of `mesh`. This also checks that the user passed a mesh."""
     if not isinstance(mesh, Mesh):
         raise UsageError(f"mesh must be a fz.Mesh, such as fz.Mesh(data=2), not {type(mesh).__name__}.")
     return mesh._grid
 
 
 def own_rank(mesh: Mesh) -> Rank | None:
-    """This process's rank, unless it controls local workers."""
+    """This process's rank, or None if the process controls local workers."""
     return mesh._ranks if isinstance(mesh._ranks, Rank) else None
 
 
@@ -166,7 +169,7 @@ def run(
         return () if own is None else (own(index),)
 
     comparison = None
-    if isinstance(ranks, Rank):  # it is for this call, and not for one that a signal's handler makes first
+    if isinstance(ranks, Rank):  # the comparison is for this call, not for one that a signal handler makes first
         comparison, ranks.checker.comparison = ranks.checker.comparison, None
     try:
         with signals.held():
@@ -180,7 +183,10 @@ def run(
 
 
 def _call_launched(rank: Rank, name: str, job: Callable[[], T], comparison: Comparison | None) -> T:
-    """If other processes are in a signal's handler and not in this call, run the handler here too, and try again."""
+    """Run `job` as one call on a launched rank.
+
+    If other processes are in a signal handler and not in this call, run the handler here too, and try again.
+    """
     while rank.closed_by is None:
         rank.checker.comparison = comparison
         with contextlib.suppress(Withdrawn):

@@ -18,6 +18,7 @@ _meshes: list[weakref.ref[Any]] = []  # the oldest first
 
 
 def note_mesh(mesh: Any) -> None:
+    """Track a new mesh, so that it can be dropped once it is replaced. Outside IPython this does nothing."""
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     if shell is not None:
         _meshes.append(weakref.ref(mesh))
@@ -31,13 +32,16 @@ def _after_cell(result: Any) -> None:
 
 
 def _uncache(shell: Any) -> bool:
+    """Drop the cached results that refer to a replaced mesh, and return whether there were any."""
     named = {id(value) for name, value in shell.user_ns.items() if not _CACHED.fullmatch(name)}
     replaced = {id(mesh) for reference in _meshes[:-1] if (mesh := reference()) is not None} - named
 
     def is_stale(value: Any) -> bool:
-        return any(
-            {id(x), *map(id, getattr(x, "__dict__", {}).values())} & replaced for x in trees.flatten(value).leaves
-        )
+        for leaf in trees.flatten(value).leaves:
+            attributes = getattr(leaf, "__dict__", {}).values()
+            if {id(leaf), *map(id, attributes)} & replaced:
+                return True
+        return False
 
     cache = shell.user_ns.get("Out", {})
     stale = {id(value) for value in cache.values() if replaced and is_stale(value)}

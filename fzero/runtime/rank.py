@@ -34,14 +34,18 @@ _thread = threading.local()  # its `rank`, during a call
 
 
 class Rank:
+    """This process's part of a mesh: its place, its communication, and the state of the call that it is running."""
+
     mesh: Any
 
     def __init__(self, transport: Transport, infos: list[RankInfo], resources: contextlib.ExitStack) -> None:
-        """Made by `job.join`. Closing `resources` undoes that."""
+        """Made by `job.join`. Closing `resources` releases what the join set up."""
         self.grid, self.index, self.device = transport.grid, transport.rank, transport.device
-        self.transport, self.infos, self._resources = transport, infos, resources
+        self.transport = transport
+        self.infos = infos
+        self._resources = resources
         self.checker = CollectiveChecker(transport)
-        self.closed_by: str | None = None
+        self.closed_by: str | None = None  # why the mesh closed; None while it is open
         self.reports = True  # whether this rank's results reach the program
         self.calls = 0
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
@@ -56,6 +60,7 @@ class Rank:
         memory_reserve.hold()
 
     def _reset(self) -> None:
+        """Clear the state that belongs to one call."""
         self.checker.reset()
         self.collectives = UserCollectives()
         self._call_states: dict[type, Any] = {}
@@ -86,7 +91,8 @@ class Rank:
             raise
         finally:
             _thread.rank = None
-            self.calls -= isinstance(self.checker.verdict, Withdrawn)
+            if isinstance(self.checker.verdict, Withdrawn):  # the other ranks have not made this call
+                self.calls -= 1
             with contextlib.ExitStack() as last:
                 last.callback(self._lock.release)
                 last.callback(self.transport.watchdog.begin, "")
@@ -106,6 +112,7 @@ class Rank:
             raise
 
     def _run(self, name: str, job: Callable[[], T]) -> T:
+        """Run `job` and the barrier that ends the call. Turn a failure into the error that all ranks raise."""
         try:
             result = job()
             self.read()
@@ -133,6 +140,7 @@ class Rank:
         return [f"{info.device} on {info.host}" for info in self.infos]
 
     def along(self, axes: Axes) -> int:
+        """This rank's position along `axes`."""
         return self.grid.index(self.index, axes)
 
     def peers(self, axes: Axes) -> list[int]:
@@ -152,6 +160,7 @@ class Rank:
         return self._lasting_states[kind]
 
     def new_key(self) -> Key:
+        """A key for a new sharded value. Ranks that make their values in the same order get the same keys."""
         self._keys += 1
         return self.calls, self._keys
 
@@ -164,35 +173,40 @@ class Rank:
         self._background.append(work)
 
     def result_of(self, work: Future[T]) -> T:
-        """Work in the background may be waiting for the GPU, and that for a rank which is lost."""
+        """Wait for background work, under the watchdog: it may be waiting for a GPU that waits for a lost rank."""
         if self.device.type == "cuda" and not work.done():
             self.transport.poll(work.done)
         return work.result()
 
     def read(self, values: Tensor | None = None) -> list[float]:
-        """Bring a float64 vector to the host, along with the outcome of all checks so far."""
+        """Copy a float64 vector to the host. First raise any error from `await_later` or `check_later`."""
         background, self._background = self._background, []
         if errors := [error for work in background if (error := self.result_of(work)) is not None]:
             raise errors[0]
         checks, self._checks = self._checks, []
-        parts = [failed.double().reshape(1) for failed, _, _ in checks] + ([] if values is None else [values])
+        parts = [failed.double().reshape(1) for failed, _, _ in checks]
+        if values is not None:
+            parts.append(values)
         numbers = self.transport.read(torch.cat(parts)) if parts else []
         kinds = {message: kind for (_, message, kind), failed in zip(checks, numbers, strict=False) if failed}
         if kinds:
-            raise next(iter(kinds.values()))("\n".join(kinds))
+            first_kind = next(iter(kinds.values()))
+            raise first_kind("\n".join(kinds))
         return numbers[len(checks) :]
 
     def recall(self, program: Any) -> History:
+        """The requests that the last step of `program` made, from which the next one prefetches."""
         return self._histories.get(program, {})
 
     def remember(self, program: Any, history: History) -> None:
+        """Store a step's requests for `recall`. Only the most recent programs are kept."""
         self._histories[program] = history
         self._histories.move_to_end(program)
         if len(self._histories) > _HISTORIES_KEPT:
             self._histories.popitem(last=False)
 
     def close(self, reason: str, broken: bool = False) -> None:
-        """If `broken`, collectives may still be in flight."""
+        """Leave the mesh, and tell the other ranks why. If `broken`, abort the collectives that are in flight."""
         if self.closed_by is None and os.getpid() == self._pid:
             self.closed_by = reason
             atexit.unregister(self._close_at_exit)
@@ -207,6 +221,7 @@ class Rank:
 
 
 def running_rank(caller: str) -> Rank:
+    """The rank on which the user's code called `fz.<caller>`. It raises where no collective may be called."""
     if not on_a_rank():
         raise UsageError(f"fz.{caller} runs on a rank. Call it inside fz.shard_map or a loss_fn.")
     if (transform := _thread.rank.collectives.forbidden_by) is not None:
@@ -220,4 +235,5 @@ def current_rank() -> Rank | None:
 
 
 def on_a_rank() -> bool:
+    """Whether this thread is running a call on a mesh, as it is inside `shard_map` or a loss_fn."""
     return getattr(_thread, "rank", None) is not None

@@ -36,16 +36,16 @@ _UNINTERRUPTIBLE = ("fzero.runtime.", "fzero.sharding.", "fzero.comm.", "fzero.t
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised only where the ranks can still agree on what happened."""
+    """Ctrl-C, raised only where the ranks can still agree on what happened."""
 
 
 class Abandoned(KeyboardInterrupt):
-    """Raised anywhere, when the user insists. It closes the mesh."""
+    """A repeated Ctrl-C, which is raised anywhere and closes the mesh."""
 
 
 @dataclasses.dataclass
 class _Hold:
-    """The signals of one call."""
+    """The signals that are held back during one call."""
 
     saves: bool = False
     waiting: dict[int, float] = dataclasses.field(default_factory=dict)  # when each first arrived
@@ -55,7 +55,7 @@ class _Hold:
 
 
 class _Return(NamedTuple):
-    """The end of a call after which signals go on waiting."""
+    """The end of a call whose held signals go on waiting for the next call."""
 
     function: CodeType
     at: float
@@ -68,14 +68,14 @@ class _Return(NamedTuple):
 
 _hold: _Hold | None = None
 _stop: tuple[int, BaseException] | None = None  # a signal that is stopping the call, and what its handler raised
-# Signals that wait for the next call, with when each arrived, or None if it is due then. Whoever pops one sends it.
+# Signals deferred to the next call, each with its arrival time, or None if it is due then. Whoever pops one sends it.
 _owed: dict[int, float | None] = {}
 _being_sent: set[int] = set()
 _returned: _Return | None = None
 
 
 def interruptible(fn: Callable[..., T], *args: Any) -> T:
-    """Call the user's code."""
+    """Call the user's code. This frame marks the part of the stack in which Ctrl-C may raise."""
     if pending():
         raise Interrupted
     result = fn(*args)
@@ -98,12 +98,16 @@ def note(number: int, frame: FrameType | None, error: BaseException | None = Non
 
 
 def forget() -> None:
+    """Clear a request to stop, so that it does not end the next call."""
     global _stop
     _stop = None
 
 
 def ignore_warnings() -> None:
-    """For a process that ends with the program, whose own handlers decide. SIG_IGN would pass to what it starts."""
+    """Ignore a scheduler's warning signals, in a process that ends with the program.
+
+    The program's own handlers decide what happens. SIG_IGN would be inherited by whatever this process starts.
+    """
     for number in WARNINGS:
         signal.signal(number, _ignore)
 
@@ -114,7 +118,11 @@ def _ignore(number: int, frame: FrameType | None) -> None:
 
 @contextlib.contextmanager
 def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
-    """Around one or several calls on a mesh. If it `donates`, its result may be the only state that is left."""
+    """Hold back the program's signal handlers during one or several calls on a mesh.
+
+    If the block `donates`, its result may be the only state that is left, so handlers wait for the next call. If it
+    `saves`, not even a repeated Ctrl-C ends it.
+    """
     global _hold, _returned
     if not _in_main_thread() or _hold is not None:
         if _in_main_thread() and _hold is not None and _hold.in_handler:
@@ -128,7 +136,8 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
     if not saves:  # a handler that exits would cost the save, which may be the program's last act
         send_owed([number for number, since in list(_owed.items()) if since is None or now - since > SPREAD_SECONDS])
     _being_sent.clear()
-    hold, has_failed = _Hold(saves), True
+    hold = _Hold(saves)
+    has_failed = True
     _wrap_handlers()
     _hold = hold
     for number in list(_owed):
@@ -150,7 +159,7 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
 
 
 def handle_waiting() -> None:
-    """Run the handlers now, in a call that was taken back before it began."""
+    """Run the held handlers now, in a call that was withdrawn before it began. Later signals are held again."""
     global _hold
     if (hold := _hold) is not None:
         try:
@@ -161,11 +170,17 @@ def handle_waiting() -> None:
 
 
 def urgency() -> int:
-    """How soon this process wants to leave its call for a handler. One that is saving may have come from it."""
-    return 0 if _hold is None or not _hold.waiting or not _in_main_thread() else 1 if _hold.saves else 2
+    """How much this process wants to leave its call for a held handler: 0 if none is held, 1 in a save, else 2.
+
+    A save counts for less, since the handler itself may have started it.
+    """
+    if _hold is None or not _hold.waiting or not _in_main_thread():
+        return 0
+    return 1 if _hold.saves else 2
 
 
 def note_reached_all(reached_all: bool) -> None:
+    """Record whether every process was holding a signal when the call ended."""
     if _hold is not None and _in_main_thread():
         _hold.reached_all = reached_all
 
@@ -176,7 +191,7 @@ def expects_warning() -> bool:
 
 
 class _Wrapper:
-    """Takes the place of one of the program's handlers."""
+    """Takes the place of one of the program's signal handlers, and decides when that handler runs."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
         self.handler = handler
@@ -185,19 +200,20 @@ class _Wrapper:
         if number == signal.SIGCHLD and expects_warning():
             self._without_raising(number, frame)
         elif _hold is None and _returned is not None and _must_wait(number, _returned, frame):
-            _owe(number, _returned, time.monotonic())
+            _defer(number, _returned, time.monotonic())
         elif _hold is None:
             _being_sent.discard(number)
             self.handler(number, frame)
         elif number not in _hold.waiting:
-            self._first(_hold, number, frame)
+            self._on_first_arrival(_hold, number, frame)
         elif number in (signal.SIGINT, signal.SIGALRM):
-            self._repeated(_hold, number, frame)
+            self._on_repeat(_hold, number, frame)
 
     def _without_raising(self, number: int, frame: FrameType | None) -> None:
-        """A warning ends a DataLoader's workers too. Its handler then raises anywhere, as in the `finally` that saves.
+        """Run the SIGCHLD handler, and print a DataLoader's error instead of raising it.
 
-        The loader raises as well, when it is next asked for a batch.
+        A scheduler's warning ends a DataLoader's workers too. Torch's handler then raises anywhere, even in the
+        `finally` that saves. Nothing is lost, since the loader also raises when it is next asked for a batch.
         """
         try:
             self.handler(number, frame)
@@ -206,7 +222,7 @@ class _Wrapper:
                 raise
             os.write(2, f"{error}\n".encode())
 
-    def _first(self, hold: _Hold, number: int, frame: FrameType | None) -> None:
+    def _on_first_arrival(self, hold: _Hold, number: int, frame: FrameType | None) -> None:
         hold.waiting[number] = time.monotonic()
         if number == signal.SIGALRM:  # it may be a time limit, which must end a call that hangs
             hold.timers.append(_after(PATIENCE_SECONDS, _send, number))
@@ -215,7 +231,7 @@ class _Wrapper:
         if self.handler is signal.default_int_handler:
             note(number, frame)
 
-    def _repeated(self, hold: _Hold, number: int, frame: FrameType | None) -> None:
+    def _on_repeat(self, hold: _Hold, number: int, frame: FrameType | None) -> None:
         if hold.saves or time.monotonic() - hold.waiting[number] < PATIENCE_SECONDS:
             if pending() and _in_users_code(frame):  # which may have caught the first
                 raise Interrupted
@@ -249,7 +265,7 @@ def _wrap_handlers() -> None:
 
 
 def _end(hold: _Hold, returned: _Return | None) -> None:
-    """Run the handlers that waited. With `returned`, they go on waiting, as do those of signals still to come."""
+    """End a hold, and run its handlers. With `returned`, defer them instead, like those of signals still to come."""
     global _hold, _stop
     _hold = None
     stop, _stop = _stop, None
@@ -258,7 +274,7 @@ def _end(hold: _Hold, returned: _Return | None) -> None:
         hold.timers.pop().cancel()
     if returned is not None:
         for number, since in waiting.items():
-            _owe(number, returned, None if hold.reached_all else since)
+            _defer(number, returned, None if hold.reached_all else since)
         return
     with contextlib.ExitStack() as handlers:  # each runs, whatever another raises
         for number in reversed(_HELD):
@@ -275,7 +291,8 @@ def _raise(error: BaseException) -> None:
     raise error from error.__cause__
 
 
-def _owe(number: int, returned: _Return, since: float | None) -> None:
+def _defer(number: int, returned: _Return, since: float | None) -> None:
+    """Keep a signal for the next call. If none comes soon, a timer sends it, or else the program's exit does."""
     _owed[number] = since if returned.delay(number) == SPREAD_SECONDS else None
     _after(returned.delay(number), _send_if_no_call_follows, number, returned)
     atexit.unregister(send_owed)
@@ -288,7 +305,7 @@ def _send_if_no_call_follows(number: int, returned: _Return) -> None:
 
 
 def send_owed(numbers: list[int] | None = None) -> None:
-    """Let the handlers run that have been waiting for the next call, or those of `numbers`."""
+    """Send again the signals that were deferred to the next call, or only `numbers`, so that their handlers run."""
     for number in list(_owed) if numbers is None else numbers:
         if _owed.pop(number, False) is not False:
             _being_sent.add(number)
@@ -312,6 +329,7 @@ def _in_main_thread() -> bool:
 
 
 def _must_wait(number: int, returned: _Return, frame: FrameType | None) -> bool:
+    """Whether a signal that arrives after a call has ended must still be deferred."""
     while frame is not None and frame.f_code is not returned.function:
         frame = frame.f_back
     is_soon_after = number not in _being_sent and time.monotonic() < returned.at + returned.delay(number)
@@ -332,7 +350,7 @@ def _in_users_code(frame: FrameType | None) -> bool:
 
 
 def _reset_in_child() -> None:
-    """A forked child is in no call, and multiprocessing must be able to end it with SIGTERM."""
+    """Undo all signal handling after a fork: the child is in no call, and multiprocessing ends it with SIGTERM."""
     global _hold, _stop, _returned
     _hold = _stop = _returned = None
     _owed.clear()

@@ -9,7 +9,7 @@ import torch
 
 _FZERO = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_FZERO, os.path.dirname(torch.__file__) + os.sep, "<frozen")
-_PLUMBING = ("contextlib", "multiprocessing.connection")
+_SKIPPED_MODULES = ("contextlib", "multiprocessing.connection")
 
 
 def call_site(frame: FrameType | None = None) -> str:
@@ -19,7 +19,7 @@ def call_site(frame: FrameType | None = None) -> str:
         module = frame.f_globals.get("__name__")
         if module == "fzero.runtime.local.worker":  # what lies beyond it is the fork server
             break
-        if not frame.f_code.co_filename.startswith(_LIBRARIES) and module not in _PLUMBING:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES) and module not in _SKIPPED_MODULES:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return ""
