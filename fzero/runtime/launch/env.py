@@ -14,13 +14,18 @@ from fzero.runtime.launch.slurm import with_slurm
 
 
 class Launch(NamedTuple):
+    """A process's place in a launched job."""
+
     rank: int
     world_size: int
     local_rank: int
 
 
 def as_under_torchrun(environ: Mapping[str, str]) -> Mapping[str, str]:
-    """MPI comes first: inside a Slurm job, its processes inherit the variables of its daemons' step."""
+    """`environ`, with torchrun's variables filled in from those of MPI or Slurm.
+
+    MPI comes first: inside a Slurm job, its processes inherit the variables of its daemons' step.
+    """
     return with_slurm(with_mpi(environ))
 
 
@@ -60,6 +65,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def require_rank(launch: Launch) -> None:
+    """Raise unless the rank lies within the world size."""
     if not 0 <= launch.rank < launch.world_size:
         raise MeshError(
             f"RANK is {launch.rank} and WORLD_SIZE is {launch.world_size}. Set RANK from 0 to WORLD_SIZE - 1."
@@ -67,13 +73,13 @@ def require_rank(launch: Launch) -> None:
 
 
 def use_device(device: torch.device) -> None:
-    """This holds for the calling thread only."""
+    """Make `device` the current CUDA device, if it is one. This holds for the calling thread only."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
 
 def read_master(environ: Mapping[str, str]) -> tuple[str, int]:
-    """Where the processes of a launched job find one another."""
+    """The address and port at which the processes of a launched job find one another."""
     environ = as_under_torchrun(environ)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not environ.get(name)]:
         raise MeshError(
@@ -81,7 +87,8 @@ def read_master(environ: Mapping[str, str]) -> tuple[str, int]:
             "Start the job with torchrun, or unset RANK and WORLD_SIZE to use local workers. On several hosts, mpirun "
             "needs rank 0's host and a free port, as in: mpirun env MASTER_ADDR=node0 MASTER_PORT=29500 python train.py"
         )
-    if not 0 < (port := _integer(environ, "MASTER_PORT")) < 2**16:
+    port = _integer(environ, "MASTER_PORT")
+    if not 0 < port < 2**16:
         raise MeshError(f"MASTER_PORT is {port}. Set it to a free port, from 1 to 65535.")
     return environ["MASTER_ADDR"], port
 
@@ -95,16 +102,18 @@ def _integer(environ: Mapping[str, str], name: str) -> int:
 
 def choose_device(requested: Any, local_rank: int, visible_gpus: int) -> torch.device:
     """The device of the rank that is number `local_rank` on its host."""
+    default = "cuda" if visible_gpus else "cpu"
     try:
-        device = torch.device(requested if requested is not None else "cuda" if visible_gpus else "cpu")
+        device = torch.device(default if requested is None else requested)
     except (RuntimeError, TypeError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise UsageError(f'device must be "cpu", "cuda" or None, not {requested!r}.')
     if device.type == "cpu":
         return torch.device("cpu")
-    # A scheduler may show each rank only its own GPU.
-    index = device.index if device.index is not None else 0 if visible_gpus == 1 else local_rank
+    index = device.index
+    if index is None:
+        index = 0 if visible_gpus == 1 else local_rank  # a scheduler may show each rank only its own GPU
     if not 0 <= index < visible_gpus:
         raise MeshError(
             f"LOCAL_RANK {local_rank} needs GPU {index}, but {visible_gpus} are visible. "

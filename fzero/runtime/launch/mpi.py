@@ -33,7 +33,7 @@ def with_mpi(environ: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _job_name(environ: Mapping[str, str]) -> str:
-    """Equal in the processes of a job on one host, and different in another job's."""
+    """A name that the processes of one job on one host share, and that another job does not."""
     if name := environ.get("PMIX_NAMESPACE"):
         return name
     # MPICH gives no name, but each process inherits a socket to the host's one daemon.

@@ -13,6 +13,8 @@ from fzero.runtime.grid import Grid, by_value, name_ranks
 
 
 class RankInfo(NamedTuple):
+    """What one process tells the others at the rendezvous."""
+
     rank: int
     world_size: int
     local_rank: int
@@ -34,6 +36,7 @@ class RankInfo(NamedTuple):
 
 
 def own_info(rank: int, world_size: int, local_rank: int, grid: Grid, device: torch.device, address: str) -> RankInfo:
+    """This process's `RankInfo`."""
     return RankInfo(
         *(rank, world_size, local_rank, socket.gethostname(), os.getpid(), str(grid), str(device)),
         torch=str(torch.__version__),
@@ -46,7 +49,7 @@ def own_info(rank: int, world_size: int, local_rank: int, grid: Grid, device: to
 
 
 def address_of_host() -> str:
-    """Where Gloo listens unless it is told otherwise."""
+    """The address that the host name resolves to. Gloo listens there unless it is told otherwise."""
     try:
         return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
     except OSError:
@@ -61,15 +64,16 @@ def conflicts(infos: Sequence[RankInfo]) -> list[str]:
     """A line for each conflict, with its fix. `infos` may be those of only some processes."""
     lines = [f"{info}: {info.problem}" for info in infos if info.problem]
     for rank in dict.fromkeys(info.rank for info in infos):
-        if len(twins := [f"pid {c.pid} on {c.host}" for c in infos if c.rank == rank]) > 1:
-            lines.append(f"RANK is {rank} in {' and in '.join(twins)}. Give each process its own.")
+        processes = [f"pid {c.pid} on {c.host}" for c in infos if c.rank == rank]
+        if len(processes) > 1:
+            lines.append(f"RANK is {rank} in {' and in '.join(processes)}. Give each process its own.")
 
-    sound = {info.rank: info for info in infos if not info.problem}
+    healthy = {info.rank: info for info in infos if not info.problem}
     must_match = {
         "WORLD_SIZE": ({c.rank: str(c.world_size) for c in infos}, "Start all processes as one job."),
-        "The mesh": ({r: c.mesh for r, c in sound.items()}, "Give every process the same axes."),
+        "The mesh": ({r: c.mesh for r, c in healthy.items()}, "Give every process the same axes."),
         "The device": (
-            {r: c.device.split(":")[0] for r, c in sound.items()},
+            {r: c.device.split(":")[0] for r, c in healthy.items()},
             "Check CUDA_VISIBLE_DEVICES, or pass device=.",
         ),
         "torch": ({c.rank: c.torch.split("+")[0] for c in infos}, "Install one version on all hosts."),
@@ -77,22 +81,24 @@ def conflicts(infos: Sequence[RankInfo]) -> list[str]:
     }
     hosts = {info.rank: info.host for info in infos}
     for name, (values, fix) in must_match.items():
-        if len(sides := by_value(values)) > 1:
-            told = (f"{value} on {_where(ranks, hosts)}" for value, ranks in sides.items())
-            lines.append(f"{name} is {', but '.join(told)}. {fix}")
+        sides = by_value(values)
+        if len(sides) > 1:
+            described = (f"{value} on {_where(ranks, hosts)}" for value, ranks in sides.items())
+            lines.append(f"{name} is {', but '.join(described)}. {fix}")
 
-    for (host, gpu), ranks in by_value({r: (c.host, c.gpu) for r, c in sound.items() if c.gpu}).items():
+    for (host, gpu), ranks in by_value({r: (c.host, c.gpu) for r, c in healthy.items() if c.gpu}).items():
         if len(ranks) > 1:  # NCCL may hang
-            told = (
-                f"LOCAL_RANK={sound[r].local_rank} with CUDA_VISIBLE_DEVICES={sound[r].visible_gpus}" for r in ranks
+            described = (
+                f"LOCAL_RANK={healthy[r].local_rank} with CUDA_VISIBLE_DEVICES={healthy[r].visible_gpus}" for r in ranks
             )
             lines.append(
-                f"{name_ranks(ranks)} share GPU {gpu} on {host}: {'; '.join(told)}. "
+                f"{name_ranks(ranks)} share GPU {gpu} on {host}: {'; '.join(described)}. "
                 'Give each rank its own GPU, use fewer ranks, or pass device="cpu".'
             )
     # Containers on one machine have different names, and network namespaces different addresses.
     several_hosts = len({c.host for c in infos}) > 1 and len({c.address for c in infos}) > 1
-    if several_hosts and (cut_off := [info.rank for info in infos if info.gloo_on_loopback]):
+    cut_off = [info.rank for info in infos if info.gloo_on_loopback]
+    if several_hosts and cut_off:
         lines.append(
             f"The host name resolves to loopback on {_where(cut_off, hosts)}, where other hosts cannot reach it. "
             "Set GLOO_SOCKET_IFNAME to the network interface."

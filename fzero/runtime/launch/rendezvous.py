@@ -1,7 +1,7 @@
 """Start-up: before the first collective, the processes send their rank info to a leader, who admits all or none.
 
 A store may hold the keys of an earlier mesh, or of a job that torchrun has restarted. So each rendezvous has a fresh
-name, and a process accepts only a verdict that lists the ticket which it has just drawn.
+name, and a process accepts only a verdict that lists the random ticket which it has just sent with its info.
 """
 
 import json
@@ -22,11 +22,14 @@ _STRAGGLER_SECONDS = 3.0  # how long a refusal waits for more processes, so that
 
 
 class Membership(NamedTuple):
+    """The outcome of a successful rendezvous."""
+
     name: str  # unique, and known only to the job
     infos: list[RankInfo]  # by rank
 
 
 def rendezvous(store: Store, info: RankInfo, leads: bool, patience: float) -> Membership:
+    """Send `info` to the leader, and wait for its verdict. If it refuses the mesh, raise its reasons."""
     attendance = types.SimpleNamespace(awaits_verdict=False)
     try:
         return _attend(store, info, leads, patience, attendance)
@@ -39,6 +42,7 @@ def rendezvous(store: Store, info: RankInfo, leads: bool, patience: float) -> Me
 def _attend(
     store: Store, info: RankInfo, leads: bool, patience: float, attendance: types.SimpleNamespace
 ) -> Membership:
+    """The rendezvous itself. `attendance` tells the caller how far it had got, should the store fail."""
     ticket = secrets.token_hex(8)
     entry = json.dumps([ticket, info]) + "\n"
     if leads:
@@ -61,24 +65,27 @@ def _attend(
         if current != name:
             name = current
             if not leads:
-                _hand_in(store, name, entry)
+                _submit(store, name, entry)
     raise MeshError(
         f"Rank 0 did not admit {info} to a mesh within {patience:g} s. Check that every process makes the mesh, "
         "and that RANK and WORLD_SIZE describe one job."
     )
 
 
-def _hand_in(store: Store, name: str, entry: str) -> None:
+def _submit(store: Store, name: str, entry: str) -> None:
     store.append(f"{name}/infos", entry)  # type: ignore[attr-defined]
     store.add(f"{name}/count", 1)
 
 
 def _lead(store: Store, name: str, entry: str, size: int, patience: float) -> None:
-    _hand_in(store, name, entry)
+    """Collect the processes' infos, check them for conflicts, and publish the verdict."""
+    _submit(store, name, entry)
     store.set(_CURRENT, name)
-    count, last_arrival = 0, 0.0
+    count = 0
+    last_arrival = 0.0
     for _ in _polls(patience):
-        if (arrived := store.add(f"{name}/count", 0)) > count:
+        arrived = store.add(f"{name}/count", 0)
+        if arrived > count:
             count, last_arrival = arrived, time.monotonic()
             entries = [json.loads(line) for line in store.get(f"{name}/infos").splitlines()]
             infos = [RankInfo(*fields) for _, fields in entries]
@@ -86,7 +93,8 @@ def _lead(store: Store, name: str, entry: str, size: int, patience: float) -> No
         everyone = len(infos) >= max(info.world_size for info in infos)
         if everyone or (problems and time.monotonic() - last_arrival > _STRAGGLER_SECONDS):
             break
-    if not problems and (missing := set(range(size)) - {info.rank for info in infos}):
+    missing = set(range(size)) - {info.rank for info in infos}
+    if missing and not problems:
         problems = [
             f"WORLD_SIZE is {size}, but {name_ranks(missing)} did not join within {patience:g} s. "
             "See whether it was started, and its own output; if it was only slow, raise Mesh(timeout=)."
@@ -96,7 +104,7 @@ def _lead(store: Store, name: str, entry: str, size: int, patience: float) -> No
 
 
 def _polls(seconds: float) -> Iterator[None]:
-    """At least once, and less often as time passes."""
+    """Pace a polling loop for `seconds`: yield at least once, and less often as time passes."""
     start = time.monotonic()
     yield
     while (passed := time.monotonic() - start) < seconds:

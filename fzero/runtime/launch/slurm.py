@@ -31,10 +31,10 @@ def with_slurm(environ: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def port_for(job: str) -> str:
-    """From a name that the job's processes share, so that jobs can share a host."""
+    """A port derived from a name that the job's processes share, so that several jobs can share a host."""
     return str(_PORTS[zlib.crc32(job.encode()) % len(_PORTS)])
 
 
 def first_host(nodelist: str) -> str:
-    """Of a list such as "rack[2-3]-gpu[08-11,15],login"."""
+    """The first host of a Slurm node list, such as "rack[2-3]-gpu[08-11,15],login"."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodelist).partition(",")[0]

@@ -14,10 +14,11 @@ from fzero.runtime.launch.rank_info import address_of_host
 
 
 class PortTaken(Exception):
-    pass
+    """Rank 0 cannot listen on MASTER_PORT."""
 
 
 def launchers_store(leads: bool, patience: float) -> tuple[dist.Store, bool]:
+    """Connect to the job's store, or host it if this process `leads` and no launcher does. `leads` is returned too."""
     if dist.is_initialized():
         assert dist.group.WORLD is not None
         return dist.group.WORLD.get_group_store(), leads
@@ -37,7 +38,7 @@ def launchers_store(leads: bool, patience: float) -> tuple[dist.Store, bool]:
 
 
 def _host_store(host: str, port: int, timeout: timedelta) -> dist.Store:
-    """With `multi_tenant`, this shares the server of an earlier mesh, should a traceback still hold it."""
+    """Start the store's server, or by `multi_tenant` share that of an earlier mesh which a traceback still holds."""
     global _listening
     descriptor = None
     if _listening_descriptor() is None:
@@ -56,6 +57,7 @@ _listening: tuple[int, os.stat_result] | None = None
 
 
 def _listening_descriptor() -> int | None:
+    """The file descriptor on which this process's store listens, if it is still open."""
     with contextlib.suppress(OSError):
         if _listening is not None and os.path.samestat(os.fstat(_listening[0]), _listening[1]):
             return _listening[0]
@@ -63,7 +65,7 @@ def _listening_descriptor() -> int | None:
 
 
 def _stop_listening_in_child() -> None:
-    """A forked child, such as a data loader's, would keep the port from the next mesh."""
+    """Close the store's port in a forked child, such as a data loader's, which would keep it from the next mesh."""
     if (descriptor := _listening_descriptor()) is not None:
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), descriptor)
@@ -73,7 +75,7 @@ os.register_at_fork(after_in_child=_stop_listening_in_child)
 
 
 def _await_listener(host: str, port: int, patience: float) -> None:
-    """A TCPStore would wait too, but past its timeout, and deaf to Ctrl-C."""
+    """Wait until the store accepts connections. A TCPStore would wait too, but past its timeout, ignoring Ctrl-C."""
     deadline = time.monotonic() + patience
     while True:
         try:
