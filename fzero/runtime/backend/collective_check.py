@@ -1,8 +1,8 @@
-"""Ranks agree before data moves.
+"""The collective check: ranks compare what they are about to do before any data moves.
 
-Each rank posts a header that says what it wants, on one CPU group that spans the mesh. A header is one
-all-reduce of digests; the posts themselves travel only when the digests differ. A rank is then in one of
-three situations, and all ranks draw the same conclusion from the same posts:
+Each rank sends a post that says what it wants, on one CPU group that spans the mesh. The exchange starts with a header,
+which is one all-reduce of the posts' digests; the posts themselves travel only when the digests differ. A rank is then
+in one of three situations, and all ranks draw the same conclusion from the same posts:
 
 - It has failed. All ranks raise.
 - It has a request, such as a gather of weights. All ranks serve the earliest request, and post again.
@@ -40,16 +40,19 @@ PRE_BACKWARD = "pre-backward"  # the request to start backward, which needs no s
 
 
 class Request(NamedTuple):
-    """Something that every rank can help with, whether or not it needs it."""
+    """A collective that one rank needs, such as a gather. Every rank can take part, whether or not it needs it."""
 
     kind: str
     items: tuple[int, ...]
 
     def covers(self, other: Any) -> bool:
+        """Whether serving this request also serves `other`."""
         return isinstance(other, Request) and self.kind == other.kind and set(other.items) <= set(self.items)
 
 
 class Failure(NamedTuple):
+    """An exception on one rank, in the form in which the other ranks are told of it."""
+
     kind: type[Any]
     message: str
     summary: str
@@ -59,10 +62,12 @@ _STRANDED = Failure(Stranded, "", "")
 
 
 class Withdrawn(RankError):
-    """A call was taken back before it began, so that a signal's handler can run first."""
+    """A call was withdrawn before it began, so that a signal handler can run first."""
 
 
 class Post(NamedTuple):
+    """What one rank tells the others in one round of the check."""
+
     want: str | Request | Failure  # a string names a barrier
     detail: Any = None  # may differ between ranks; for a request, how early it is
     proposal: int = 0  # a digest of the requests that this rank expects next
@@ -92,7 +97,7 @@ class Server(Protocol):
 
 
 class Comparison(Protocol):
-    """Values that must be equal on all ranks. Their checksums ride along with a barrier, which saves a header."""
+    """Values that must be equal on all ranks. Their checksums are sent with a barrier, which saves a header."""
 
     checksums: Any
 
@@ -100,13 +105,15 @@ class Comparison(Protocol):
 
 
 class CollectiveChecker:
+    """One rank's side of the check: its barriers, its requests and the reporting of failures."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.headers = self._highest_level = 0
         self.reset()
 
     def reset(self) -> None:
-        """Between calls."""
+        """Clear the state that belongs to one call."""
         self.server: Server | None = None
         self.comparison: Comparison | None = None  # for the next barrier; all ranks have one, or none has
         # Once all ranks have raised, none posts again in this call, even if the user's code catches the error.
@@ -129,7 +136,7 @@ class CollectiveChecker:
         return [post.detail for post in posts]
 
     def post(self, mine: Post) -> list[Post]:
-        """Serve other ranks until it is this post's turn, and return the posts of that round."""
+        """Send `mine`, and return all ranks' posts from the round that grants it. Until then, serve other requests."""
         while True:
             posts = self._exchange(mine)
             if any(isinstance(post.want, Failure) for post in posts):
@@ -151,13 +158,17 @@ class CollectiveChecker:
             self.server.serve(request)
 
     def _some_withdraw(self) -> bool:
-        """A signal may find some ranks at the start of a call, and others before it. The first then take it back."""
+        """Whether a mismatch at the start of a call is due to a signal, so that other ranks withdraw their call.
+
+        A signal may find some ranks at the start of a call, and others before it. The former raise `Withdrawn` here.
+        """
         deadline = time.monotonic() + signals.SPREAD_SECONDS
         while True:
-            mine = signals.urgency(), signals.expects_warning() and time.monotonic() < deadline
-            posts = self._exchange(Post("whether a signal has arrived", mine))
+            urgency = signals.urgency()
+            is_expected = signals.expects_warning() and time.monotonic() < deadline
+            posts = self._exchange(Post("whether a signal has arrived", (urgency, is_expected)))
             urgencies, still_expected = zip(*(post.detail for post in posts), strict=True)
-            if 0 < mine[0] == max(urgencies):
+            if urgency > 0 and urgency == max(urgencies):
                 raise self.conclude(Withdrawn("A signal has arrived."))
             if any(urgencies) or not any(still_expected):
                 return any(urgencies)
@@ -167,9 +178,8 @@ class CollectiveChecker:
         """Tell the other ranks of `error`, and return the error that all of them raise."""
         if self.verdict is None and self.server and not isinstance(error, Stranded):
             self._failure = self._described(error)
-            if is_out_of_memory(
-                error
-            ):  # the rest of the prefetch order needs room, and the traceback holds all activations
+            if is_out_of_memory(error):
+                # The rest of the prefetch order needs room, and the traceback holds all activations.
                 traceback.clear_frames(error.__traceback__)
             with contextlib.suppress(Error):  # which is then the verdict
                 self.server.pause()
@@ -195,13 +205,14 @@ class CollectiveChecker:
         return Failure(kind, "\n".join(filter(None, [*lines, self.loss_on_failure])), summary)
 
     def _conclude_failure(self, posts: list[Post]) -> Error:
+        """Compare the ranks' launch counts after a failure, and return the error that all of them raise."""
         launches = self.transport.launches
         tallies = [post.detail for post in self._exchange(Post("the end of a failure", launches.tally()))]
         self.transport.needs_new_groups = launches.end_failure(tallies)
         return self.conclude(_failure_of(posts))
 
     def must_raise(self, error: Exception) -> bool:
-        """Whether an error in a trial run of the user's code is one that no trial may pass over."""
+        """Whether an error in a trial run of the user's code must propagate, because it ends the whole call."""
         return self.verdict is not None or isinstance(error, MeshError | Stranded) or is_out_of_memory(error)
 
     def conclude(self, error: Error) -> Error:
@@ -211,7 +222,10 @@ class CollectiveChecker:
 
     @contextlib.contextmanager
     def committed(self) -> Iterator[None]:
-        """Run agreed collectives. An error here ends the call on all ranks, even if the user's code catches it."""
+        """Wrap collectives that all ranks are committed to launching.
+
+        An error in the block ends the call on all ranks, even if the user's code catches it.
+        """
         try:
             yield
         except MeshError as error:
@@ -222,6 +236,7 @@ class CollectiveChecker:
             raise verdict from error
 
     def _exchange(self, mine: Post) -> list[Post]:
+        """Run one round of the check, and return every rank's post."""
         if self.verdict is not None:
             raise self.verdict
         self.headers += 1
@@ -230,6 +245,7 @@ class CollectiveChecker:
         summary = digest((mine.want, mine.proposal)) if isinstance(mine.want, Request) else 0
         summary = summary or digest(pickling.dumps((mine.want, mine.proposal, mine.detail, mine.checksums)))
         try:
+            # With the negated digest, one maximum gives both the highest digest and the lowest.
             header = [summary, -summary, len(message), mine.level]
             high, negated_low, longest, self._highest_level = self.transport.maximum_of_headers(header)
             if high == -negated_low:
@@ -249,6 +265,7 @@ class CollectiveChecker:
 
 
 def earliest(posts: list[Post]) -> Request | None:
+    """The request among `posts` that is to be served first, if there is any."""
     requests = [(post.detail, post.want) for post in posts if isinstance(post.want, Request)]
     return min(requests)[1] if requests else None
 
@@ -260,6 +277,7 @@ def digest(value: Any) -> int:
 
 
 def _failure_of(posts: list[Post]) -> Error:
+    """The error that reports the failures among `posts`: the first in full, and the others in a line each."""
     failures = by_value({rank: post.want for rank, post in enumerate(posts) if isinstance(post.want, Failure)})
     failures.pop(_STRANDED, None)
     (first, ranks), *others = failures.items()
@@ -273,6 +291,7 @@ def _failure_of(posts: list[Post]) -> Error:
 
 
 def _mismatch_of(posts: list[Post]) -> Error:
+    """The error for ranks that wait at different barriers."""
     lines = ["Collective mismatch: the ranks made different calls, so no data was moved:"]
     for (want, where), ranks in by_value({rank: (post.want, post.where) for rank, post in enumerate(posts)}).items():
         lines.append(f"  {name_ranks(ranks)}: {want}" + (f", at {where}" if where else ""))

@@ -16,6 +16,8 @@ TICK_SECONDS = 0.5
 
 
 class Monitor:
+    """Watches the GPU's progress, and aborts the communicators if the watchdog gives up or the rank is stranded."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._waits_marked = 0
@@ -34,7 +36,9 @@ class Monitor:
             return torch.cuda.current_stream().record_event().query
 
     def _run(self) -> None:
-        transport, watchdog, marked_at = self._transport, self._transport.watchdog, 0.0
+        transport = self._transport
+        watchdog = transport.watchdog
+        marked_at = 0.0
         while not self._closed.wait(TICK_SECONDS):
             groups = transport.groups  # first, since new ones may replace them at any moment
             if not watchdog.is_in_call:

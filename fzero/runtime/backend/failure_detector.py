@@ -22,18 +22,24 @@ DIED = "died"
 
 
 class News(NamedTuple):
+    """A message about one rank, which is passed on until all ranks have it."""
+
     rank: int
     kind: str
     text: str = ""
 
 
 def neighbours(rank: int, size: int) -> list[int]:
+    """The ranks to which `rank` is linked: those a power of two away from it, in a ring."""
     steps = [2**power for power in range((size - 1).bit_length())]
     return sorted({peer % size for step in steps for peer in (rank - step, rank + step)})
 
 
 class FailureDetector:
-    """Each rank dials its neighbours, and sends on those links. Its port closes once they have all dialled it."""
+    """One rank's links to its neighbours, and the thread that listens on them.
+
+    Each rank dials its neighbours, and sends on those links. Its port closes once they have all dialled it.
+    """
 
     def __init__(self, address: str) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -48,7 +54,10 @@ class FailureDetector:
         _open.add(self)
 
     def connect(self, peers: Mapping[int, tuple[str, int]], token: str, react: Callable[[News], None]) -> list[int]:
-        """Return the `peers` that cannot be reached. `react` gets all news, mostly on another thread."""
+        """Dial `peers`, start listening, and return the peers that cannot be reached.
+
+        `react` is called with all news, mostly on another thread.
+        """
         gone = []
         for peer, place in peers.items():
             try:
@@ -69,7 +78,7 @@ class FailureDetector:
         return [peer for peer in peers if peer not in gone and peer not in self._dialled.values()]
 
     def spread(self, news: News) -> bool:
-        """Pass on news, and return whether it was new. Each rank has at most one piece of each kind."""
+        """Pass on news, and return whether it was new. Only the first news of each kind about a rank counts."""
         with self._lock:
             if self._news.setdefault((news.rank, news.kind), news) is not news:
                 return False
@@ -79,6 +88,7 @@ class FailureDetector:
         return True
 
     def heard(self, kind: str) -> dict[int, str]:
+        """The text of each news of this kind so far, by rank."""
         with self._lock:
             return {news.rank: news.text for news in sorted(self._news.values()) if news.kind == kind}
 
@@ -95,6 +105,7 @@ class FailureDetector:
             each.close()
 
     def _listen(self, expected: int, token: bytes, react: Callable[[News], None]) -> None:
+        """Accept the neighbours' links and pass on their news. A dialled link that closes means that its rank died."""
         trusted: set[socket.socket] = set()
         with selectors.PollSelector() as selector:
             for each in (self._stopped, self._listener, *self._dialled):
@@ -108,18 +119,20 @@ class FailureDetector:
                     return
                 if link is self._listener:
                     with contextlib.suppress(OSError):
-                        self._accepted[new := link.accept()[0]] = b""
+                        new, _ = link.accept()
+                        self._accepted[new] = b""
                         selector.register(new, selectors.EVENT_READ)
                     continue
                 lines = self._read(link)
                 if lines and link not in trusted and lines[0] == token:
                     trusted.add(link)
-                if lines is None or (lines and link not in trusted):  # closed, or a stranger
+                if lines is None or (lines and link not in trusted):  # closed, or without the job's token
                     selector.unregister(link)
                     lines = [json.dumps(News(self._dialled[link], DIED)).encode()] if link in self._dialled else []
                 for line in lines:
                     with contextlib.suppress(ValueError, TypeError):  # the token, or a line that a full buffer cut
-                        if self.spread(news := News(*json.loads(line))):
+                        news = News(*json.loads(line))
+                        if self.spread(news):
                             react(news)
 
     def _read(self, link: socket.socket) -> list[bytes] | None:
@@ -130,7 +143,8 @@ class FailureDetector:
             return None
         if not data or link in self._dialled:
             return None
-        *lines, self._accepted[link] = (self._accepted[link] + data)[-_LONGEST_BACKLOG:].split(b"\n")
+        backlog = (self._accepted[link] + data)[-_LONGEST_BACKLOG:]
+        *lines, self._accepted[link] = backlog.split(b"\n")
         return lines
 
 
@@ -138,7 +152,7 @@ _open: weakref.WeakSet[FailureDetector] = weakref.WeakSet()
 
 
 def _close_in_child() -> None:
-    """A forked child, such as a data loader's, would keep a dead rank's sockets open."""
+    """Close the links in a forked child, such as a data loader's, which would keep a dead rank's sockets open."""
     for detector in _open:
         detector._close_sockets()
 

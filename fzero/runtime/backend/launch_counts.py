@@ -19,17 +19,21 @@ class Stranded(Exception):
 
 
 class Tally(NamedTuple):
+    """How many collectives one rank has launched, for each set of axes."""
+
     counts: list[int]  # in the order of `Grid.subsets`
     is_broken: bool  # a collective has failed on this rank
 
 
 class Launches:
+    """This rank's counts of launched collectives, since the last failure."""
+
     def __init__(self, grid: Grid, rank: int, watchdog: Watchdog) -> None:
         self._grid, self._rank, self._watchdog = grid, rank, watchdog
         self._subsets = list(grid.subsets())
         self.counts: Counter[Axes] = Counter()
         self.is_broken = self.has_stopped = False
-        self._failures = 0  # that all ranks have heard of
+        self._failures = 0  # how many all ranks have heard of
 
     def tally(self) -> Tally:
         return Tally([self.counts[axes] for axes in self._subsets], self.is_broken)
@@ -40,16 +44,19 @@ class Launches:
             self._watchdog.announce_stop(self._failures, self.tally())
 
     def is_stranded(self) -> bool:
-        """Any thread may ask."""
+        """Whether this rank has launched a collective that a failed rank never will. Any thread may ask."""
         stopped = self._watchdog.stopped.get(self._failures)
-        return bool(stopped) and any(self._is_ahead_of(rank, Tally(*tally)) for rank, tally in list(stopped.items()))  # type: ignore[union-attr]
+        if not stopped:
+            return False
+        return any(self._is_ahead_of(rank, Tally(*tally)) for rank, tally in list(stopped.items()))
 
     def check(self) -> None:
+        """Raise `Stranded` if this rank is."""
         if self.is_stranded():
             raise Stranded
 
     def end_failure(self, tallies: list[Tally]) -> bool:
-        """Start again from all ranks' tallies, and return whether some collective is left unfinished."""
+        """Reset the counts after a failure, and return whether all ranks' `tallies` show an unfinished collective."""
         self._watchdog.stopped.pop(self._failures, None)
         self._failures += 1
         self.counts.clear()

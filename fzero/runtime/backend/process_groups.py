@@ -18,11 +18,11 @@ _INSTANT = timedelta(milliseconds=1)
 # The watchdog must time out first: it can name the rank, and NCCL's watchdog would kill the process.
 _BACKEND_MARGIN_SECONDS = 60.0
 
-ours: weakref.WeakSet[Any] = weakref.WeakSet()  # as against the program's
+ours: weakref.WeakSet[Any] = weakref.WeakSet()  # the groups that fzero made, and not the program
 
 
 class Groups(dict[Any, Any]):
-    """The groups that this rank belongs to, out of some that are made and ended together."""
+    """This rank's process groups, out of a set that is made and ended together."""
 
     def __init__(self, is_nccl: bool = False) -> None:
         self.is_nccl = is_nccl
@@ -34,18 +34,22 @@ class Groups(dict[Any, Any]):
         with self._lock:
             if self and not self._is_aborted:
                 self._is_aborted = True
-                (_abort_nccl if self.is_nccl else _abort_gloo)(list(self.values()))
+                abort_all = _abort_nccl if self.is_nccl else _abort_gloo
+                abort_all(list(self.values()))
 
     def close(self) -> None:
         with self._lock:
             while self:
                 _, group = self.popitem()
                 with contextlib.suppress(RuntimeError, ValueError, AssertionError):  # already gone with the default
-                    dist.destroy_process_group(group) if self.is_nccl else group.shutdown()
+                    if self.is_nccl:
+                        dist.destroy_process_group(group)
+                    else:
+                        group.shutdown()
 
 
 class GroupMaker:
-    """All ranks must make the same groups in the same order. Each method blocks until they have."""
+    """Makes process groups. All ranks must make the same ones in the same order; each method blocks until they do."""
 
     def __init__(self, grid: Grid, rank: int, device: torch.device, store: dist.Store, timeout: float) -> None:
         self._grid, self._rank, self._device, self._store = grid, rank, device, store
@@ -53,7 +57,10 @@ class GroupMaker:
         self._made = 0
 
     def for_headers(self) -> Groups:
-        """CPU groups: one for each tier of `header_tree` that has this rank, by number, and "all"."""
+        """CPU groups for the collective check: this rank's in each tier of `header_tree`, by the tier's number.
+
+        If there are several tiers, the group "all" spans the mesh.
+        """
         size, groups = self._grid.size(), Groups()
         tiers: dict[Any, list[list[int]]] = dict(enumerate(header_tree(size)))
         if len(tiers) > 1:
@@ -64,16 +71,18 @@ class GroupMaker:
         return groups
 
     def for_data(self) -> Groups:
-        """A group for each set of axes."""
+        """The groups that carry tensors: one for each set of axes."""
         groups = Groups(is_nccl=self._device.type == "cuda")
         for axes in self._grid.subsets():
             groups[axes] = self._own_group(self._grid.groups(axes), "nccl" if groups.is_nccl else "gloo")
         for group in groups.values():  # NCCL connects on first use
-            launch(dist.all_reduce, group, total := torch.zeros(1, device=self._device)).wait()
+            total = torch.zeros(1, device=self._device)
+            launch(dist.all_reduce, group, total).wait()
             total.cpu()
         return groups
 
     def _own_group(self, groups: list[list[int]], backend: str) -> Any:
+        """Make the one of `groups` that has this rank, or return None if none has."""
         self._made += 1
         members = next((ranks for ranks in groups if self._rank in ranks), None)
         if members is None:
@@ -86,7 +95,10 @@ class GroupMaker:
         return group
 
     def _gloo_group(self, members: list[int]) -> Any:
-        """Not by `new_group`. If the default group has a `device_id`, that makes non-members wait in ncclCommSplit."""
+        """Make a Gloo group in which only `members` take part.
+
+        If the default group has a `device_id`, `new_group` would make the other ranks wait in ncclCommSplit.
+        """
         store = dist.PrefixStore(f"group {self._made} of {members[0]}", self._store)
         place = store, members.index(self._rank), len(members)
         group = dist.ProcessGroup(*place)
@@ -117,7 +129,7 @@ def header_tree(size: int) -> list[list[list[int]]]:
 
 
 def _abort_nccl(groups: list[Any]) -> None:
-    """Aborted one by one, each communicator could wait for a kernel of another."""
+    """Abort all communicators in one NCCL call. Aborted one by one, each could wait for a kernel of another."""
     if dist.is_initialized():
         with torch_private.one_nccl_call(groups[0]):
             for group in groups:
@@ -125,7 +137,7 @@ def _abort_nccl(groups: list[Any]) -> None:
 
 
 def _abort_gloo(groups: Iterable[Any]) -> None:
-    """Gloo's `abort` does nothing, but a receive that times out closes all of a group's connections."""
+    """Close the groups' connections, by a receive that times out. Gloo's own `abort` does nothing."""
     for group in groups:
         for peer in range(group.size()):
             if peer != group.rank():

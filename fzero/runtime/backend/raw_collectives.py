@@ -42,7 +42,10 @@ _HINT = (
 
 @functools.cache
 def intercept(current_rank: Callable[[], Any]) -> Any:
-    """From now on. Outside a call on a mesh, and on fzero's own groups, nothing changes."""
+    """From now on, put a checked barrier before each of torch.distributed's collectives.
+
+    Outside a call on a mesh, and on fzero's own groups, nothing changes.
+    """
 
     def before_functional(name: str, operands: Any) -> None:
         if (rank := current_rank()) is not None and rank.grid.size() > 1:
@@ -65,6 +68,7 @@ def _after_a_barrier(name: str, method: Callable[..., Any], current_rank: Callab
 
 
 def _barrier(rank: Any, name: str, operands: Any) -> None:
+    """Check that all ranks make this collective. A point-to-point call gets no barrier, and is refused in a loss."""
     if name in _POINT_TO_POINT:
         if rank.collectives.phase:
             raise UsageError(
@@ -74,11 +78,14 @@ def _barrier(rank: Any, name: str, operands: Any) -> None:
         return
     rank.collectives.count += 1
     rank.collectives.axes.update(rank.grid.names)
-    shapes = f" of {', '.join(described)}" if (described := _described(operands)) else ""
+    described = _described(operands)
+    shapes = f" of {', '.join(described)}" if described else ""
     rank.checker.barrier(f"torch.distributed's {name.strip('_')}{shapes}{rank.collectives.phase}", hint=_HINT)
 
 
 def _described(operands: Any) -> list[str]:
     if isinstance(operands, Tensor):
         return [f"{str(operands.dtype).removeprefix('torch.')}{list(operands.shape)}"]
-    return [text for each in operands for text in _described(each)] if isinstance(operands, list | tuple) else []
+    if isinstance(operands, list | tuple):
+        return [text for each in operands for text in _described(each)]
+    return []

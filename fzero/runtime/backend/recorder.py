@@ -38,6 +38,8 @@ class Event(NamedTuple):
 
 
 class Recorder:
+    """Records one rank's collectives, and how much gathered memory it holds over time."""
+
     def __init__(self, rank: int) -> None:
         self._rank, self._zero = rank, time.perf_counter()
         self.events: list[Event] = []
@@ -47,16 +49,23 @@ class Recorder:
         self.begin("")
 
     def begin(self, call: str) -> None:
+        """Note the call that the next events belong to, or "" between calls."""
         self._call = call
         self.name_of: Callable[[Any], str] | None = None  # from a key to its leaf's path, in this call
         self.keys: Iterable[Any] = ()  # of the leaves in the next launch
         self.operands: tuple[str, ...] = ()  # the names in the explicit collective that is running
 
     def launch(self, kind: str, axes: Axes, sent: float) -> Waiting:
-        """Note a collective. The context that comes back goes around the wait for it."""
-        keys, self.keys = [key for key in self.keys if key is not None], ()
-        leaves = () if kind == HEADER else self.operands or tuple(map(self.name_of, keys) if self.name_of else ())
-        index, start = len(self.events), self._now()
+        """Record the launch of a collective, and return a context manager to put around the wait for it."""
+        keys = [key for key in self.keys if key is not None]
+        self.keys = ()
+        leaves: tuple[str, ...] = ()
+        if kind != HEADER:
+            leaves = self.operands
+            if not leaves and self.name_of:
+                leaves = tuple(map(self.name_of, keys))
+        index = len(self.events)
+        start = self._now()
         self.events.append(Event(kind, leaves, round(sent), self._rank, start, 0.0, 0.0, axes, self._call))
         label = f"fzero.{kind} {abridged(leaves)}".rstrip()
         span = record_function(label).__enter__()
@@ -90,4 +99,5 @@ class Recorder:
 
 
 def abridged(leaves: tuple[str, ...]) -> str:
+    """A short label for the paths of some leaves."""
     return f"{leaves[0]} and {len(leaves) - 1} more" if len(leaves) > 2 else ", ".join(leaves)

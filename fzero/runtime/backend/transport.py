@@ -1,4 +1,4 @@
-"""Moving bytes over torch.distributed. Callers must have agreed first: nothing here checks that ranks match.
+"""Moving bytes over torch.distributed. Nothing here checks that ranks match: collective_check.py does that first.
 
 Note [NCCL]. Gloo hides these rules, so tests/runtime/test_nccl_rules.py checks them by other means.
 - Every communicator is created at start-up, and all ranks launch collectives in one order.
@@ -35,7 +35,7 @@ _OPERATIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX}
 
 
 class Pending(Generic[T]):
-    """A result that may be read only after `wait()`."""
+    """The result of a collective that may still be running. `wait()` returns it."""
 
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish
@@ -55,31 +55,34 @@ class Transport:
         self.native = device.type == "cuda"
         self.recorder: Recorder | None = None
         self.launches = Launches(grid, rank, watchdog)
-        self.waits = 0  # for data, so far
+        self.waits = 0  # how many waits for data have ended
         self.needs_new_groups = False  # see Note [Stranded ranks]
         self._in_flight: dict[Any, None] = {}
         self._places: dict[Axes, tuple[Axes, int, int]] = {}
-        self._maker, self._header_groups, self.groups = maker, maker.for_headers(), maker.for_data()
+        self._header_groups = maker.for_headers()
+        self.groups = maker.for_data()
+        self._maker = maker
         self._tiers = [tier for tier in self._header_groups if tier != "all"]
         self._at_top = len(self._tiers) == len(header_tree(grid.size()))
 
     def carrying(self, keys: Iterable[Any]) -> "Transport":
-        """Tell any trace which leaves the next collective has."""
+        """Tell the trace, if there is one, the keys of the leaves that the next collective carries."""
         if self.recorder is not None:
             self.recorder.keys = keys
         return self
 
     def name_leaves(self, name_of: Callable[[Any], str]) -> None:
-        """Tell any trace which paths such keys stand for, in this call."""
+        """Tell the trace, if there is one, how to turn a key given to `carrying` into a path, in this call."""
         if self.recorder is not None:
             self.recorder.name_of = name_of
 
     def name_operands(self, names: Iterable[str]) -> None:
-        """Tell any trace what all collectives have, until this is called with none."""
+        """Tell the trace, if there is one, what to name every collective, until this is called with no names."""
         if self.recorder is not None:
             self.recorder.operands = tuple(names)
 
     def note_gathered(self, tensors: Iterable[Tensor]) -> None:
+        """Tell the trace, if there is one, to count these tensors as gathered memory."""
         if self.recorder is not None:
             for tensor in tensors:
                 self.recorder.hold(tensor)
@@ -89,7 +92,8 @@ class Transport:
         _, me, count = self._place(axes)
         if count == 1 or rows.numel() == 0:
             return Pending(lambda: rows)
-        raw, waiting = rows.view(torch.uint8), self._note("all_gather", axes, rows.nbytes * (count - 1) / count)
+        raw = rows.view(torch.uint8)
+        waiting = self._note("all_gather", axes, rows.nbytes * (count - 1) / count)
         if self.native:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             works = [self._launch(gather, axes, raw.view(-1), raw[me])]
@@ -140,16 +144,18 @@ class Transport:
         _, me, count = self._place(axes)
         if count == 1:
             return Pending(flat.clone)
-        arrived, width = flat.new_empty(sum(receiving)), flat.element_size()
+        arrived = flat.new_empty(sum(receiving))
+        width = flat.element_size()
         sizes = _split_sizes([n * width for n in receiving], [n * width for n in sending])
         waiting = self._note("all_to_all", axes, (sum(sending) - sending[me]) * width)
         work = self._launch(dist.all_to_all_single, axes, as_bytes(arrived), as_bytes(flat), **sizes)
         return self._after([work], waiting, lambda: arrived)
 
     def maximum_of_headers(self, header: list[int]) -> list[int]:
+        """The elementwise maximum of all ranks' headers: reduced up `header_tree`, and broadcast back down."""
         tensor = torch.tensor(header, dtype=torch.int64, device="cpu")
         groups = [self._header_groups[tier] for tier in self._tiers]
-        self.watchdog.require_no_alarm()  # after which data may have been cut short
+        self.watchdog.require_no_alarm()  # after an alarm, data may have been cut short
         with self._note(HEADER, self.grid.names, tensor.nbytes * len(groups))():
             for group in groups:
                 self._run_on_host(dist.all_reduce, group, tensor, op=dist.ReduceOp.MAX)
@@ -159,7 +165,8 @@ class Transport:
 
     def gather_messages(self, message: bytes, longest: int) -> list[memoryview] | None:
         """Every rank's message, padded with zeros to the longest. None on all ranks if one has no room for them."""
-        is_large, rows = longest * self.grid.size() > _LARGE_MESSAGES_BYTES, None
+        is_large = longest * self.grid.size() > _LARGE_MESSAGES_BYTES
+        rows = None
         with contextlib.suppress(MemoryError, RuntimeError) if is_large else contextlib.nullcontext():
             rows = torch.zeros(self.grid.size() + 1, longest, dtype=torch.uint8, device="cpu")
         if is_large and self.maximum_of_headers([rows is None]) != [False]:
@@ -173,6 +180,7 @@ class Transport:
         return list(map(host_memory, everyone))
 
     def read(self, tensor: Tensor) -> Any:
+        """`tensor.tolist()`, by way of `to_host`."""
         return self.to_host(tensor).tolist()
 
     def to_host(self, tensor: Tensor) -> Tensor:
@@ -184,6 +192,7 @@ class Transport:
         return tensor.cpu()
 
     def poll(self, done: Callable[[], bool]) -> None:
+        """Spin until `done()`. Raise if the watchdog gives up, or if this rank is stranded."""
         with self.watchdog.waiting():
             while not done():
                 self.watchdog.check()
@@ -200,7 +209,7 @@ class Transport:
         self.groups.close()
 
     def replace_groups(self) -> None:
-        """After `settle` has aborted them."""
+        """Make new groups for data, after `settle` has aborted the old ones."""
 
         def make() -> Any:
             use_device(self.device)
@@ -246,9 +255,12 @@ class Transport:
         return work
 
     def _note(self, kind: str, axes: Axes, sent: float) -> Waiting:
+        """Record a launch in the trace, if there is one, and return the context for its wait."""
         return contextlib.nullcontext if self.recorder is None else self.recorder.launch(kind, axes, sent)
 
     def _after(self, works: list[Any], waiting: Waiting, result: Callable[[], T]) -> Pending[T]:
+        """A `Pending` that waits for `works`, and then returns `result()`."""
+
         def finish() -> T:
             with waiting():
                 self._finish(works)
@@ -270,6 +282,7 @@ class Transport:
         self.waits += 1
 
     def _run_on_host(self, collective: Callable[..., Any], group: Any, *operands: Any, **options: Any) -> None:
+        """Run one collective of the check, on a CPU group, and wait for it."""
         with self.watchdog.waiting():
             work = launch(collective, group, *operands, **options)
             while not _ends_soon(work):
@@ -279,7 +292,10 @@ class Transport:
 
     @contextlib.contextmanager
     def _using_the_backend(self) -> Iterator[None]:
-        """Around a launch, or a wait for data. The watchdog explains any error that is not one of these two."""
+        """Wrap a launch or a wait for data, and tell a stranded rank or a lack of memory from other errors.
+
+        The watchdog explains those others.
+        """
         with self.watchdog.waiting():
             try:
                 yield
@@ -296,6 +312,7 @@ def _split_sizes(receiving: list[int], sending: list[int]) -> dict[str, list[int
 
 
 def _ends_soon(work: Any) -> bool:
+    """Wait for `work` for one slice of time, and return whether it has ended."""
     try:
         return bool(work.wait(_WAIT_SLICE))
     except RuntimeError:  # a real failure is raised again by the last wait
@@ -303,7 +320,7 @@ def _ends_soon(work: Any) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory. Backends move bytes of any dtype, though they know only some."""
+    """A contiguous tensor viewed as uint8. Backends know only some dtypes, but can move the bytes of any."""
     if tensor.numel() == 0:
         return tensor.new_empty(0, dtype=torch.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -25,17 +25,19 @@ LEFT, ALARM, WAITING, RUNNING, STOPPED = "left", "alarm", "waiting", "running", 
 ANSWER_SECONDS = 1.0
 # A rank may leave as soon as a job's last header ends for it, which is a moment before it does for the others.
 _LAST_HEADER_SECONDS = 2.0
-_LONGEST_FAREWELL = 8000
+_LONGEST_REASON = 8000
 
 
 class Watchdog:
+    """Ends a wait on the backend that will never finish, with an error that names the ranks at fault."""
+
     def __init__(self, rank: int, size: int, detector: FailureDetector, timeout: float) -> None:
         self._rank, self._size, self._detector, self.timeout = rank, size, detector, timeout
         self._thread = threading.get_ident()
         self._call = ""
         self._waiting_since: float | None = None
         self._first_loss: float | None = None
-        self._answered = False
+        self._answered = False  # an alarm was raised, and this rank has said where it is
         self.device_waits = False  # the monitor has seen the GPU stand still behind a collective
         self.stopped: dict[int, dict[int, Any]] = {}  # by failure and by rank: see Note [Stranded ranks]
 
@@ -49,7 +51,7 @@ class Watchdog:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around a wait on the backend, which must call `check` as it goes."""
+        """Wrap a wait on the backend, and explain its errors. The block must call `check` as it waits."""
         self._waiting_since = time.monotonic()
         try:
             yield
@@ -59,7 +61,10 @@ class Watchdog:
             self._waiting_since = None
 
     def run_watched(self, work: Callable[[], T]) -> T:
-        """Run on another thread what blocks until all ranks have done it, deaf to deaths and to Ctrl-C."""
+        """Run `work` on another thread, and wait for it here, where deaths and Ctrl-C are noticed.
+
+        This is for work that blocks until all ranks have done it, such as making process groups.
+        """
         outcome: Future[T] = Future()
 
         def run() -> None:
@@ -75,17 +80,19 @@ class Watchdog:
             return outcome.result()
 
     def check(self) -> None:
+        """Raise a `MeshError` if the current wait should be given up."""
         assert self._waiting_since is not None
         if self.is_hopeless(self._waiting_since):
             raise self._report("")
 
     def is_hopeless(self, since: float) -> bool:
-        """Whether to give up a wait that began then."""
+        """Whether to give up a wait that began at `since`: a rank is lost, an alarm was raised, or time is up."""
         now = time.monotonic()
         lost = self._first_loss is not None and now - self._first_loss > _LAST_HEADER_SECONDS
         return lost or self._answered or now - since > self.timeout
 
     def require_no_alarm(self) -> None:
+        """Raise a `MeshError` if any rank has raised the alarm."""
         if self._answered:
             raise self._report("")
 
@@ -94,15 +101,17 @@ class Watchdog:
         return {*self._detector.heard(DIED), *self._detector.heard(LEFT)}
 
     def announce_stop(self, failure: int, tally: Any) -> None:
+        """Send this failed rank's launch counts to the others. See Note [Stranded ranks]."""
         self._detector.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
 
     def poll_ranks(self, backend_error: str) -> None:
+        """Raise the alarm, at which every rank says where it is."""
         if not self._answered:
             self._detector.spread(News(self._rank, ALARM, backend_error))
             self._answer()
 
     def react(self, news: News) -> None:
-        """On the failure detector's thread."""
+        """Take in news of another rank. This runs on the failure detector's thread."""
         if news.kind in (DIED, LEFT) and self._first_loss is None:
             self._first_loss = time.monotonic()
         if news.kind.startswith(STOPPED):
@@ -111,32 +120,37 @@ class Watchdog:
             self._answer()
 
     def leave(self, farewell: str) -> None:
-        self._detector.spread(News(self._rank, LEFT, farewell[-_LONGEST_FAREWELL:]))
+        """Tell the other ranks that this one is leaving and why, so that they do not take it for dead."""
+        self._detector.spread(News(self._rank, LEFT, farewell[-_LONGEST_REASON:]))
         self._detector.close()
 
     def _answer(self) -> None:
+        """Tell the other ranks, once, where this one is and whether it is waiting."""
         if not self._answered:
             self._answered = True
-            site = call_site(frame) if (frame := sys._current_frames().get(self._thread)) else ""
+            frame = sys._current_frames().get(self._thread)
+            site = call_site(frame) if frame else ""
             place = ", ".join(filter(None, [self._call and f"in {self._call}", site and f"at {site}"]))
             is_waiting = self._waiting_since is not None or self.device_waits
             self._detector.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
 
     def _report(self, backend_error: str) -> MeshError:
+        """Poll the ranks, and make from their answers the error that closes the mesh."""
         heard = self._detector.heard
         self.poll_ranks(backend_error)
         deadline = time.monotonic() + ANSWER_SECONDS
-        while time.monotonic() < deadline and self._silent():
+        while time.monotonic() < deadline and self._unresponsive():
             time.sleep(0.01)
-        time.sleep(0.05)  # a farewell may arrive just after its link has closed
+        time.sleep(0.05)  # a rank's reason for leaving may arrive just after its link has closed
         waiting, running, left = heard(WAITING), heard(RUNNING), heard(LEFT)
-        left = {rank: farewell for rank, farewell in left.items() if rank not in waiting and rank not in running}
+        left = {rank: reason for rank, reason in left.items() if rank not in waiting and rank not in running}
         dead = [rank for rank in heard(DIED) if rank not in heard(LEFT)]
-        late = [*running, *self._silent()]
+        late = [*running, *self._unresponsive()]
         failure = next(iter(heard(ALARM).values()), backend_error)
 
         if dead:
-            cause, fix = f"{name_ranks(dead)} died", "See its own output. A silent end often means that memory ran out."
+            cause = f"{name_ranks(dead)} died"
+            fix = "See its own output. A silent end often means that memory ran out."
         elif left:
             cause = f"{name_ranks(left)} left while others still needed it"
             fix = "All ranks must make the same calls. One whose data has ended can step on an empty fz.local batch."
@@ -148,11 +162,11 @@ class Watchdog:
             fix = f"{failure} Check the network with python -m fzero.doctor.".lstrip()
         lines = [f"{name_ranks(ranks)}: waited {place}" for place, ranks in by_value(waiting).items()]
         lines += [f"{name_ranks(ranks)}: still running {place}" for place, ranks in by_value(running).items()]
-        if silent := self._silent():
+        if silent := self._unresponsive():
             lines.append(f"{name_ranks(silent)}: unresponsive (stopped, cut off, or in one long native call)")
-        lines += [f"{name_ranks(ranks)}: left because {farewell}" for farewell, ranks in by_value(left).items()]
+        lines += [f"{name_ranks(ranks)}: left because {reason}" for reason, ranks in by_value(left).items()]
         return MeshError("\n".join([f"The mesh is closed: {cause}.", *(f"  {line}" for line in lines), fix]))
 
-    def _silent(self) -> list[int]:
+    def _unresponsive(self) -> list[int]:
         known = {rank for kind in (DIED, LEFT, WAITING, RUNNING) for rank in self._detector.heard(kind)}
         return [rank for rank in range(self._size) if rank not in known]
