@@ -40,6 +40,8 @@ _SIGNALS = {number.value: number.name for number in signal.Signals}
 
 
 class Workers:
+    """The program's handle on its local workers: it starts them, sends them each call and collects the replies."""
+
     def __init__(self, mesh: Any, grid: Grid, devices: list[torch.device], timeout: float) -> None:
         self._mesh = weakref.ref(mesh)
         self.closed_by: str | None = None
@@ -53,7 +55,8 @@ class Workers:
         self._timeout = max(timeout, _SHORTEST_SILENCE_SECONDS)
         self._lock = threading.Lock()
         self._refer = functools.partial(_refer, self._mesh)
-        self._sender, self._carried = sending.Sender(self._refer), Carried()
+        self._sender = sending.Sender(self._refer)
+        self._carried = Carried()
         self._environment = settings.Environment()
         with self._closing_on_failure():
             self._start(grid, devices, timeout)
@@ -77,6 +80,7 @@ class Workers:
                 self._send(rank, [pickle.dumps(start)])
 
     def call(self, name: str, fn: Any, args: tuple[Any, ...], own: Callable[[int], tuple[Any, ...]]) -> Any:
+        """Run `fn(rank, *own(rank.index), *args)` on every worker, and return rank 0's result or raise its error."""
         if os.getpid() != self._server.owner:
             raise UsageError(FORKED)
         with contextlib.ExitStack() as last, self._lock:
@@ -86,15 +90,15 @@ class Workers:
             ask = functools.partial(self._ask, name, last)
             common, shared = self._sender.pickle_call(name, (fn, args), self._carried.before_call(), ask)
             owns = [own(rank) for rank in range(len(self._channels))]
-            return _raised(self._exchange(name, common, shared, owns, last))
+            return _result_or_raise(self._exchange(name, common, shared, owns, last))
 
     def _ask(
         self, name: str, last: contextlib.ExitStack, questions: list[Question], modules: list[str]
     ) -> dict[Place, Difference]:
-        """See Note [Overrides]."""
+        """Ask the workers where their imported modules differ from the program's. See Note [Overrides]."""
         check = _answer, (pickle.dumps(questions), modules)
         common, shared = self._sender.pickle_call(name, check, [], functools.partial(self._ask, name, last))
-        return _raised(self._exchange(name, common, shared, [()] * len(self._channels), last, is_check=True))
+        return _result_or_raise(self._exchange(name, common, shared, [()] * len(self._channels), last, is_check=True))
 
     def _exchange(
         self,
@@ -110,7 +114,8 @@ class Workers:
         first, others = ([], []) if is_check else self._carried.to_put_back(shared)
         with sending.explaining(name):
             pickles = [pickling.dumps((owns[r], others if r else first), self._refer, to_workers=True) for r in ranks]
-        printer, reports = LogPrinter(len(ranks)), dict[int, Report]()
+        printer = LogPrinter(len(ranks))
+        reports: dict[int, Report] = {}
         last.callback(printer.finish)
         with self._closing_on_failure():
             dropped = [self._dropped.popleft().key for _ in range(len(self._dropped))]
@@ -119,15 +124,15 @@ class Workers:
             call = CallMessage(
                 name, settings.current(), self._environment.changes(), dropped, strict_filters(), is_check
             )
-            order = pickle.dumps(call)
+            message = pickle.dumps(call)
             for rank in ranks:
-                self._send(rank, [order, common, pickles.pop(0)])
+                self._send(rank, [message, common, pickles.pop(0)])
             try:
                 reply = self._collect(printer, reports, functools.partial(self._resolve, shared))
                 keep = self._carried.after_call(reports, len(ranks), shared)
-                order = pickle.dumps(Settle(keep, self._carried.live_tokens()))
+                message = pickle.dumps(Settle(keep, self._carried.live_tokens()))
                 for rank in ranks:
-                    self._send(rank, [order])
+                    self._send(rank, [message])
             except (MeshError, OSError):
                 if self.closed_by is not None:  # by another thread
                     raise MeshError(f"The mesh was closed during {name}: {self.closed_by}") from None
@@ -146,16 +151,17 @@ class Workers:
         except ConnectionError:  # `_collect` will find out why
             pass
         except BlockingIOError:
-            raise self._silent([rank]) from None
+            raise self._timeout_error([rank]) from None
 
     def _collect(self, printer: LogPrinter, changes: dict[int, Report], resolve: Callable[[Any], Any]) -> Any:
         """Wait for all ranks, and return the first one's reply. What they report as changed goes into `changes`."""
         replies: dict[int, Any] = {}
         deaths: list[str] = []
         asking = stdin.Waiting(len(self._channels))
-        awaited, deadline = set(range(len(self._channels))), math.inf
+        awaited = set(range(len(self._channels)))
+        deadline = math.inf
         while awaited and time.monotonic() < deadline:
-            if signals.pending():  # again and again: one may arrive where it cannot be raised
+            if signals.pending():  # on every pass, since a SIGINT may arrive where it cannot be raised
                 for rank in awaited:
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(self.pids[rank], signal.SIGINT)
@@ -168,11 +174,12 @@ class Workers:
                 try:
                     data = self._channels[rank].recv_bytes()
                 except BlockingIOError:
-                    raise self._silent([rank]) from None
+                    raise self._timeout_error([rank]) from None
                 except (EOFError, OSError):
                     deaths.append(self._death_of(rank))
                 else:
-                    if isinstance(reply := pickling.loads(data, resolve), Printed | Warned):
+                    reply = pickling.loads(data, resolve)
+                    if isinstance(reply, Printed | Warned):
                         printer.hear(rank, reply)
                         continue
                     if isinstance(reply, stdin.LineWanted):
@@ -184,17 +191,22 @@ class Workers:
                     replies[rank] = reply
                 awaited.remove(rank)
                 # The ranks end a call together. On a broken mesh, one report is enough.
-                reported = isinstance(replies.get(rank), MeshError)
-                patience = 0 if reported else _REPORT_SECONDS if deaths else self._timeout
+                if isinstance(replies.get(rank), MeshError):
+                    patience = 0.0
+                elif deaths:
+                    patience = _REPORT_SECONDS
+                else:
+                    patience = self._timeout
                 deadline = min(deadline, time.monotonic() + patience)
         reports = [str(reply) for reply in replies.values() if isinstance(reply, MeshError)]
         if deaths or reports:
             raise MeshError("\n".join([*deaths, *(reports[:1] or ["The mesh is closed."])]))
         if awaited:
-            raise self._silent(awaited)
+            raise self._timeout_error(awaited)
         return replies[0]
 
     def _death_of(self, rank: int) -> str:
+        """Reap a worker whose channel has closed, and say how it ended."""
         try:
             code = self._server.kill(self.pids[rank])
         except MeshError as error:
@@ -203,7 +215,7 @@ class Workers:
             return f"Rank {rank} exited with code {code}."
         return f"Rank {rank} was killed by {_SIGNALS.get(-code, f'signal {-code}')}."
 
-    def _silent(self, ranks: Iterable[int]) -> MeshError:
+    def _timeout_error(self, ranks: Iterable[int]) -> MeshError:
         return MeshError(
             f"The mesh is closed: {name_ranks(ranks)} did not answer its program within {self._timeout:g} s. "
             "If it was only slow, raise Mesh(timeout=)."
@@ -211,7 +223,7 @@ class Workers:
 
     @contextlib.contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
-        """A call that was cut short leaves the channels unusable."""
+        """Close the mesh if the block raises: a call that was cut short leaves the channels unusable."""
         try:
             yield
         except BaseException as error:
@@ -219,6 +231,7 @@ class Workers:
             raise
 
     def _resolve(self, shared: SharedObjects, reference: Any) -> Any:
+        """The program's object for a reference in a reply: one that was sent, the mesh, or a sharded value's handle."""
         if isinstance(reference, Sent):
             return shared[reference.position]
         if reference == MESH:
@@ -236,14 +249,15 @@ def _answer(rank: Any, questions: bytes, modules: list[str]) -> dict[Place, Diff
     return definitions.answer(pickle.loads(questions), modules)
 
 
-def _raised(replies: list[Any]) -> Any:
-    """The reply, which is raised if it is an error."""
+def _result_or_raise(replies: list[Any]) -> Any:
+    """Return the one reply in the list, or raise it if it is an error."""
     if isinstance(replies[0], Error):
         raise replies.pop()  # a variable would make a cycle, which keeps the caller's sharded values alive
     return replies[0]
 
 
 def _refer(mesh: "weakref.ref[Any]", value: Any) -> Any:
+    """The reference to pickle in place of a sharded value or the mesh. None for any other value."""
     if isinstance(value, pickling.Resident):
         if value.mesh is not mesh():
             raise UsageError(f"{value!r} lives on another mesh. Move it with fz.unshard and fz.shard.")
@@ -259,7 +273,7 @@ _channels: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 def close_at_fork(channel: Connection) -> Connection:
-    """A forked child, such as a data loader's, would hide this process's death from the other end."""
+    """Have `channel` closed in any forked child, such as a data loader's, which would hide this process's death."""
     _channels.add(channel)
     return channel
 

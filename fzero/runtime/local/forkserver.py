@@ -26,7 +26,7 @@ _LINGER_SECONDS = 1.5
 
 
 class ForkServer:
-    """The parent's end. Its socket has no address, so nobody else can give orders."""
+    """The program's handle on the fork server. Its socket has no address, so nobody else can send it requests."""
 
     def __init__(self) -> None:
         self.owner = os.getpid()
@@ -51,14 +51,17 @@ class ForkServer:
 
     def fork(self, descriptors: list[int]) -> int:
         """Start a worker that inherits `descriptors`, and return its process id."""
-        return self._order(0, descriptors)
+        return self._request(0, descriptors)
 
     def kill(self, pid: int) -> int:
         """End a worker, and return its exit code. Only its parent can be sure that the id is still its own."""
-        return self._order(pid, [])
+        return self._request(pid, [])
 
     def release(self) -> None:
-        """A mesh has closed. The server ends too, unless another mesh starts at once, as when a cell is run again."""
+        """Note that a mesh has closed.
+
+        After the last one the server ends too, unless another mesh starts at once, as when a cell is run again.
+        """
         with _lock:
             self.meshes -= 1
             if self._retirement is not None:
@@ -75,11 +78,12 @@ class ForkServer:
                 self.process.kill()
                 self.process.wait()
 
-    def _order(self, number: int, descriptors: list[int]) -> int:
+    def _request(self, number: int, descriptors: list[int]) -> int:
+        """Have the server kill the process `number`, or fork a worker if that is 0, and return its answer."""
         with self._lock, contextlib.suppress(OSError):
             ticket = _encode(next(self._tickets))
             socket.send_fds(self._socket, [ticket + _encode(number)], descriptors)
-            # Another ticket answers an order that Ctrl-C or the garbage collector interrupted.
+            # An answer with another ticket is for a request that Ctrl-C or the garbage collector interrupted.
             while ticket not in self._answers and (answer := self._socket.recv(16, socket.MSG_WAITALL)):
                 self._answers[answer[:8]] = _decode(answer[8:])
             if ticket in self._answers:
@@ -92,7 +96,7 @@ _lock = threading.RLock()
 
 
 def _renew_lock() -> None:
-    """At a fork, the timer's thread may have held it."""
+    """Replace the lock in a forked child, since the timer's thread may have held it at the fork."""
     global _lock
     _lock = threading.RLock()
 
@@ -111,35 +115,35 @@ def acquire_server() -> ForkServer:
 
 
 def serve(descriptor: int, parent: int) -> NoReturn:
-    """Obey the parent until it is gone, and then end every worker."""
+    """The server's main loop: fork and kill workers on request. When the parent is gone, end every worker."""
     signals.ignore_warnings()
     for module in _PRELOADED:
         importlib.import_module(module)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    orders = socket.socket(fileno=descriptor)
+    requests = socket.socket(fileno=descriptor)
     workers: set[int] = set()
     try:
         # The socket alone would not tell: a child that the parent forked may hold it open.
         while os.getppid() == parent:
-            if not select.select([orders], [], [], _POLL_SECONDS)[0]:
+            if not select.select([requests], [], [], _POLL_SECONDS)[0]:
                 continue
-            order, descriptors, _, _ = socket.recv_fds(orders, 16, 8)
-            if not order:
+            message, descriptors, _, _ = socket.recv_fds(requests, 16, 8)
+            if not message:
                 break
-            if pid := _decode(order[8:]):
+            if pid := _decode(message[8:]):
                 answer = _end(pid) if pid in workers else 0
                 workers.discard(pid)
             else:
-                answer = _fork(orders, descriptors)
+                answer = _fork(requests, descriptors)
                 workers.add(answer)
-            orders.sendall(order[:8] + _encode(answer))
+            requests.sendall(message[:8] + _encode(answer))
     finally:
         for pid in workers:
             _end(pid)
         os._exit(0)
 
 
-def _fork(orders: socket.socket, descriptors: list[int]) -> int:
+def _fork(requests: socket.socket, descriptors: list[int]) -> int:
     server = os.getpid()
     if pid := os.fork():
         for descriptor in descriptors:
@@ -147,7 +151,7 @@ def _fork(orders: socket.socket, descriptors: list[int]) -> int:
         return pid
     try:
         os.setpgid(0, 0)  # so that whatever it starts ends with it
-        orders.close()
+        requests.close()
         sys.modules["fzero.runtime.local.worker"].main(server, *descriptors)
     except BaseException:
         traceback.print_exc()
@@ -156,6 +160,7 @@ def _fork(orders: socket.socket, descriptors: list[int]) -> int:
 
 
 def _end(pid: int) -> int:
+    """Kill a worker and its process group, and return its exit code."""
     for kill in (os.kill, os.killpg):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

@@ -11,6 +11,8 @@ from fzero.runtime.serialization.pickling import Key
 
 
 class Start(NamedTuple):
+    """The first message to a worker: what it needs to join the mesh."""
+
     grid: Grid
     rank: int
     device: torch.device
@@ -22,18 +24,21 @@ class Start(NamedTuple):
 
 
 class CallMessage(NamedTuple):
-    """Two pickles follow: the function with its arguments, and this rank's own argument with what it must put back."""
+    """Announces a call.
+
+    Two pickles follow: the function with its arguments, and this rank's own argument with what it must put back.
+    """
 
     name: str
     settings: list[Any]  # from `settings.current`
     environment: dict[str, str | None]  # the variables that have changed
-    dropped: list[Key]  # of residents whose handles are gone
+    dropped: list[Key]  # of sharded values that the program no longer holds
     filters: list[Filter]  # of warnings
     is_check: bool  # a question of fzero's own, which comes before the call of this name
 
 
 class Settle(NamedTuple):
-    """Follows each call, once the program has heard what all ranks changed. See Note [Carried state]."""
+    """Tells a worker which of a call's changes to keep, once all have reported theirs. See Note [Carried state]."""
 
     keep: list[Keep]
     live_tokens: list[int]

@@ -25,7 +25,7 @@ def _attribute(owner: Any, name: str) -> _Setting:
 
 
 def _older_tf32(setting: _Setting) -> _Setting:
-    """torch refuses to read one of its older TF32 flags once the newer `fp32_precision` contradicts it."""
+    """Wrap an older TF32 flag, which torch refuses to read once the newer `fp32_precision` contradicts it."""
 
     def get() -> Any:
         try:
@@ -37,7 +37,7 @@ def _older_tf32(setting: _Setting) -> _Setting:
 
 
 def _reduction(name: str) -> _Setting:
-    """Two flags, which torch sets together."""
+    """A flag for reduced-precision reductions and its `_split_k` flag, which torch sets together."""
     matmul = backends.cuda.matmul
     return _Setting(
         lambda: (getattr(matmul, name), getattr(matmul, f"{name}_split_k")), functools.partial(setattr, matmul, name)
@@ -110,6 +110,7 @@ _SETTINGS = [
 
 
 def current() -> list[Any]:
+    """The value of every setting in this process."""
     return [setting.get() for setting in _SETTINGS]
 
 
@@ -135,6 +136,7 @@ class Environment:
 
 
 def change_environment(changes: Mapping[str, str | None]) -> None:
+    """On a worker: apply what `Environment.changes` gave in the program."""
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)

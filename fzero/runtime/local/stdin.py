@@ -33,25 +33,29 @@ def programs_input(ask: Callable[[LineWanted], str | None]) -> Callable[..., str
 
 
 class Waiting:
-    """The ranks that wait for a line. The user stays with one of them until it stops asking."""
+    """The ranks that wait for a line of input. The user stays with one of them until it stops asking."""
 
     def __init__(self, ranks: int) -> None:
         self._is_alone = ranks == 1
         self._prompts: dict[int, str] = {}
-        self._last_rank, self._turn_ends = -1, 0.0
+        self._last_rank = -1
+        self._turn_ends = 0.0
 
     def add(self, rank: int, prompt: str) -> None:
         self._prompts[rank] = prompt
 
     def next_rank(self) -> int | None:
+        """The rank to answer now, if any."""
         if self._last_rank in self._prompts:
             return self._last_rank
         return min(self._prompts) if self._prompts and time.monotonic() > self._turn_ends else None
 
     def read_line(self, rank: int) -> str | None:
+        """Show a rank's prompt, and read the user's answer."""
         prompt = self._prompts.pop(rank)
         line = _read_line(prompt if self._is_alone else f"[rank {rank}] {prompt}")
-        self._last_rank, self._turn_ends = rank, time.monotonic() + _TURN_SECONDS
+        self._last_rank = rank
+        self._turn_ends = time.monotonic() + _TURN_SECONDS
         return line
 
 

@@ -36,6 +36,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(server: int, channel: int, stdout: int, stderr: int, listener: int | None = None) -> None:
+    """A worker's whole life: join the mesh, and answer the program's calls until the mesh closes."""
     _die_with(server)
     signal.signal(signal.SIGINT, signals.note)  # the parent passes Ctrl-C on
     signals.ignore_warnings()
@@ -67,7 +68,7 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
 
 
 def _die_with(server: int) -> None:
-    """The fork server ends its workers when the parent goes. This covers the server being killed."""
+    """Make this worker exit if the fork server is killed. Otherwise the server ends its workers itself."""
 
     def watchdog() -> None:
         while os.getppid() == server:
@@ -80,6 +81,7 @@ def _die_with(server: int) -> None:
 
 
 def _join(start: Start, listener: int | None) -> Rank:
+    """Take on the program's environment and a seed, and join the other workers."""
     os.environ.clear()
     os.environ.update(start.environ)
     loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -101,6 +103,8 @@ def _join(start: Start, listener: int | None) -> Rank:
 
 
 class Worker:
+    """Runs the program's calls on one rank, and holds its sharded values between them."""
+
     def __init__(self, rank: Rank, logs: LogForwarder) -> None:
         self.rank, self.logs = rank, logs
         self._residents: dict[Any, Any] = {MESH: rank.mesh}
@@ -151,7 +155,7 @@ class Worker:
         except Error as error:
             return pickling.dumps(error)
         finally:
-            # A debugger leaves its own behind.
+            # A debugger leaves its own trace function and SIGINT handler behind.
             sys.settrace(None)
             signal.signal(signal.SIGINT, signals.note)
             if call.is_check:
@@ -165,6 +169,7 @@ class Worker:
         return reply if self.rank.reports else pickle.dumps(None)
 
     def settle(self, order: Settle) -> None:
+        """Finish a call: keep the state that the program asks for, and undo the overrides."""
         self._kept.update(order.keep, order.live_tokens, self._shared)
         self._overrides.close()
         self._shared = None

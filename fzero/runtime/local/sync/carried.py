@@ -4,7 +4,7 @@ import itertools
 import sys
 import weakref
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,14 @@ class _Tracked:
     """A variable of the program's, of which workers keep some entries."""
 
     def __init__(self, token: int, variable: Variable) -> None:
-        self.token, self.kind, self.key = token, type(variable), variable.key
+        self.token = token  # names the variable in messages to the workers
+        self.kind, self.key = type(variable), variable.key
         try:
             self._weak: weakref.ref[Any] | None = weakref.ref(variable.owner)
             self._strong = None
         except TypeError:
             self._weak, self._strong = None, variable.owner
+        # Each of these sets has the keys of entries, or `WHOLE`.
         self.differing: set[Any] = set()  # kept by all ranks but 0, whose values the program has
         self.staying: set[Any] = set()  # kept by all ranks
         self.large: set[Any] = set()  # staying, and not sent
@@ -42,7 +44,8 @@ class _Tracked:
         return self._strong if self._weak is None else self._weak()
 
     def is_dropped(self) -> bool:
-        # Lists, dicts and cells have no weak references. The two are this object's and the argument's.
+        """Whether the program no longer refers to the variable's owner."""
+        # Lists, dicts and cells have no weak references. The two counted are this object's and the argument's.
         return sys.getrefcount(self._strong) <= 2 if self._weak is None else self._weak() is None
 
     def remember(self, logs: set[int]) -> None:
@@ -52,8 +55,14 @@ class _Tracked:
         for key in self.differing | self.staying:
             if key is WHOLE:
                 contents = variable.saved
-                parts = contents.values() if isinstance(contents, dict) else contents if type(contents) is list else ()
-                self._seen[key] = variable, Captured(*(() if self.is_log else parts), shallow=logs)
+                parts: Iterable[Any]
+                if self.is_log:
+                    parts = ()
+                elif isinstance(contents, dict):
+                    parts = contents.values()
+                else:
+                    parts = contents if type(contents) is list else ()
+                self._seen[key] = variable, Captured(*parts, shallow=logs)
             else:
                 value = variable.saved.get(key, _ABSENT)
                 self._seen[key] = value, Captured(value, shallow=logs)
@@ -65,7 +74,8 @@ class _Tracked:
         for key, (seen, captured) in list(self._seen.items()):
             if key is WHOLE:
                 seen.owner = self.owner
-                has_changed, seen.owner = seen.has_changed(), None
+                has_changed = seen.has_changed()
+                seen.owner = None
             else:
                 has_changed = entries.get(key, _ABSENT) is not seen
             if has_changed or captured.has_changed():
@@ -82,6 +92,8 @@ class _Tracked:
 
 
 class Carried:
+    """Tracks which of the program's variables have values that the workers keep from call to call."""
+
     def __init__(self) -> None:
         self._tracked: dict[tuple[type[Variable], int, str], _Tracked] = {}
         self._tokens = itertools.count()
@@ -96,15 +108,17 @@ class Carried:
         return [each for tracked in self._tracked.values() for each in tracked.unsent()]
 
     def to_put_back(self, shared: SharedObjects) -> tuple[list[Keep], list[Keep]]:
-        """The orders for rank 0, and those for the other ranks."""
+        """The kept entries to put over this call's copies: a list for rank 0, and one for the other ranks."""
         first, others = [], []
         for tracked in self._tracked.values():
             if (address := shared.address_of(tracked.kind, tracked.owner, tracked.key)) is not None:
-                first += [Keep(tracked.token, address, list(tracked.staying))] if tracked.staying else []
+                if tracked.staying:
+                    first.append(Keep(tracked.token, address, list(tracked.staying)))
                 others.append(Keep(tracked.token, address, list(tracked.staying | tracked.differing)))
         return first, others
 
     def live_tokens(self) -> list[int]:
+        """The tokens of the variables that are still tracked. The workers drop all others."""
         return [tracked.token for tracked in self._tracked.values()]
 
     def after_call(self, reports: Mapping[int, Report], ranks: int, shared: SharedObjects) -> list[Keep]:
@@ -116,18 +130,20 @@ class Carried:
         for rank, report in reports.items():
             for change in report.changes:
                 by_address.setdefault(change.address, {})[rank] = change
-        orders = []
+        keeps = []
         for address, changes in by_address.items():
             if (variable := shared.variable_at(address)) is not None:
                 tracked = self._track(variable, changes, ranks, is_written)
-                orders += [Keep(tracked.token, address, list(tracked.differing | tracked.staying))] if tracked else []
+                if tracked:
+                    keeps.append(Keep(tracked.token, address, list(tracked.differing | tracked.staying)))
         self._tracked = {identity: each for identity, each in self._tracked.items() if each.owner is not None}
         logs = {id(tracked.owner) for tracked in self._tracked.values() if tracked.is_log}
         for tracked in self._tracked.values():
             tracked.remember(logs)
-        return orders
+        return keeps
 
     def _track(self, variable: Variable, changes: dict[int, Change], ranks: int, is_written: bool) -> _Tracked | None:
+        """Decide which of a variable's changed entries the workers keep. None if they need keep nothing."""
         identity = type(variable), id(variable.owner), variable.key
         tracked = self._tracked.get(identity) or _Tracked(next(self._tokens), variable)
         for key in {key for change in changes.values() for key in change.checksums}:
@@ -143,7 +159,8 @@ class Carried:
             tracked.is_log = True
             tracked.staying.add(WHOLE)
         if WHOLE in tracked.differing | tracked.staying:  # which covers every entry
-            tracked.differing, tracked.staying = {WHOLE}, {WHOLE} if tracked.staying else set()
+            tracked.differing = {WHOLE}
+            tracked.staying = {WHOLE} if tracked.staying else set()
             tracked.large.clear()
         if not (tracked.differing or tracked.staying):
             return None
@@ -163,7 +180,10 @@ def _is_log(variable: Variable) -> bool:
 
 
 def _write_back(report: Report, shared: SharedObjects) -> bool:
-    """False if the values cannot be made here. They then stay on the workers, and the call's result is not lost."""
+    """Apply rank 0's edits to the program's variables, and return whether that was possible.
+
+    Values that cannot be unpickled here stay on the workers, so that the call's result is not lost.
+    """
     try:
         edits = shared.loads(report.edits)
     except Exception:  # unpickling runs the user's code, which may raise anything

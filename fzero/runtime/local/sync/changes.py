@@ -60,7 +60,7 @@ class KeptOnWorkers:
 
 @dataclasses.dataclass
 class Change:
-    """How one variable changed on one rank. Each of these is by an entry's key, or `WHOLE`."""
+    """How one variable changed on one rank. The dict and the sets are keyed by an entry's key, or by `WHOLE`."""
 
     address: Address
     checksums: dict[Any, int] = dataclasses.field(default_factory=dict)
@@ -87,14 +87,14 @@ class Edit(NamedTuple):
 
 
 class Report(NamedTuple):
-    """A worker's message to the program."""
+    """A worker's message to the program: the variables that a call changed."""
 
     changes: list[Change]
     edits: bytes  # rank 0 alone sends them, one for each change
 
 
 class Keep(NamedTuple):
-    """The program's order to keep some entries of a variable, or to put back those that were kept."""
+    """Tells a worker to keep some entries of a variable, or to put back those that it kept."""
 
     token: int
     address: Address
@@ -115,7 +115,10 @@ class Snapshot:
         ]
 
     def require_carried(self) -> None:
-        """An iterator cannot be moved on in place, so the variable that holds it gets a new one."""
+        """Raise if the call advanced an iterator that no variable holds.
+
+        An iterator cannot be advanced in place in the program, so the variable that holds it gets a new one.
+        """
         held = {id(value) for variable in self._captured.variables for value in _values_of(variable.saved)}
         for name, iterator in self._moved_iterators():
             if id(iterator) not in held:
@@ -125,6 +128,7 @@ class Snapshot:
                 )
 
     def report(self, with_edits: bool) -> Report | None:
+        """What has changed since the snapshot, or None if nothing has. `with_edits` adds the new values."""
         moved = {id(iterator) for _, iterator in self._moved_iterators()}
         changes, edits = [], []
         encoder = _Encoder(self._shared, moved)
@@ -135,12 +139,15 @@ class Snapshot:
                     if address is not None:  # otherwise it is the worker's own, and lives on
                         changes.append(Change(address))
                         edits.append(encoder.edit_of(variable, changes[-1]))
-            return Report(changes, encoder.dumps(edits) if with_edits else b"") if changes else None
+            if not changes:
+                return None
+            return Report(changes, encoder.dumps(edits) if with_edits else b"")
 
     def _moved_iterators(self) -> list[tuple[str, Iterator[Any]]]:
         return [(name, each) for name, each, position in self._iterators if self._position_of(each) != position]
 
     def _position_of(self, iterator: Iterator[Any]) -> bytes | None:
+        """Bytes that change when `iterator` advances, or None if it cannot be pickled."""
         with contextlib.suppress(Exception):
             return self._shared.dumps(iterator.__reduce_ex__(4), _inner_iterator)
         return None
@@ -151,7 +158,9 @@ def _inner_iterator(part: Any) -> Any:
 
 
 def _values_of(contents: Any) -> Any:
-    return contents.values() if isinstance(contents, dict) else contents if isinstance(contents, list) else ()
+    if isinstance(contents, dict):
+        return contents.values()
+    return contents if isinstance(contents, list) else ()
 
 
 def _is_simple(key: Any) -> bool:
@@ -169,6 +178,7 @@ class _Encoder:
         return self._shared.dumps(value, self._replacement)
 
     def edit_of(self, variable: Variable, change: Change) -> Edit:
+        """The edit that brings the program's copy of `variable` up to date. This also fills in `change`."""
         old, new = variable.saved, variable.read()
         if isinstance(variable, variables.Entries):
             return self._edit_of_entries(old, new, change)
@@ -176,7 +186,8 @@ class _Encoder:
             remaining = _remaining(old, new) if not self._moved and type(variable.owner) is not set else slice(0, 0)
             added = new[len(old[remaining]) :]
             change.has_only_grown = remaining.stop > 0
-            return Edit(remaining, [self._portable(value, change, WHOLE, True) for value in [remaining, *added]][1:])
+            self._portable(remaining, change, WHOLE, True)  # only to add it to the checksum
+            return Edit(remaining, [self._portable(value, change, WHOLE, True) for value in added])
         if isinstance(new, Tensor) or new is None:
             new = variable.owner.detach()
         change.checksums[WHOLE] = xxhash.xxh3_64_intdigest(self.dumps(new))
@@ -193,19 +204,24 @@ class _Encoder:
             return Edit(WHOLE, [[self._portable(x, change, WHOLE, True) for x in item] for item in new.items()])
         change.checksums |= dict.fromkeys(removed, 0)
         change.has_only_grown = not removed and old.keys().isdisjoint(written)
-        added = [(key, self._portable(new[key], change, key, _is_scratch(old.get(key), new[key]))) for key in written]
+        added = [(key, self._portable(new[key], change, key, _is_temporary(old.get(key), new[key]))) for key in written]
         return Edit(removed, added)
 
-    def _portable(self, value: Any, change: Change, key: Any, is_scratch: bool) -> Any:
-        """`value`, or what the program gets in its place. A scratch value is one that each call makes anew."""
-        size, stays = 0, False
+    def _portable(self, value: Any, change: Change, key: Any, is_temporary: bool) -> Any:
+        """`value`, or what the program gets in its place. Its checksum, and whether it stays, go into `change`.
+
+        A temporary value is one that each call makes anew.
+        """
+        size = 0
+        stays = False
 
         def replace(part: Any) -> Any:
             nonlocal size, stays
             if issubclass(type(part), Tensor) and id(part) not in self._shared:
-                is_plain, has_graph = is_plain_tensor(part), part.grad_fn is not None
+                is_plain = is_plain_tensor(part)
+                has_graph = part.grad_fn is not None
                 is_large = is_plain and part.nbytes > _LARGE_BYTES
-                if not is_plain or (is_large and (is_scratch or has_graph or size + part.nbytes > _MOST_BYTES)):
+                if not is_plain or (is_large and (is_temporary or has_graph or size + part.nbytes > _MOST_BYTES)):
                     self._replace(part, KeptOnWorkers(f"a tensor of shape {tuple(part.shape)}"))
                 elif has_graph:
                     self._replace(part, part.detach())
@@ -216,7 +232,9 @@ class _Encoder:
         try:
             data = repr(value).encode() if type(value) in ATOMS else self._shared.dumps(value, replace)
         except Exception:  # pickling runs the user's code, which may raise anything
-            value, data, stays = KeptOnWorkers(f"a {type(value).__name__}"), b"", True
+            value = KeptOnWorkers(f"a {type(value).__name__}")
+            data = b""
+            stays = True
         change.checksums[key] = xxhash.xxh3_64_intdigest(data, change.checksums.get(key, 0))
         if len(data) > _LARGE_BYTES and key is not WHOLE:
             change.large.add(key)
@@ -243,8 +261,8 @@ class _IteratorCopy:
         return pickle.loads, (pickling.dumps(self._value),)
 
 
-def _is_scratch(old: Any, new: Any) -> bool:
-    """Whether the value that `new` replaces was of its own kind. A cache is filled once, or grows."""
+def _is_temporary(old: Any, new: Any) -> bool:
+    """Whether each call seems to make this value anew, since `old` was like it. A cache is filled once, or grows."""
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         return old.shape == new.shape or old.grad_fn is not None
     return type(old) in (list, tuple, dict) and len(old) > 0
@@ -270,6 +288,7 @@ class Kept:
         return owner if key is WHOLE else contents[key]
 
     def put_back(self, orders: list[Keep], shared: SharedObjects) -> None:
+        """Before a call, write the kept entries over the fresh copies of their variables."""
         for token, address, keys in orders:
             variable = shared.variable_at(address)
             if variable is None or token not in self._contents:
@@ -282,6 +301,7 @@ class Kept:
                 variable.write(contents)
 
     def update(self, orders: list[Keep], live_tokens: list[int], shared: SharedObjects | None) -> None:
+        """After a call, store the entries to keep, and drop the variables that the program no longer tracks."""
         self._contents = {token: self._contents[token] for token in live_tokens if token in self._contents}
         for token, address, keys in orders:
             if shared is not None and (variable := shared.variable_at(address)) is not None:

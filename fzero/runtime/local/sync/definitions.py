@@ -46,6 +46,7 @@ class Place(NamedTuple):
         return owner
 
     def value(self) -> Any:
+        """The value at this place in this process, or ABSENT."""
         return table_of(self.owner()).get(self.path[-1], ABSENT)
 
 
@@ -96,6 +97,7 @@ def parts_of(value: Any) -> list[Any]:
 
 
 def closure_of(function: types.FunctionType) -> Iterator[Any]:
+    """The values in a function's closure."""
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents
@@ -140,13 +142,14 @@ def describe(value: Any, depth: int = _DEEPEST) -> Any:
         summary: Any = origins.module_of(value), _checksum_of_code(value.__code__)
     else:
         inside = list(value) if kind is tuple else parts_of(value)
-        inside += [*value.args, *value.keywords.values()] if issubclass(kind, functools.partial) else []
+        if issubclass(kind, functools.partial):
+            inside += [*value.args, *value.keywords.values()]
         summary = _module_of(value), kind.__qualname__
     return summary, *(describe(part, depth - 1) for part in inside if depth)
 
 
 def _describe_class(cls: type) -> tuple[Any, ...]:
-    """Only what cannot be changed by setting attributes, since those are places of their own."""
+    """Describe what setting a class's attributes cannot change. The attributes are places of their own."""
     attributes = vars(cls)
     fields = [attributes.get(name, ()) for name in ("__slots__", "_fields", "__dataclass_fields__")]
     members = [(each.name, repr(each.value)) for each in cls] if issubclass(cls, enum.Enum) else []
@@ -166,7 +169,7 @@ def _checksum_of_code(code: types.CodeType) -> int:
 
 
 def checksum_of_data(value: Any) -> int | None:
-    """None if it cannot be pickled."""
+    """The checksum of a value's pickle, or None if it cannot be pickled."""
     try:
         return xxhash.xxh3_64_intdigest(pickling.dumps(value))
     except Exception:  # pickling runs other code, which may raise anything
@@ -174,7 +177,7 @@ def checksum_of_data(value: Any) -> int | None:
 
 
 class Question(NamedTuple):
-    """The program asks its workers whether they have this at a place."""
+    """Asks a worker whether the value that it has at `place` fits `description`."""
 
     place: Place
     description: Any
@@ -211,6 +214,7 @@ def answer(questions: list[Question], modules: Iterable[str]) -> dict[Place, Dif
 
 
 def methods_of(owner: Any) -> list[str]:
+    """The names of a class's own methods and properties."""
     return [name for name, value in table_of(owner).items() if type(value) is types.FunctionType or parts_of(value)]
 
 

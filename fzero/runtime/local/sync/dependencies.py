@@ -21,20 +21,20 @@ _MOST_LIBRARY_CALLS = 3
 _TORCH_INTERNALS = (*torch_private.COMPILER_MODULES, "torch.distributed", "torch.fx", "torch.jit")
 _ENTRY_POINTS = frozenset({"forward", "backward", "setup_context", "__call__"})
 _LARGEST_REGISTRY = 1000
-_GENERATED = (
-    types.MemberDescriptorType,
-    types.GetSetDescriptorType,
-    type(Place.module),
-)  # for slots and tuples' fields
+# The descriptors that Python generates for slots and for named tuples' fields.
+_GENERATED = (types.MemberDescriptorType, types.GetSetDescriptorType, type(Place.module))
 
 
 def is_imported(module: str) -> bool:
-    """Whether a worker gets this module by importing it, and fzero watches it. Its own and Python's are not."""
+    """Whether a worker gets this module by importing it, and fzero watches it: not so fzero's own, or Python's."""
     return module in sys.modules and not origins.is_machinery(module) and not pickling.is_sent_by_value(module)
 
 
 class Dependencies:
-    """In the user's modules these are all the values that the code mentions. In a library they are only code."""
+    """The places that some code depends on, with their values.
+
+    In the user's modules these are all the values that the code mentions. In a library they are only code.
+    """
 
     def __init__(self, roots: Iterable[pickling.Reached]) -> None:
         self.places: dict[Place, Any] = {}
@@ -59,9 +59,10 @@ class Dependencies:
                 self._add_attributes(module, users_names, 0)
 
     def _add_root(self, value: Any, is_copied: bool) -> None:
-        """A copied function takes its globals along, so what matters of it here is the names that it mentions."""
+        """Start the search at `value`. A copied function takes its globals along, so only its names matter here."""
         if issubclass(type(value), types.ModuleType):
-            self._given_modules += [value] if is_imported(value.__name__) else []
+            if is_imported(value.__name__):
+                self._given_modules.append(value)
         elif is_copied and type(value) is types.FunctionType:
             self._mention(names_in(value.__code__), 0)
             self._add_imports(value, 0)
@@ -69,7 +70,7 @@ class Dependencies:
             self._push(value, 0)
 
     def _visit(self, value: Any, calls: int) -> None:
-        """`calls` counts the library functions through which the user's code reaches `value`."""
+        """Search one value. `calls` counts the library functions through which the user's code reaches it."""
         if id(value) in self._seen or type(value) in ATOMS:
             return
         self._seen[id(value)] = value
@@ -112,7 +113,8 @@ class Dependencies:
             return
         self._seen[-id(cls)] = self.places[place] = cls
         is_users = origins.is_users(place.module)
-        self.classes += [place] if is_users else []
+        if is_users:
+            self.classes.append(place)
         self.open_tables.append(vars(cls))
         for name, value in vars(cls).items():
             if not is_definition(value):
@@ -127,7 +129,7 @@ class Dependencies:
                 self._waiting.setdefault(name, []).append((place.child(name), value))
 
     def _add(self, place: Place, value: Any, names: frozenset[str], calls: int) -> None:
-        """`names` are the attributes that the code at hand may take of the value."""
+        """Record a place if it matters, and search its value. `names` are the attributes that the code may read."""
         if str(place.path[-1]).startswith("__"):
             return
         if origins.is_users(place.module) or is_definition(value):
@@ -146,14 +148,14 @@ class Dependencies:
         self._seen[hash((id(module), names))] = module
         table = vars(module)
         # The user's code may read a module of settings by `getattr` or `vars`.
-        settings = (
-            [name for name, value in table.items() if type(value) in ATOMS] if origins.is_users(module.__name__) else []
-        )
+        settings = []
+        if origins.is_users(module.__name__):
+            settings = [name for name, value in table.items() if type(value) in ATOMS]
         for name in {*settings, *(name for name in names if name in table)}:
             self._add(Place(module.__name__, (name,)), table[name], names, calls)
 
     def _add_registry(self, place: Place, registry: Any, calls: int) -> None:
-        """A library's table of functions by name, such as that of transformers' attention implementations."""
+        """Record a library's table of functions by name, such as transformers' attention implementations."""
         if id(registry) in self._seen:
             return
         self._seen[id(registry)] = registry
@@ -168,9 +170,11 @@ class Dependencies:
             self.places |= {place.child(key): value for key, value in entries.items()}
             for value in entries.values():
                 self._push(value, calls)
-            self.open_tables += [table] if entries or not table else []
+            if entries or not table:
+                self.open_tables.append(table)
 
     def _mention(self, names: frozenset[str], calls: int) -> None:
+        """Note that some code uses `names`, and search the methods of those names that were set aside."""
         for name in names:
             self._mentioned[name] = min(calls, self._mentioned.get(name, calls))
             for place, method in self._waiting.pop(name, ()):
@@ -178,12 +182,15 @@ class Dependencies:
                 self._push(method, calls)
 
     def _push(self, value: Any, calls: int) -> None:
-        """The nearest go first, so that each is reached by its shortest way."""
+        """Queue a value. Those nearest to the user's code go first, so that each is reached by its shortest way."""
         heapq.heappush(self._queue, (calls, next(self._order), value))
 
 
 def _is_entry(value: Any) -> bool:
-    """Whether it is what one registers with a library. Its caches hold objects of its own, and weak references."""
+    """Whether `value` is something that one registers with a library.
+
+    A library's caches, by contrast, hold objects of its own and weak references.
+    """
     is_code = issubclass(type(value), types.FunctionType | types.BuiltinFunctionType | type) or bool(parts_of(value))
     return is_code or (callable(value) and origins.is_users(str(type(value).__module__)))
 
@@ -194,9 +201,8 @@ def is_data(value: Any) -> bool:
     if kind is types.FunctionType:
         held = [*closure_of(value), *(value.__defaults__ or ()), *vars(value).values()]
         is_generated = value.__code__.co_filename.startswith("<")  # as by `dataclass`
-        has_state = any(not is_definition(part) for part in closure_of(value)) or any(
-            type(x) in (list, dict) for x in held
-        )
+        closes_over_data = any(not is_definition(part) for part in closure_of(value))
+        has_state = closes_over_data or any(type(part) in (list, dict) for part in held)
         return has_state and not is_generated and origins.is_users(origins.module_of(value))
     if issubclass(kind, torch.nn.Module | functools.partial):
         return True

@@ -30,7 +30,7 @@ Size = Callable[[Any], int | None]  # of a value's pickle; None if it has none
 
 
 class OverridePlan:
-    """The places that travel with some code. It holds for as long as the program leaves the others as they are."""
+    """The places whose values are sent with some code. It is valid until the program changes any of the others."""
 
     def __init__(self) -> None:
         self.sent: list[Place] = []
@@ -44,22 +44,27 @@ class OverridePlan:
         self._captured: list[Captured] = []
 
     def expect(self, place: Place, value: Any) -> None:
+        """Make the plan depend on `place` holding this very object."""
         table = table_of(place.owner())
         self._getters.append(functools.partial(dict.get, table) if isinstance(table, dict) else table.get)
         self._keys.append(place.path[-1])
         self._values.append(None if value is ABSENT else value)
 
     def expect_contents(self, value: Any) -> None:
+        """Make the plan depend on `value` not being changed in place."""
         self._captured.append(Captured(value))
 
     def expect_lengths(self, tables: list[Any]) -> None:
+        """Make the plan depend on each of `tables` keeping its length."""
         self._tables, self._lengths = tables, list(map(len, tables))
 
     def always_send(self, place: Place, value: Any) -> None:
+        """Send the data at `place` with every call. The plan depends only on its type."""
         self.sent.append(place)
         self._data.append((place, _kind_of(value)))
 
     def holds(self) -> bool:
+        """Whether the plan is still valid."""
         # This runs before every call, over thousands of places, so the loops are left to `map`.
         return (
             all(map(operator.is_, map(operator.call, self._getters, self._keys), self._values))
@@ -74,6 +79,8 @@ def _kind_of(value: Any) -> type:
 
 
 class Overrides:
+    """Makes override plans, and caches them and the workers' answers."""
+
     def __init__(self) -> None:
         self._plans: OrderedDict[frozenset[Any], OverridePlan] = OrderedDict()
         self._answers: dict[Question, Difference | None] = {}
@@ -82,7 +89,7 @@ class Overrides:
         self._plans.clear()
 
     def plan_for(self, roots: dict[Any, pickling.Reached], name: str, ask: Ask, size_of: Size) -> OverridePlan:
-        """`name` is that of the call, for an error."""
+        """The plan for the code in `roots`, from the cache if it still holds. `name` is the call's, for an error."""
         key = frozenset(roots)
         plan = self._plans.pop(key, None)
         if plan is None or not plan.holds():
@@ -106,7 +113,9 @@ class Overrides:
             if place.path[-1] == METHODS:
                 deleted = [method for method in difference.methods if method not in vars(place.owner())]
                 plan.sent += [Place(place.module, (*place.path[:-1], method)) for method in deleted]
-            elif _is_patch(place, value := place.value(), difference):
+                continue
+            value = place.value()
+            if _is_patch(place, value, difference):
                 if size_of(value) is not None:
                     plan.sent.append(place)
                     plan.copied |= {id(each): each for each in _stale_definitions(place, value)}
@@ -135,10 +144,13 @@ class Overrides:
 def _questions_about(place: Place, value: Any, plan: OverridePlan, size_of: Size, depth: int) -> list[Question]:
     """Add a place to the plan, and return what the workers must be asked about it."""
     is_users_data = origins.is_users(place.module) and is_data(value)
-    size = (0 if type(value) in ATOMS else size_of(value)) if is_users_data else None
+    size = None
+    if is_users_data:
+        size = 0 if type(value) in ATOMS else size_of(value)
     if size is not None and size <= _LARGEST_ALWAYS_SENT and not _is_librarys_object(value):
         plan.always_send(place, value)
-        plan.copied |= {id(value): value} if type(value) is types.FunctionType else {}
+        if type(value) is types.FunctionType:
+            plan.copied[id(value)] = value
         return []
     plan.expect(place, value)
     if size is not None:
@@ -153,18 +165,25 @@ def _questions_about(place: Place, value: Any, plan: OverridePlan, size_of: Size
 
 
 def _is_librarys_object(value: Any) -> bool:
-    """Such as a logger or a tokenizer. A copy need not work as the original does, so a worker's own is preferred."""
+    """Whether `value` is a library's object, such as a logger or a tokenizer.
+
+    A copy need not work as the original does, so a worker's own is preferred.
+    """
     if type(value) in ATOMS or type(value) in (tuple, frozenset, types.FunctionType, functools.partial, KeptOnWorkers):
         return False
     return not any(variable.owner is value for variable in Captured(value, shallow={id(value)}).variables)
 
 
 def _is_foreign(place: Place, origin: str | None) -> bool:
+    """Whether the module `origin` belongs to another package than `place` does."""
     return origin is not None and origins.package_of(origin) != origins.package_of(place.module)
 
 
 def _is_patch(place: Place, value: Any, difference: Difference) -> bool:
-    """Whether the program's value should hold. A library also fills caches and wraps its own functions as it runs."""
+    """Whether a difference is a patch, which the workers must get too.
+
+    Not every difference is: a library also fills caches and wraps its own functions as it runs.
+    """
     if origins.is_users(place.module):
         return value is not ABSENT or difference.origin is not None
     if _is_foreign(place, origin_of(value)) or _is_foreign(place, difference.origin):
@@ -175,14 +194,17 @@ def _is_patch(place: Place, value: Any, difference: Difference) -> bool:
 
 
 def _must_travel(place: Place, value: Any) -> bool:
-    """A worker can do without what libraries have put in their own modules, or in one another's registries."""
+    """Whether a patch is needed, so that it is an error if it cannot be pickled.
+
+    A worker can do without what libraries have put in their own modules, or in one another's registries.
+    """
     if origins.is_users(place.module) or origins.is_users(origin_of(value)):
         return True
     return _is_foreign(place, origin_of(value)) and not isinstance(place.owner(), dict)
 
 
 def _stale_definitions(place: Place, value: Any) -> Iterable[Any]:
-    """What pickle would send as a name, under which the worker has something else."""
+    """The definitions in `value` that pickle would send by a name under which the worker has something else."""
     for each in [value, *definitions.parts_of(value)]:
         is_users_class = isinstance(each, type) and origins.is_users(place.module)
         if (is_users_class or not isinstance(each, type)) and definitions.place_of(each) == place:

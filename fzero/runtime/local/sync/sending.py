@@ -18,12 +18,17 @@ Unsent = list[tuple[Any, tuple[int, Any]]]  # values that the workers have kept,
 
 
 class Sender:
+    """Pickles the program's calls for its workers."""
+
     def __init__(self, refer: Callable[[Any], Any]) -> None:
         self._refer = refer
         self._overrides = Overrides()
 
     def pickle_call(self, name: str, value: Any, unsent: Unsent, ask: Ask) -> tuple[bytes, SharedObjects]:
-        """A stream of pickles with one memo: `value`, any lists of overrides, and last the references to logs."""
+        """Pickle `value` for the workers, and return the bytes and the objects that both sides then share.
+
+        The bytes are several pickles with one memo: `value`, any lists of overrides, and last the references to logs.
+        """
         try:
             return self._pickle_call(name, value, unsent, ask)
         except Error:
@@ -49,8 +54,9 @@ class Sender:
                 return file.tell()
             return None
 
-        while True:
-            file, places = io.BytesIO(), dict[Place, None]()
+        while True:  # again if something that was pickled by name turns out to need copying
+            file = io.BytesIO()
+            places: dict[Place, None] = {}
             pickler = new_pickler(file)
             pickler.dump(value)
             while roots := pickler.take_reached():
@@ -69,6 +75,7 @@ class Sender:
 
 @contextlib.contextmanager
 def explaining(name: str) -> Iterator[None]:
+    """Turn a failure to pickle the call `name` into one of fzero's errors."""
     try:
         yield
     except Error:
@@ -85,6 +92,8 @@ def explaining(name: str) -> Iterator[None]:
 
 
 class Received(NamedTuple):
+    """A call as a worker has unpickled it."""
+
     value: Any
     overrides: list[Any]  # their values
     shared: SharedObjects
@@ -92,7 +101,7 @@ class Received(NamedTuple):
 
 
 def unpickle_call(data: bytes, resolve: Callable[[Any], Any], kept: Kept, undo: contextlib.ExitStack) -> Received:
-    """On a worker. The overrides are in place until `undo` is closed."""
+    """On a worker: unpickle a call and apply its overrides, which stay in place until `undo` is closed."""
     unpickler = pickling.Unpickler(io.BytesIO(data), resolve, kept.value_of)
     value = unpickler.load()
     overrides: list[tuple[Place, Any]] = []

@@ -18,13 +18,15 @@ Index = int | str  # a string names an imported module
 
 
 class Address(NamedTuple):
+    """Names a variable in the same way in the program and on a worker."""
+
     kind: type[Variable]
     owner: Index
     key: str
 
 
 class SharedObjects:
-    """The objects of one call."""
+    """The objects that one call sent, each under an index that is the same on both sides."""
 
     def __init__(self, read_memo: Callable[[], dict[int, Any]], others: list[Any]) -> None:
         """`others` are objects that both sides have without a pickle. Most calls never read the memo."""
@@ -53,7 +55,7 @@ class SharedObjects:
         return self._indices.get(id(value))
 
     def address_of(self, kind: type[Variable], owner: Any, key: str) -> Address | None:
-        """None for a variable that the other side does not have."""
+        """The address of a variable, or None if the other side does not have it."""
         index: Index | None
         if kind is not variables.Global:
             index = self.index_of(owner)
@@ -63,6 +65,7 @@ class SharedObjects:
         return None if index is None else Address(kind, index, key)
 
     def variable_at(self, address: Address) -> Variable | None:
+        """This side's variable at `address`, or None if its module is not imported here."""
         kind, index, key = address
         owner = sys.modules.get(index) if isinstance(index, str) else self._objects[index]
         if owner is None:
@@ -85,6 +88,7 @@ class SharedObjects:
         return file.getvalue()
 
     def loads(self, data: bytes) -> Any:
+        """Unpickle what the other side's `dumps` made."""
         return _SharedObjectUnpickler(io.BytesIO(data), self._objects).load()
 
 
