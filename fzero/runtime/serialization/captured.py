@@ -41,7 +41,7 @@ def without_side_effects(*roots: Any) -> Iterator["Captured"]:
     """Undo, on exit, what the block did to the Python state that `roots` can reach, and keep the block silent.
 
     A check uses this to call the user's function an extra time. The global random number generators are not
-    covered: see `training.randomness.keeping_rng`.
+    covered: see `training.batch.randomness.keeping_rng`.
 
     Raises:
         CannotRestore: on entry, if `roots` reach an iterator.
@@ -59,7 +59,9 @@ def without_side_effects(*roots: Any) -> Iterator["Captured"]:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    hook, set_trace, level = sys.breakpointhook, pdb.set_trace, logging.root.manager.disable
+    """Suppress prints, logging, warnings and breakpoints during the block."""
+    hook, set_trace = sys.breakpointhook, pdb.set_trace
+    level = logging.root.manager.disable
     sys.breakpointhook = pdb.set_trace = lambda *args, **kwargs: None
     logging.disable(logging.CRITICAL)
     try:
@@ -79,11 +81,15 @@ class Captured:
 
     The search follows closures, defaults, containers, the user's own objects and classes, torch modules, and the
     globals that the user's own functions mention. It looks through fzero's objects and through the closures of a
-    library's decorators for more of the user's, but what those hold directly is their own business.
+    library's decorators for more of the user's, but does not record what those hold directly.
     """
 
     def __init__(self, *roots: Any, opened: Container[int] = (), shallow: Container[int] = ()) -> None:
-        """By id, `opened` has libraries' objects that count as the user's, and `shallow` containers not to search."""
+        """Search from `roots`.
+
+        `opened` has the ids of libraries' objects that count as the user's, and `shallow` those of containers whose
+        elements are not to be searched.
+        """
         self.variables: list[Variable] = []
         self.iterators: list[tuple[str, Iterator[Any]]] = []
         self._opened, self._shallow = opened, shallow
@@ -103,7 +109,7 @@ class Captured:
         return any(variable.has_changed() for variable in self.variables)
 
     def _visit(self, name: str, value: Any, is_users: bool) -> None:
-        """`is_users` says whether a plain container at this place would be the user's."""
+        """Record one value, and queue its parts. `is_users` says whether a plain container here is the user's."""
         if (id(value), True) in self._seen or (id(value), is_users) in self._seen:
             return
         self._seen[id(value), is_users] = value
@@ -153,7 +159,8 @@ class Captured:
             self._visit_object(name, value, is_users)
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        code, is_users = function.__code__, origins.is_users(origins.module_of(function))
+        code = function.__code__
+        is_users = origins.is_users(origins.module_of(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
@@ -226,6 +233,7 @@ class Captured:
             self._queue.append((name, value, is_users))
 
     def _follow(self, values: Collection[Any], keys: Any, name_of: Callable[[Any], str], is_users: bool) -> None:
+        """Queue the elements of a container, unless it is too long to search."""
         if len(values) <= _LONGEST_ENTERED and not ATOMS.issuperset(map(type, values)):
             for key, value in zip(keys, values, strict=True):
                 if type(value) not in ATOMS and (id(value), is_users) not in self._seen:
@@ -260,6 +268,7 @@ def _named_operations(code: types.CodeType) -> list[tuple[str, str]]:
 
 @functools.lru_cache(4096)
 def globals_in(code: types.CodeType) -> tuple[str, ...]:
+    """The names of the globals that `code` reads, writes or deletes."""
     return tuple(dict.fromkeys(name for operation, name in _named_operations(code) if operation in _GLOBAL_OPERATIONS))
 
 

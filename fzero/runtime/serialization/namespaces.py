@@ -36,41 +36,44 @@ def function_in(code: types.CodeType, attributes: dict[str, Any], closure: Closu
     for mentioned in names_in(code):
         if (name, mentioned) not in _sent and not mentioned.startswith("__"):
             _sent.add((name, mentioned))
-            vars(_modules[name]).pop(mentioned, None)  # it follows, unless the program has deleted it
+            vars(_modules[name]).pop(mentioned, None)  # it is sent next, unless the program has deleted it
     return empty_function(code, _modules[name], closure)
 
 
 def empty_function(code: types.CodeType, module: types.ModuleType, closure: Closure) -> types.FunctionType:
+    """A function with the globals of `module` and no attributes yet. It reuses an equal code object, if one is kept."""
     code = _keep((code, code.co_filename, module), code)
     return types.FunctionType(code, vars(module), closure=closure)
 
 
 def kept_class(make: Callable[..., type], args: tuple[Any, ...]) -> type:
-    """Cloudpickle reuses a class only while it is alive."""
+    """Make a class by `make(*args)`, and keep it alive: cloudpickle reuses a class only while it is."""
     made = make(*args)
     return _keep(id(made), made)
 
 
 def fill_class(cls: type, sent: tuple[Callable[[type, Any], Any], tuple[dict[str, Any], Any]]) -> None:
-    """Cloudpickle's own filling, which only adds, and the removal of what the program has deleted since."""
+    """Set a class's attributes as cloudpickle does, and also remove those that the program has deleted since."""
     fill, (attributes, rest) = sent
     before = _keep(("attributes", cls), set[str]())
     for name in before - attributes.keys():
         with contextlib.suppress(AttributeError):
             delattr(cls, name)
     # What `namedtuple` generated cannot have changed, and the compiler would take a copy for another function.
-    fixed = before & {"__new__", *attributes["_fields"]} if issubclass(cls, tuple) and "_fields" in attributes else ()
+    is_named_tuple = issubclass(cls, tuple) and "_fields" in attributes
+    fixed = before & {"__new__", *attributes["_fields"]} if is_named_tuple else ()
     before.clear()
     before.update(attributes)
     fill(cls, ({name: value for name, value in attributes.items() if name not in fixed}, rest))
 
 
 def end_call() -> None:
-    """Globals stay until they are sent again, for a function that outlives its call."""
+    """Forget which globals this call sent. They stay until they are sent again, for a function that outlives it."""
     _sent.clear()
 
 
 def _keep(key: Any, value: T) -> T:
+    """The value kept under `key`, which is `value` if there was none. The least recently used is dropped."""
     value = _kept.setdefault(key, value)
     _kept.move_to_end(key)
     if len(_kept) > _MOST_KEPT:

@@ -19,6 +19,7 @@ def module_of(function: types.FunctionType) -> str:
 
 
 def is_standard(module: str) -> bool:
+    """Whether a module is in Python's standard library."""
     return package_of(module) in sys.stdlib_module_names and module != "__main__"
 
 

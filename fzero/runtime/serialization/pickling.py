@@ -32,7 +32,7 @@ class Resident:
     mesh: Any
 
     def _handle(self) -> tuple[Callable[..., "Resident"], tuple[Any, ...]]:
-        """A function and its arguments; called with the mesh and the key first, it makes the handle."""
+        """How to make this value's handle in the program: `make, args`, to be called as `make(mesh, key, *args)`."""
         raise NotImplementedError
 
     def _release(self) -> None:
@@ -53,6 +53,8 @@ def loads(data: bytes, resolve: Callable[[Any], Any]) -> Any:
 
 
 class Unpickler(pickle.Unpickler):
+    """Unpickles with `resolve` for references to values on a mesh, and `load_kept` for those a worker has kept."""
+
     def __init__(self, file: io.BytesIO, resolve: Callable[[Any], Any], load_kept: Callable[[Any], Any] = id) -> None:
         super().__init__(file)
         self._resolve, self._load_kept = resolve, load_kept
@@ -66,7 +68,7 @@ class Unpickler(pickle.Unpickler):
         return self._load_kept(reference)
 
 
-# By the id of a module, what a worker calls with its copy, if the module is sent.
+# By the id of an nn.Module: a function that a worker calls on its copy of that module, once it is unpickled.
 ON_ARRIVAL: dict[int, Callable[[nn.Module], None]] = {}
 
 
@@ -77,6 +79,7 @@ def _arrive(module: nn.Module, sent: tuple[Any, Callable[[nn.Module], None]]) ->
 
 
 def _referent(reference: Any) -> Any:
+    """Stands for a reference in a pickle. `Unpickler` puts its `resolve` in this function's place."""
     raise pickle.UnpicklingError("this pickle refers to values on a mesh")
 
 
@@ -88,6 +91,8 @@ class Reached(NamedTuple):
 
 
 class Pickler(cloudpickle.Pickler):
+    """Cloudpickle's pickler, with references, faster tensors, and a record of the code that it has pickled."""
+
     def __init__(
         self,
         file: io.BytesIO,
@@ -98,7 +103,9 @@ class Pickler(cloudpickle.Pickler):
     ) -> None:
         """`copied` has the ids of functions and classes to send by value, although they have a name."""
         super().__init__(file, protocol=5)
-        self._refer, self._to_workers, self._copied = refer, to_workers, copied
+        self._refer = refer
+        self._to_workers = to_workers
+        self._copied = copied
         self.named: set[int] = set()  # the ids of what was sent by name
         self._reached: dict[Any, Reached] = {}
         self._modules: dict[Any, Reached] = {}
@@ -155,14 +162,16 @@ class Pickler(cloudpickle.Pickler):
         return reduction
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
+        """Pickle a function by name, or by value: with its imported module's globals, or with copies of its own."""
         code, scope, closure = function.__code__, function.__globals__, function.__closure__
-        module, is_stale = origins.module_of(function), id(function) in self._copied
+        module = origins.module_of(function)
+        is_stale = id(function) in self._copied  # a worker has something else under its name
         is_of_a_module = _is_of_a_module(function)
         uses_import = is_of_a_module and (is_stale or _is_installed(function)) and not is_sent_by_value(module)
         if uses_import and (is_stale or "<" in function.__qualname__):
             reduction = None  # cloudpickle would only find, slowly, that it has no name
         else:
-            reduction = super().reducer_override(_twin_of(function) if is_stale else function)
+            reduction = super().reducer_override(_copy_of(function) if is_stale else function)
         if not origins.is_machinery(module):
             self._reached[code, id(scope)] = Reached(function, reduction is not NotImplemented and not uses_import)
         if reduction is NotImplemented:
@@ -189,6 +198,7 @@ def _global_generator(index: int) -> Any:
 
 
 def _is_of_a_module(function: types.FunctionType) -> bool:
+    """Whether a function's globals are those of an imported module."""
     return getattr(sys.modules.get(function.__globals__.get("__name__", "")), "__dict__", None) is function.__globals__
 
 
@@ -212,11 +222,11 @@ def _is_installed(function: types.FunctionType) -> bool:
     return not origins.is_users(origins.module_of(function))
 
 
-def _twin_of(function: types.FunctionType) -> types.FunctionType:
+def _copy_of(function: types.FunctionType) -> types.FunctionType:
     """An equal function, which cloudpickle cannot find under its name."""
-    twin = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
-    _fill_function(twin, {name: getattr(function, name) for name in _FUNCTION_STATE})
-    return twin
+    duplicate = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    _fill_function(duplicate, {name: getattr(function, name) for name in _FUNCTION_STATE})
+    return duplicate
 
 
 def _function_of(code: types.CodeType, module: str, closure: namespaces.Closure) -> types.FunctionType:
@@ -248,7 +258,7 @@ def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 
 def _is_special_module(value: Any) -> bool:
-    """Such as `torch.ops` and `torch.backends.cudnn`, which cloudpickle does not take for modules."""
+    """Whether cloudpickle fails to see that `value` is a module, as with `torch.ops` and `torch.backends.cudnn`."""
     kind = type(value)
     return (
         kind is not types.ModuleType and issubclass(kind, types.ModuleType) and sys.modules.get(value.__name__) is value
@@ -275,6 +285,7 @@ def _is_dense(tensor: Tensor) -> bool:
 def _tensor(
     data: bytearray, cls: type, dtype: torch.dtype, shape: tuple[int, ...], cuda: bool, requires_grad: bool
 ) -> Tensor:
+    """Rebuild a pickled tensor from its bytes."""
     with torch_private.plain_operations():  # a rank may be inside a transform when another's message arrives
         tensor = torch.empty(shape, dtype=dtype, device="cpu")
         host_memory(tensor)[:] = data

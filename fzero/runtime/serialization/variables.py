@@ -28,20 +28,25 @@ class Variable:
         self.saved = self.read()
 
     def read(self) -> Any:
+        """A copy of the present contents, which is shallow for a container."""
         raise NotImplementedError
 
     def write(self, contents: Any) -> None:
+        """Put `contents` into the owner, in place."""
         raise NotImplementedError
 
     def has_changed(self) -> bool:
+        """Whether the contents differ from `saved`."""
         raise NotImplementedError
 
     def restore(self) -> None:
+        """Write back the saved contents, if they have changed."""
         if self.has_changed():
             self.write(self.saved)
 
 
 def same_objects(first: Any, second: Any) -> bool:
+    """Whether two collections hold the very same objects, in the same order."""
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
@@ -154,7 +159,10 @@ class Elements(Variable):
 
     def write(self, contents: list[Any]) -> None:
         self.owner.clear()
-        (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(contents)
+        if isinstance(self.owner, set):
+            self.owner.update(contents)
+        else:
+            self.owner.extend(contents)
 
     def has_changed(self) -> bool:
         return not same_objects(self.owner, self.saved)
@@ -230,7 +238,8 @@ class TensorValues(Variable):
 
     def _current_stamp(self) -> tuple[Any, ...]:
         tensor = self.owner
-        return 0 if tensor.is_inference() else torch_private.version(tensor), _geometry_of(tensor)
+        version = 0 if tensor.is_inference() else torch_private.version(tensor)
+        return version, _geometry_of(tensor)
 
 
 def _geometry_of(tensor: Tensor) -> tuple[Any, ...]:
