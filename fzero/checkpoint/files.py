@@ -32,6 +32,8 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's dtype and shape, without its data."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -49,16 +51,19 @@ def checksum(data: Any) -> str:
 
 
 def memory_of(tensor: Tensor) -> memoryview:
+    """A tensor's bytes on the host. They are copied only if it is not a plain contiguous CPU tensor."""
     return host_memory(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
 
 
 def chunk_checksums(tensor: Tensor) -> str:
+    """The checksum of each chunk of a tensor's bytes, joined: 16 hex digits a chunk."""
     data = memory_of(tensor)
     return "".join(checksum(data[start : start + CHUNK_BYTES]) for start in range(0, len(data), CHUNK_BYTES))
 
 
 @contextlib.contextmanager
 def explaining(action: str, path: Path | str) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `CheckpointError`: "Cannot <action> <path>"."""
     try:
         yield
     except OSError as error:
@@ -66,7 +71,7 @@ def explaining(action: str, path: Path | str) -> Iterator[None]:
 
 
 def _header_of(entries: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> bytes:
-    """What a file starts with. Tensors should come widest dtype first, so that each is aligned."""
+    """The safetensors header for `entries`. They should come widest dtype first, so that each is aligned."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     offset = 0
     for name, entry in entries.items():
@@ -83,6 +88,7 @@ def _header_of(entries: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -
 
 
 def widest_first(entries: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+    """`entries`, ordered by falling element size, which keeps every tensor in a file aligned."""
     return dict(sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
@@ -102,11 +108,12 @@ def write_durably(path: Path, parts: Iterable[bytes | memoryview], *, exists: bo
 def write_tensors(
     path: Path, entries: Mapping[str, TensorInfo], metadata: Mapping[str, str], tensors: Iterable[Tensor]
 ) -> None:
-    """`tensors` come in the order of `entries`, and each may be dropped before the next is made."""
+    """Write a safetensors file. `tensors` come in the order of `entries`, and only one need exist at a time."""
     write_durably(path, itertools.chain([_header_of(entries, metadata)], map(memory_of, tensors)))
 
 
 def rename_durably(old: Path, new: Path) -> None:
+    """Rename a file atomically, and sync its folder."""
     with explaining("write", new):
         os.replace(old, new)
         sync_folder(new.parent)
@@ -121,6 +128,7 @@ def sync_folder(folder: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Make a folder and its missing parents, and sync each new entry."""
     with explaining("make the folder", folder):
         new = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)
@@ -129,28 +137,34 @@ def make_folder(folder: Path) -> None:
 
 
 def read_header(file: BinaryIO) -> bytes:
+    """The header of a safetensors file, with the 8 bytes that give its length."""
     length = file.read(8)
     return length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER))
 
 
 class ShardFile:
-    """One rank's file, whose size and header are what the manifest says. While it is open, it outlives its removal."""
+    """Reads one rank's file, after checking its size and header against the manifest.
+
+    While it is open, it can be read even if a save removes it.
+    """
 
     def __init__(self, path: Path, size: int, header_checksum: str) -> None:
         self.path = path
         with explaining("read", path), contextlib.ExitStack() as on_failure:
             self._file = on_failure.enter_context(open(path, "rb", buffering=0))
-            if (found := os.fstat(self._file.fileno()).st_size) != size:
+            found = os.fstat(self._file.fileno()).st_size
+            if found != size:
                 raise self._damaged(f"it has {found} bytes, and the manifest says {size}")
             header = read_header(self._file)
             if checksum(header) != header_checksum:
                 raise self._damaged("its header does not match the manifest's checksum")
             on_failure.pop_all()
-        self._start, self._size = len(header), size
-        self._header: Any = header
+        self._start = len(header)
+        self._size = size
+        self._header: Any = header  # parsed on first use
 
     def close(self) -> None:
-        """Each later read opens the file anew."""
+        """Close the file. It can still be read, and each read then opens it anew."""
         self._file.close()
 
     def read(self, name: str, entry: TensorInfo, rows: slice | None = None) -> Tensor:
@@ -160,13 +174,16 @@ class ShardFile:
         if rows is not None:
             start, stop = (row * entry.nbytes // shape[0] for row in (rows.start, rows.stop))
             shape = (rows.stop - rows.start, *shape[1:])
-        first, last = start - start % CHUNK_BYTES, min(stop + -stop % CHUNK_BYTES, entry.nbytes)
+        # Round outwards to whole chunks, since only those have checksums.
+        first = start - start % CHUNK_BYTES
+        last = min(stop + -stop % CHUNK_BYTES, entry.nbytes)
         data = torch.empty(last - first, dtype=torch.uint8, device="cpu")
         memory = host_memory(data)
         with explaining("read", self.path), self._opened() as file:
             file.seek(self._start + offset + first)
             for at in range(0, last - first, CHUNK_BYTES):
-                chunk, number = memory[at : at + CHUNK_BYTES], (first + at) // CHUNK_BYTES
+                chunk = memory[at : at + CHUNK_BYTES]
+                number = (first + at) // CHUNK_BYTES
                 if file.readinto(chunk) != len(chunk) or checksum(chunk) != checksums[16 * number : 16 * number + 16]:
                     raise self._damaged(f"the bytes of {name} do not match their checksum")
         return data[start - first : stop - first].view(entry.dtype).view(shape)
@@ -175,6 +192,7 @@ class ShardFile:
         return open(self.path, "rb", buffering=0) if self._file.closed else contextlib.nullcontext(self._file)
 
     def _locate(self, name: str, entry: TensorInfo) -> tuple[int, str]:
+        """A tensor's offset after the header, and the checksums of its chunks."""
         try:
             if isinstance(self._header, bytes):
                 self._header = json.loads(self._header[8:])

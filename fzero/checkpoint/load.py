@@ -50,12 +50,14 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
     if len(meshes) > 1:
         raise UsageError("like has leaves on several meshes. Load once for each.")
-    mesh, like = meshes[0] if meshes else None, Ellipsis if like is None else like
+    mesh = meshes[0] if meshes else None
+    if like is None:
+        like = Ellipsis
     return _repeated_if_replaced(folder, mesh, lambda: _load(folder, like, mesh))
 
 
 def _repeated_if_replaced(folder: Path, mesh: Mesh | None, read: Callable[[], T]) -> T:
-    """`read()`, again if it failed because a save replaced the checkpoint and removed its files."""
+    """Call `read`, and again if it failed because a save replaced the checkpoint and removed its files."""
     for _ in range(_ATTEMPTS):
         version = manifest.version_of(folder)
         try:
@@ -72,7 +74,7 @@ def _repeated_if_replaced(folder: Path, mesh: Mesh | None, read: Callable[[], T]
 
 
 class _DifferentCheckpoints(Exception):
-    pass
+    """The ranks have read the manifests of different saves."""
 
 
 def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
@@ -80,12 +82,15 @@ def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
 
 
 def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
+    """One try at `load`: this process reads the plain tensors, and then each rank reads its shards."""
     try:
         reader, flat = _open(folder, like)
         wanted = {p: x for p, x in enumerate(flat.leaves) if isinstance(x, Stored)}
         # Ties are those of `like`, and where it has `...`, the checkpoint's.
         firsts: dict[tuple[int, int], int] = {}
-        places = {p: firsts.setdefault((x.index, id(x.like)), p) for p, x in wanted.items()}
+        places: dict[int, int] = {}  # for each position, the first that it is tied to
+        for position, stored in wanted.items():
+            places[position] = firsts.setdefault((stored.index, id(stored.like)), position)
         distinct = {p: wanted[p] for p in firsts.values()}
         with contextlib.closing(reader):
             loaded: dict[int, Any] = {
@@ -103,7 +108,8 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
             for p, x in distinct.items()
             if p not in loaded
         }
-        if (shards := run(mesh, "fz.load", _read_shards, reader, targets)) is None:
+        shards = run(mesh, "fz.load", _read_shards, reader, targets)
+        if shards is None:
             raise _DifferentCheckpoints
         loaded |= shards
     return flat.rebuild(loaded[places[p]] if p in places else x for p, x in enumerate(flat.leaves))
@@ -117,7 +123,8 @@ def export(
     `subtree` is a dotted path, such as "params"; tensors are named by the rest of theirs, and a tied one appears once.
     `only` narrows them by globs on those names, such as "*lora_*", or by `f(name, leaf) -> bool`. Nothing else is read.
     """
-    target, rule = as_path(file), rules.rule_from("only", "*" if only is None else only)
+    target = as_path(file)
+    rule = rules.rule_from("only", "*" if only is None else only)
     folder = settled(checkpoint)
     _repeated_if_replaced(folder, None, lambda: _export(folder, target, subtree, rule))
 
@@ -126,8 +133,10 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
     reader, _ = _open(folder, None)
     with manifest.reading(reader.folder):
         tree = structure.decode(reader.manifest.tree, (0, 1))
-    stored = dict(zip((flat := trees.flatten(tree)).paths, flat.leaves, strict=True))
-    prefix, found = f"{subtree}." if subtree else "", dict[int, str]()
+    flat = trees.flatten(tree)
+    stored = dict(zip(flat.paths, flat.leaves, strict=True))
+    prefix = f"{subtree}." if subtree else ""
+    found: dict[int, str] = {}  # by a stored tensor's index, its first name
     for path in (flat.paths[position] for position in trees.written_order(flat)):
         if isinstance(stored[path], Stored) and (name := trees.dotted(path)).startswith(prefix):
             found.setdefault(stored[path].index, name.removeprefix(prefix))
@@ -135,7 +144,8 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
         raise UsageError(f"Two tensors under {subtree!r} have one dotted name. Export a subtree that has only one.")
     if not found:
         raise UsageError(f"The checkpoint has no tensor under {subtree!r}. Its paths begin {flat.names[:3]}.")
-    names, entries = list(found.values()), [reader.entry(index) for index in found]
+    names = list(found.values())
+    entries = [reader.entry(index) for index in found]
     rules.require_matches("only", rule, names)
     chosen = files.widest_first({names[i]: entries[i] for i in rules.select(rule, names, entries)})
     if os.path.lexists(target):
@@ -149,6 +159,8 @@ def _export(folder: Path, target: Path, subtree: str, rule: rules.Rule) -> None:
 
 
 class _CheckpointReader:
+    """Reads any region of a checkpoint's tensors, and opens its files as they are needed."""
+
     def __init__(self, folder: Path, stored: Manifest) -> None:
         self.folder, self.manifest, self.leaves = folder, stored, stored.leaves
         self._files: dict[int, files.ShardFile] = {}
@@ -164,17 +176,16 @@ class _CheckpointReader:
         return self.region(self.leaves[index], tuple(slice(0, n) for n in self.leaves[index].layout.shape))
 
     def region(self, leaf: Leaf, wanted: tuple[slice, ...]) -> Tensor:
+        """The part `wanted` of a tensor, put together from the stored shards that overlap it."""
         result = None
         for writer in leaf.writers():
             held = leaf.layout.slices(writer)
             common = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(held, wanted, strict=True)]
             if any(cut.start >= cut.stop for cut in common):
                 continue
-            file, entry, within = (
-                self._file(writer),
-                files.TensorInfo(leaf.dtype, leaf.layout.shard_shape(writer)),
-                _relative(common, held),
-            )
+            file = self._file(writer)
+            entry = files.TensorInfo(leaf.dtype, leaf.layout.shard_shape(writer))
+            within = _relative(common, held)
             if held == wanted:
                 return file.read(leaf.key, entry)
             result = _empty(leaf, wanted) if result is None else result
@@ -191,6 +202,7 @@ class _CheckpointReader:
 
 
 def _relative(cuts: list[slice], origin: tuple[slice, ...]) -> tuple[slice, ...]:
+    """`cuts`, counted from the start of the region `origin`."""
     return tuple(slice(cut.start - at.start, cut.stop - at.start) for cut, at in zip(cuts, origin, strict=True))
 
 
@@ -199,8 +211,9 @@ def _empty(leaf: Leaf, region: tuple[slice, ...]) -> Tensor:
 
 
 def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
-    """The checkpoint, and `like` with a `Stored` for each tensor."""
-    reader, problems = _CheckpointReader(folder, manifest.read(folder)), list[str]()
+    """Check `like` against the checkpoint. Returns a reader, and `like` with a `Stored` for each tensor."""
+    reader = _CheckpointReader(folder, manifest.read(folder))
+    problems: list[str] = []
     launch = read_launch(os.environ)
     process = (launch.rank, launch.world_size) if launch else (0, 1)
     with manifest.reading(folder):
@@ -208,6 +221,7 @@ def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
         firsts: dict[int, tuple[str, int]] = {}
         for name, leaf in zip(flat.names, flat.leaves, strict=True):
             if isinstance(leaf, Stored):
+                # `range.index` raises for an index that is negative or too large.
                 entry = reader.entry(range(len(reader.leaves)).index(leaf.index))
                 if leaf.like is not None and (leaf.like.dtype, tuple(leaf.like.shape)) != entry:
                     problems.append(f"{name}: {describe(leaf.like)}, but the checkpoint has {describe(entry)}")
@@ -221,6 +235,8 @@ def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
 
 
 class _LoadTarget(NamedTuple):
+    """A stored tensor, by its index, and the sharded value to make of it."""
+
     index: int  # type: ignore[assignment]
     layout: Layout
     mark: Mark
@@ -228,7 +244,7 @@ class _LoadTarget(NamedTuple):
 
 
 def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
-    """None if the ranks have read different manifests."""
+    """Read this rank's shard of each target. None if the ranks have read different manifests."""
     names = rank.checker.barrier("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:
         return None
@@ -244,4 +260,5 @@ def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, _Load
 
 
 def _fail(rank: Rank, error: Exception) -> None:
+    """Raise inside a call, so that all ranks hear of `error`."""
     raise error

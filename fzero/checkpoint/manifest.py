@@ -1,4 +1,4 @@
-"""The manifest, and the one rename by which a checkpoint comes to be.
+"""The manifest, which lists a checkpoint's contents, and the one rename that commits a save.
 
 Note [Claims]. Locks do not reach between hosts, so nothing here takes one. Before any rank writes, rank 0 makes an
 empty partial manifest: the save's claim. It commits by filling that file and renaming it. Whoever cleans up removes
@@ -44,15 +44,19 @@ class Leaf(NamedTuple):
     copy: int  # of the ranks that held each shard, which one wrote it
 
     def writers(self) -> list[int]:
+        """The ranks in whose files this tensor's shards are, one for each shard."""
         grid = self.layout.grid
         return grid.groups(self.layout.axes)[self.copy]
 
     def is_written_by(self, rank: int) -> bool:
+        """Whether `rank` writes a shard of this tensor. An empty shard is not written."""
         grid = self.layout.grid
         return grid.index(rank, grid.others(self.layout.axes)) == self.copy and 0 not in self.layout.shard_shape(rank)
 
 
 class Manifest(NamedTuple):
+    """What a checkpoint holds: the mesh that saved it, its tree, its tensors and its files."""
+
     grid: Grid
     tree: Node
     leaves: list[Leaf]
@@ -64,13 +68,14 @@ def file_name(save_id: str, rank: int | str, suffix: str = "safetensors") -> str
 
 
 def claim(folder: Path, save_id: str) -> None:
+    """Make the empty partial manifest with which a save begins. See Note [Claims]."""
     _require_ours(folder)
     with files.explaining("write", folder):
         _claim_of(folder, save_id).touch(exist_ok=False)
 
 
 def missing_ranks(folder: Path, save_id: str, grid: Grid) -> list[int]:
-    """Those whose files are not there yet. Unlike a look for one name, a listing makes NFS ask its server."""
+    """The ranks whose files are not there yet. Unlike a look for one name, a listing makes NFS ask its server."""
     with files.explaining("read", folder):
         present = set(os.listdir(folder))
     return [rank for rank in range(grid.size()) if file_name(save_id, rank) not in present]
@@ -114,7 +119,7 @@ def was_overtaken(folder: Path, save_id: str) -> bool:
 
 
 def version_of(folder: Path) -> bytes:
-    """Bytes that change with each save."""
+    """The first bytes of the manifest, which hold the id of its save. Empty if it cannot be read."""
     with contextlib.suppress(OSError):
         return _opening_of(folder)
     return b""
@@ -179,16 +184,16 @@ _OTHER_FORMATS = {
 
 
 def read(folder: Path) -> Manifest:
+    """Read and check the manifest in `folder`."""
     path = folder / NAME
     with files.explaining("read", path):
         if not path.is_file():
-            cause = (
-                f"it has no {NAME}"
-                if folder.is_dir()
-                else "it is not a folder"
-                if folder.exists()
-                else "it does not exist"
-            )
+            if folder.is_dir():
+                cause = f"it has no {NAME}"
+            elif folder.exists():
+                cause = "it is not a folder"
+            else:
+                cause = "it does not exist"
             fixes = (fix for pattern, fix in _OTHER_FORMATS.items() if any(folder.glob(pattern)))
             fix = next(fixes, "Pass a folder that fz.save finished writing")
             raise CheckpointError(f"{folder} is not a checkpoint: {cause}. {fix}.")
@@ -211,7 +216,7 @@ def read(folder: Path) -> Manifest:
 
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """Around code that trusts the manifest's structure."""
+    """Wrap code that trusts the manifest's structure, and report its errors as a damaged manifest."""
     try:
         yield
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
@@ -220,6 +225,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 
 def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
+    """Turn a manifest's JSON into a `Manifest`, and check that its files and tensors are possible."""
     grid = Grid.of(dict(content["mesh"]))
     listed = [(file["name"], int(file["bytes"]), file["header"]) for file in content["files"]]
     if not all(type(size) is int and size > 0 for size in grid.sizes) or len(listed) != grid.size():
@@ -227,7 +233,8 @@ def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
     for rank, (name, _, _) in enumerate(listed):
         if name != file_name(save_id, rank) or not _OUR_FILE.fullmatch(name):
             raise ValueError(f"{name!r} is not a file of this checkpoint")
-    marks, leaves = {text: mark for mark, text in _MARKS.items()}, []
+    marks = {text: mark for mark, text in _MARKS.items()}
+    leaves = []
     for leaf in content["tensors"]:
         dtype, shape, spec = getattr(torch, leaf["dtype"]), leaf["shape"], P(*leaf["spec"])
         if problem := misfit(spec, shape, grid):
@@ -237,8 +244,8 @@ def _parsed(content: dict[str, Any], save_id: str) -> Manifest:
         leaves.append(Leaf(leaf["key"], dtype, layout_of(shape, spec, grid), marks[leaf["mark"]], leaf["copy"]))
         if leaf["copy"] not in range(grid.size() // leaves[-1].layout.ranks):
             raise ValueError(f"{leaf['key']} was written by no rank")
-    if sum(files.TensorInfo(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves) > sum(
-        size for _, size, _ in listed
-    ):
+    tensor_bytes = sum(files.TensorInfo(leaf.dtype, leaf.layout.shape).nbytes for leaf in leaves)
+    file_bytes = sum(size for _, size, _ in listed)
+    if tensor_bytes > file_bytes:
         raise ValueError("its tensors are larger than its files")
     return Manifest(grid, content["tree"], leaves, listed)

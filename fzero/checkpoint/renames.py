@@ -13,6 +13,7 @@ _state_dict_names: dict[str, set[str]] = {}
 
 
 def record_rename(path: str, name: str) -> None:
+    """Note that `state_dict` gives the name `name` to the weight at the attribute path `path`."""
     _state_dict_names.setdefault(path, set()).add(name)
 
 

@@ -63,7 +63,7 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
 
 
 def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
-    """Launched processes compare even a plain tree, and only one of them commits it."""
+    """Save a tree with no sharded leaf under a launcher. The processes compare it, and only one commits it."""
     with contextlib.ExitStack() as resources:
         try:
             mesh = launched_mesh() or resources.enter_context(Mesh(device="cpu", timeout=_OTHERS_SECONDS))
@@ -95,7 +95,10 @@ def _save(folder: Path, tree: Tree, mesh: Mesh | None, background: bool) -> "Sav
 
 
 def _finish_earlier(folder: Path, mesh: Mesh | None) -> CheckpointError | None:
-    """Wait for the saves in the background that use the folder or the mesh. A failure must not prevent the next."""
+    """Wait for the background saves that use the folder or the mesh.
+
+    Their error is returned and not raised, since it must not prevent the next save.
+    """
     failure = None
     for wait in (lambda: settled(folder), *(saving.wait for saving in pending.pending_on(mesh))):
         try:
@@ -113,7 +116,7 @@ def settled(path: Any) -> Path:
     """The folder of a checkpoint, once any save to it that this program has begun is over."""
     folder = as_path(path)
     if (saving := _unfinished.get(folder.resolve())) is not None:
-        # Whoever has lost a mesh has had an error already, and loads the last checkpoint that is whole.
+        # Whoever has lost a mesh has had an error already, and loads the last complete checkpoint.
         has_mesh = saving._mesh is not None and is_open(saving._mesh)
         with contextlib.suppress(MeshError if has_mesh else CheckpointError):
             saving.wait()
@@ -165,7 +168,7 @@ class Saving:
 
 
 def _describe(
-    tree: Tree, grid: Grid, everyones: Callable[[trees.Path, Local], list[Any]]
+    tree: Tree, grid: Grid, values_by_process: Callable[[trees.Path, Local], list[Any]]
 ) -> tuple[structure.Node, list[Leaf], list[Any]]:
     """The tree as JSON, its tensors' records, and those tensors. A tied one is stored once."""
     leaves: list[Leaf] = []
@@ -175,11 +178,13 @@ def _describe(
 
     def array(path: trees.Path, value: Any) -> structure.Node:
         if id(value) not in indices:
-            indices[id(value)], key = len(leaves), trees.dotted(path)
+            indices[id(value)] = len(leaves)
+            key = trees.dotted(path)
             while key in keys:  # {"a.b": x} and {"a": {"b": y}}
                 key += "'"
             keys.add(key)
             layout = layout_of_leaf(value) if isinstance(value, Sharded) else layout_of(value.shape, P(), grid)
+            # The ranks that hold copies of a shard take turns to write.
             writer = len(leaves) % (grid.size() // layout.ranks) if isinstance(value, Sharded) else 0
             leaves.append(Leaf(key, value.dtype, layout, mark_of(value), writer))
             arrays.append(value)
@@ -187,7 +192,10 @@ def _describe(
 
     def local(path: trees.Path, value: Local) -> structure.Node:
         return {
-            "local": [structure.encode(each, array, local, (*path, i)) for i, each in enumerate(everyones(path, value))]
+            "local": [
+                structure.encode(each, array, local, (*path, i))
+                for i, each in enumerate(values_by_process(path, value))
+            ]
         }
 
     node = structure.encode(tree, array, local)
@@ -204,11 +212,13 @@ def _describe(
 
 
 def _shards(plan: SavePlan, arrays: list[Any]) -> dict[str, Shard]:
+    """The shards that this rank writes, by their names in its file."""
     mine = [(leaf, x) for leaf, x in zip(plan.leaves, arrays, strict=True) if leaf.is_written_by(plan.rank)]
     return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
 
 def _save_alone(folder: Path, tree: Tree) -> None:
+    """Save a tree with no sharded leaf from this process, without a mesh."""
     node, leaves, arrays = _describe(tree, _ALONE, lambda path, value: [value.value])
     plan = SavePlan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
     plan.prepare()
@@ -222,6 +232,7 @@ def _save_alone(folder: Path, tree: Tree) -> None:
 
 
 def _has_own_folder(rank: Rank, folder: Path) -> bool:
+    """Whether every process is saving to a different folder."""
     folders = rank.checker.barrier("fz.save of plain values", folder, hint=_ON_ALL_RANKS)
     return len(set(folders)) == len(folders)
 
@@ -230,7 +241,9 @@ _writers: dict[str, Writer] = {}  # of the saves in the background
 
 
 def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
-    flat, launched = trees.flatten(tree), rank.mesh.process_count > 1
+    """One rank's part of `save`: check that the ranks agree on the tree, and start writing. Returns the save's id."""
+    flat = trees.flatten(tree)
+    launched = rank.mesh.process_count > 1
     require_usable(rank, flat, "The tree given to fz.save")
     own = {path: x.value for path, x in zip(flat.paths, flat.leaves, strict=True) if isinstance(x, Local)}
     if any(isinstance(x, Sharded | Local) for x in trees.flatten(list(own.values())).leaves):
@@ -247,17 +260,18 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
     if differing := [name for name in shared if any(theirs[name] != shared[name] for _, theirs, _ in everyone)]:
         raise MismatchError(f"{', '.join(differing)} differ between the processes. Wrap each in fz.local to keep all.")
 
-    def everyones(path: trees.Path, value: Local) -> list[Any]:
+    def values_by_process(path: trees.Path, value: Local) -> list[Any]:
         return [copy.deepcopy(theirs[path]) for _, _, theirs in everyone] if launched else [value.value]
 
-    node, leaves, arrays = _describe(tree, rank.grid, everyones)
+    node, leaves, arrays = _describe(tree, rank.grid, values_by_process)
     plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
     shards = _shards(plan, arrays)
-    for key, shard in shards.items() if background else ():
-        if isinstance(shard, OffloadedShard):  # it is never overwritten
-            shard.is_shared = True
-        else:
-            shards[key] = shard.to("cpu", copy=True)
+    if background:  # training goes on meanwhile, and may overwrite the shards
+        for key, shard in shards.items():
+            if isinstance(shard, OffloadedShard):  # it is never overwritten, so it needs no copy
+                shard.is_shared = True
+            else:
+                shards[key] = shard.to("cpu", copy=True)
     try:
         plan.prepare()
         rank.checker.barrier("the start of writing")
@@ -278,5 +292,6 @@ def _on_host(leaf: Any) -> Any:
 
 
 def _finish(rank: Rank, save_id: str) -> None:
+    """One rank's part of `Saving.wait`."""
     rank.checker.barrier(f"waiting for save {save_id}", hint="All ranks must call .wait(), not only rank 0.")
     _writers.pop(save_id).finish(rank)

@@ -33,6 +33,7 @@ def known_record(cls: T) -> T:
 
 
 def encode(tree: Tree, array: Callable[[Path, Any], Node], local: Callable[[Path, Local], Node], at: Path = ()) -> Node:
+    """`tree` as JSON. `array` and `local` give the node for a tensor and for a `fz.local`; `at` is the tree's path."""
     problems = []
 
     def visit(value: Any, path: Path) -> Node:
@@ -42,7 +43,8 @@ def encode(tree: Tree, array: Callable[[Path, Any], Node], local: Callable[[Path
             return local(path, value)
         if _is_scalar(value):
             return _scalar(value)
-        if (children := _children(value)) is None or not all(map(_is_scalar, children)):
+        children = _children(value)
+        if children is None or not all(map(_is_scalar, children)):
             problems.append(
                 f"{trees.dotted(path)}: {type(value).__name__}{'' if children is None else ' with such keys'}"
             )
@@ -72,6 +74,7 @@ def _scalar(value: Any) -> Node:
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
+    """A container's children by key, or None if `value` is not a container."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple):
@@ -90,7 +93,11 @@ class Stored:
 
 
 def decode(node: Node, process: Process) -> Tree:
-    """The stored tree. Where the processes' own values cannot be handed back one each, it has the list of them."""
+    """The tree that `node` encodes, with a `Stored` for each tensor.
+
+    A `fz.local` gives this process's value. If another number of processes saved it, it gives the list of all their
+    values, or the value itself if there was only one.
+    """
     match node:
         case {"tensor": int(index)}:
             return Stored(index)
@@ -116,7 +123,10 @@ def decode(node: Node, process: Process) -> Tree:
 
 
 def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], path: Path = ()) -> Tree:
-    """`like`, with what is stored at its paths. It may leave out keys, and have None for unwanted tensors."""
+    """`like`, with what is stored at its paths. Each mismatch is added to `problems`.
+
+    `like` may leave out keys, and have None for unwanted tensors.
+    """
     name = trees.dotted(path)
     like = like.value if isinstance(like, Local) else like
     if like is Ellipsis:
@@ -135,7 +145,8 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
         problems.append(f"{name}: the checkpoint has no tensor there")
         return None
 
-    wanted, stored = _children(like), _stored_children(node, process)
+    wanted = _children(like)
+    stored = _stored_children(node, process)
     selects = any(is_array(x) or isinstance(x, Local) or x is Ellipsis for x in trees.flatten(like).leaves)
     has_grown = type(like) in (list, tuple) and len(like) != len(stored or ())
     if wanted == stored == {}:  # it keeps its class
@@ -161,7 +172,8 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str], p
         elif stored and type(like) in _known_records.values() and key in like._field_defaults:
             children.append(like._field_defaults[key])
         else:
-            problems += [] if child is None else [f"{trees.dotted((*path, key))}: not in the checkpoint"]
+            if child is not None:
+                problems.append(f"{trees.dotted((*path, key))}: not in the checkpoint")
             children.append(None)
     return flat.rebuild(children)
 

@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.25
 
 
 class SavePlan(NamedTuple):
+    """What one save stores and where, with the steps that one rank takes to store it."""
+
     folder: Path
     id: str
     rank: int
@@ -26,12 +28,13 @@ class SavePlan(NamedTuple):
     leaves: list[Leaf]
 
     def prepare(self) -> None:
+        """Make the folder, and on rank 0 claim it for this save."""
         files.make_folder(self.folder)
         if self.rank == 0:
             manifest.claim(self.folder, self.id)
 
     def write(self, shards: dict[str, Shard]) -> None:
-        """This uses up `shards`."""
+        """Write this rank's file. Each shard is removed from `shards` as it is written, to free its memory."""
         entries = files.widest_first({key: files.TensorInfo(x.dtype, tuple(x.shape)) for key, x in shards.items()})
         checksums = {key: files.chunk_checksums(shards[key].cpu()) for key in entries}
         partial = self.folder / manifest.file_name(self.id, self.rank, "partial")
@@ -39,6 +42,7 @@ class SavePlan(NamedTuple):
         files.rename_durably(partial, self.folder / manifest.file_name(self.id, self.rank))
 
     def missing(self) -> list[int]:
+        """The ranks whose files are not there yet."""
         return manifest.missing_ranks(self.folder, self.id, self.grid)
 
     def commit(self) -> None:
@@ -60,12 +64,13 @@ class SavePlan(NamedTuple):
 
 
 class Writer:
-    """Writes on a thread. Rank 0's goes on to commit, so that a save in the background needs no further call."""
+    """Writes one rank's file on a thread. Rank 0's also commits, so that a background save needs no further call."""
 
     def __init__(self, plan: SavePlan, shards: dict[str, Shard]) -> None:
         self._plan = plan
         self._failure = ""
-        self._written, self._ended = threading.Event(), threading.Event()
+        self._written = threading.Event()  # this rank's file is written, or has failed
+        self._ended = threading.Event()  # the thread is done, with rank 0's commit
         self._none_to_come = threading.Event()  # no more files will appear
         self._is_cancelled = False
         try:
@@ -104,11 +109,12 @@ class Writer:
             raise CheckpointError(self._failure)
 
     def _await_all(self, rank: Rank, done: threading.Event, patient: bool = False) -> dict[int, str]:
-        """Each rank's failure, once all are `done`. They keep passing barriers, so a slow disk is no timeout.
+        """Wait until all ranks are `done`, and return their failures. They keep passing barriers, so none times out.
 
         Unless `patient`, a rank fails when it is slower than the fastest by the mesh's timeout.
         """
-        timeout, deadline = rank.transport.watchdog.timeout, float("inf")
+        timeout = rank.transport.watchdog.timeout
+        deadline = float("inf")
         while True:
             done.wait(min(_POLL_SECONDS, timeout / 4))
             outcome = self._failure if done.is_set() else None
@@ -136,7 +142,9 @@ class Writer:
             self._end(None)
 
     def _commit_when_complete(self) -> None:
-        plan, pause = self._plan, 0.002
+        """On rank 0: wait for every rank's file to appear, and commit unless the save was cancelled."""
+        plan = self._plan
+        pause = 0.002
         while plan.missing() and not self._none_to_come.wait(pause):
             pause = min(2 * pause, 1.0)
         if self._is_cancelled:
