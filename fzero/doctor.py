@@ -33,7 +33,7 @@ _VARIABLES += ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST", *m
 
 
 def own_rows() -> list[Row]:
-    """What is known even if the mesh cannot start."""
+    """The rows about this process, which are known even if the mesh cannot start."""
     names = [name for name in os.environ if name in _VARIABLES or name.startswith(("NCCL_", "GLOO_", "TORCH_NCCL_"))]
     gpus = torch.cuda.device_count()
     return [
@@ -46,7 +46,8 @@ def own_rows() -> list[Row]:
 
 def collectives(index: int, size: int) -> dict[str, tuple[Callable[[Tensor], Tensor], float]]:
     """Each collective, and the mean of its result when rank i passes a tensor full of i + 1."""
-    total, ring = size * (size + 1) / 2, [(source, (source + 1) % size) for source in range(size)]
+    total = size * (size + 1) / 2
+    ring = [(source, (source + 1) % size) for source in range(size)]
     return {
         "all_gather": (lambda x: fz.all_gather(x, "data"), total / size),
         "reduce_scatter": (lambda x: fz.reduce_scatter(x, "data"), total),
@@ -85,10 +86,12 @@ def kernels(x: Tensor) -> dict[str, Callable[[], bool]]:
 
 
 def examine(rank: Rank) -> list[Row]:
+    """On each rank: check and time every collective and kernel, and return a row for each."""
     size = rank.grid.size()
 
     def timed(name: str, action: Callable[[], bool]) -> Row:
-        right, seconds = action(), []
+        right = action()
+        seconds = []
         for _ in range(ROUNDS):
             rank.checker.barrier(f"a round of {name}")
             start = time.perf_counter()
@@ -113,6 +116,7 @@ def examine(rank: Rank) -> list[Row]:
 
 
 def table(rows: list[Row]) -> str:
+    """`rows` as a Markdown table."""
     lines = [(name if not i else "", line.strip()) for name, text in rows for i, line in enumerate(text.splitlines())]
     width = max(len(name) for name, _ in lines)
     header = [("Check", "Result"), ("-" * width, "-" * 6)]
@@ -126,7 +130,8 @@ def main() -> None:
     parser.add_argument("--timeout", type=float, default=60.0, help="in seconds (default: 60)")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     arguments = parser.parse_args()
-    rows, launch = own_rows(), None
+    rows = own_rows()
+    launch = None
     with contextlib.suppress(fz.Error):  # the mesh reports it
         launch = read_launch(os.environ)
     takes_all = launch is not None or (torch.cuda.device_count() and arguments.device != "cpu")

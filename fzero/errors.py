@@ -47,8 +47,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     """Whether `error` is a failed allocation, on any device. Every broad `except` must let one pass."""
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
-    is_said = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
-    return is_said or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    says_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def refuse(headline: str, problems: Sequence[str], fix: str) -> None:
@@ -58,6 +58,7 @@ def refuse(headline: str, problems: Sequence[str], fix: str) -> None:
 
 
 def require_int(name: str, value: Any, minimum: int | None = None) -> int:
+    """`value` as an int, which must be at least `minimum`. A bool is refused."""
     if isinstance(value, bool) or not isinstance(value, Integral) or (minimum is not None and value < minimum):
         bound = "" if minimum is None else f" of at least {minimum}"
         raise UsageError(f"{name} must be an integer{bound}, not {value!r}.")

@@ -16,10 +16,13 @@ Rule = tuple[str, ...] | Predicate
 
 
 def rule_from(name: str, selector: Selector) -> Rule:
+    """Check the user's argument `name`, and return it as a predicate or a tuple of globs. None selects nothing."""
     if callable(selector):
         return selector
-    globs: Any = () if selector is None else (selector,) if isinstance(selector, str) else selector
-    globs = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, Mapping) else (globs,)
+    if selector is None:
+        return ()
+    is_several = isinstance(selector, Iterable) and not isinstance(selector, str | Mapping)
+    globs: tuple[Any, ...] = tuple(selector) if is_several else (selector,)
     if not all(isinstance(glob, str) for glob in globs):
         raise UsageError(f'{name} must be globs, such as ["embed.*"], or f(path, leaf) -> bool, not {selector!r}.')
     return globs
@@ -36,6 +39,7 @@ def select(
 
 
 def require_matches(name: str, rule: Rule, names: Sequence[str]) -> None:
+    """Raise if a glob of `rule` matches none of `names`. `name` is the argument's, for the error."""
     refuse(
         f"{name} has patterns that match no leaf",
         [] if callable(rule) else [repr(glob) for glob in rule if not any(matches(each, glob) for each in names)],
@@ -44,12 +48,13 @@ def require_matches(name: str, rule: Rule, names: Sequence[str]) -> None:
 
 
 def matches(name: str, glob: str) -> bool:
+    """Whether the dotted path `name` equals or matches `glob`."""
     # A pattern may be taken from `named_parameters`, whose paths go through torch's checkpoint wrappers.
     unwrapped = torch_private.without_activation_wrappers(glob)
     return name in (glob, unwrapped) or fnmatch.fnmatchcase(name, unwrapped) or fnmatch.fnmatchcase(name, glob)
 
 
 def outline(leaf: Any, trains: bool = True) -> Tensor:
-    """What a predicate is shown. It must choose alike whether the leaf is plain or sharded."""
+    """The meta tensor that a predicate is shown for `leaf`, so that it chooses alike for plain and sharded leaves."""
     requires_grad = trains and leaf.dtype.is_floating_point
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta", requires_grad=requires_grad)

@@ -24,6 +24,8 @@ class Shown:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Table(Shown):
+    """Rows of strings under a title, shown as aligned text or as HTML."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -67,5 +69,6 @@ def unit_for(size: float) -> tuple[str, int]:
 
 
 def in_units(size: float) -> str:
+    """A number of bytes for people to read, such as "1.5 GB"."""
     unit, divisor = unit_for(size)
     return f"{size / divisor:.3g} {unit}"

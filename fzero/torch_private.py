@@ -20,7 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class _NoTorchFunction(classmethod):
-    """Torch's own marker, to all but the compiler.
+    """Torch's marker for a disabled `__torch_function__`, which to the compiler looks like a classmethod.
 
     Under a function mode, the compiler reads a subclass's attributes, such as `dtype`, through its
     `__torch_function__`, and breaks the graph unless that is a classmethod in Python.
@@ -105,7 +105,10 @@ def only_inlined(fn: F) -> F:
 
 @contextlib.contextmanager
 def _turned_off(config: Any, name: str) -> Iterator[None]:
-    """Each call of a config's own `patch` makes a context variable, which its thread then keeps for ever."""
+    """Set a flag of `config` to False during the block.
+
+    Each call of a config's own `patch` makes a context variable, which its thread then keeps for ever.
+    """
     before = getattr(config, name)
     setattr(config, name, False)
     try:
@@ -120,7 +123,10 @@ def guarding_module_hooks() -> Any:
 
 
 def prefer_oldest_compilation() -> None:
-    """By default the latest that fits is run, so a checkpoint could recompute with other code than its forward ran."""
+    """Make the compiler run the oldest compilation that fits.
+
+    By default it runs the latest, so a checkpoint could recompute with other code than its forward ran.
+    """
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
@@ -145,8 +151,9 @@ def before_functional_collectives(hook: Callable[[str, Any], None]) -> Any:
         return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
     for name in names:
-        for device in ("CPU", "CUDA") if name.startswith(kinds) and name.isidentifier() else ():
-            library.impl(name, functools.partial(hooked, name), device)
+        if name.startswith(kinds) and name.isidentifier():
+            for device in ("CPU", "CUDA"):
+                library.impl(name, functools.partial(hooked, name), device)
     return library
 
 
@@ -158,7 +165,7 @@ def set_gloo_backend(group: Any, backend: Any) -> None:
 
 @contextlib.contextmanager
 def one_nccl_call(group: Any) -> Iterator[None]:
-    """Between ncclGroupStart and ncclGroupEnd, NCCL carries out the calls on all communicators together."""
+    """Wrap the block in ncclGroupStart and ncclGroupEnd, so that NCCL runs its calls on all communicators at once."""
     backend = group._get_backend(torch.device("cuda"))
     backend._group_start()
     try:
@@ -213,6 +220,7 @@ def without_overrides(function: Any) -> Callable[..., Any]:
 
 
 def has_hooks(tensor: Tensor) -> bool:
+    """Whether `register_hook` has put a hook on `tensor`."""
     return bool(tensor._backward_hooks)
 
 
@@ -288,6 +296,7 @@ def next_node_number() -> int:
 
 
 def node_number(node: Node) -> int:
+    """The number that autograd gave to `node`. On one thread, later nodes have higher numbers."""
     return node._sequence_nr()
 
 
@@ -301,7 +310,9 @@ def saved_tensors(node: Node) -> Iterator[Any]:
             slots = getattr(node, name)
         except RuntimeError:  # an inner backward pass has freed them
             continue
-        for slot in slots if isinstance(slots, Sequence) else [slots]:
+        if not isinstance(slots, Sequence):
+            slots = [slots]
+        for slot in slots:
             if slot is not None and slot.unpack_hook is None:
                 yield slot
 
@@ -353,10 +364,12 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's own buffers."""
     return module._buffers
 
 
 def module_table(module: nn.Module) -> dict[str, Any]:
+    """The dict that holds a module's children."""
     return module._modules
 
 

@@ -31,14 +31,14 @@ def _required(owner: Any, name: str) -> Any:
 
 
 def _conversions_of(model: Any) -> Any:
-    """Those that loaded the model, or None if it was built."""
+    """The weight conversions with which the model was loaded, or None if it was built and not loaded."""
     _require_set_in("transformers.core_model_loading", "_weight_conversions")
     return getattr(model, "_weight_conversions", None)
 
 
 @functools.cache
 def _require_set_in(module: str, name: str) -> None:
-    """For an attribute that only some objects have."""
+    """Raise unless the source of `module` assigns the attribute `name`, which only some objects have."""
     if f".{name} = " not in inspect.getsource(importlib.import_module(module)):
         raise _moved(name)
 
@@ -55,7 +55,7 @@ def is_model(module: nn.Module) -> bool:
 
 
 def register_outputs(model: Any) -> None:
-    """Do for a copy what `__init__` does. Unregistered, a model leaves a router's loss out, and says nothing."""
+    """Register a copy's recordable outputs, as `__init__` does. Otherwise it silently leaves a router's loss out."""
     registry = _required(_MODELS, "_CAN_RECORD_REGISTRY")
     registry[str(type(model)) if type(registry) is dict else model] = _required(model, "_can_record_outputs")
 
@@ -69,11 +69,15 @@ def initialise(model: Any) -> None:
 
 
 def initialiser_of(model: Any) -> Any:
+    """The method with which the model's class initialises one module's weights."""
     return _required(type(model), "_init_weights")
 
 
 def modules_kept_in_fp32(model: Any) -> tuple[Iterable[str], Iterable[str]]:
-    """Patterns of those that stay in float32 under fp16, and under both 16-bit dtypes. diffusers has the first too."""
+    """Patterns of the modules that stay in float32: under fp16, and under both 16-bit dtypes.
+
+    diffusers has the first kind too.
+    """
     names = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
     if is_model(model):
         loose, strict = (_required(model, name) for name in names)
@@ -114,7 +118,7 @@ def keys_ignored_on_save(model: Any) -> set[str]:
 
 
 def keys_that_may_be_missing(model: Any) -> set[str]:
-    """Those that transformers initialises without reporting them, such as a table of sinusoidal positions."""
+    """The keys that transformers initialises without reporting them as missing, such as sinusoidal positions."""
     patterns = _required(model, "_keys_to_ignore_on_load_missing") or ()
     return {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
 
@@ -143,6 +147,7 @@ class Conversion(NamedTuple):
     patterns: dict[str, str]  # by each stored key that it takes, the pattern that this matched
 
     def run(self, model: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Build the weights from the `stored` tensors, and return them by key."""
         converter = copy.deepcopy(self.converter)
         for key, pattern in self.patterns.items():
             converter.add_tensor(self.first_key, key, pattern, stored[key])

@@ -17,7 +17,7 @@ IsLeaf = Callable[[Any], bool]
 
 @dataclasses.dataclass(frozen=True)
 class Flat:
-    """A tree's leaves, their paths, and the way back."""
+    """A flattened tree: its leaves, their paths, and the structure to rebuild it with."""
 
     leaves: list[Any]
     structure: optree.PyTreeSpec
@@ -37,6 +37,7 @@ class Flat:
         return [seen.setdefault(id(leaf), position) for position, leaf in enumerate(self.leaves)]
 
     def rebuild(self, leaves: Iterable[Any]) -> Tree:
+        """The tree with `leaves` in place of its own."""
         return self.structure.unflatten(leaves)
 
     def replacing(self, replacements: Mapping[int, Any]) -> Tree:
@@ -49,7 +50,7 @@ class Flat:
 
 
 def flatten(tree: Tree, is_leaf: IsLeaf | None = None, *, none_is_leaf: bool = False) -> Flat:
-    """Leaves come in the order of sorted keys, so ranks agree on it however their dicts were built."""
+    """Flatten a tree. Leaves come in the order of sorted keys, so ranks agree however their dicts were built."""
     while True:
         leaves, structure = optree.tree_flatten(tree, is_leaf, none_is_leaf=none_is_leaf, namespace=NAMESPACE)
         if _known_types.issuperset(map(type, leaves)):
@@ -59,12 +60,12 @@ def flatten(tree: Tree, is_leaf: IsLeaf | None = None, *, none_is_leaf: bool = F
 
 
 def _paths(structure: optree.PyTreeSpec) -> list[Path]:
-    """Optree's own paths number the fields of a named tuple, and users know them by name."""
+    """The path of each leaf. Optree's own paths number the fields of a named tuple; these name them."""
     if structure.is_leaf():
         return [()]
-    keys = (
-        issubclass(structure.type or object, tuple) and getattr(structure.type, "_fields", None)
-    ) or structure.entries()
+    is_tuple = issubclass(structure.type or object, tuple)
+    fields = getattr(structure.type, "_fields", None) if is_tuple else None
+    keys = fields or structure.entries()
     if structure.is_one_level():
         return [(key,) for key in keys]
     return [(key, *path) for key, child in zip(keys, structure.children(), strict=True) for path in _paths(child)]
@@ -96,6 +97,7 @@ def written_order(flat: Flat) -> list[int]:
 
 
 def dotted(path: Path) -> str:
+    """A path as the name that users see, such as "layers.0.weight"."""
     return ".".join(map(str, path)) if path else "(root)"
 
 
@@ -139,7 +141,7 @@ class _MappingAttributes(dict[str, Any]):
 
 def _flatten_mapping(mapping: Any) -> tuple[list[Any], tuple[Any, ...], tuple[Any, ...]]:
     keys = tuple(mapping)
-    # Private attributes, and those in which UserDict and ChainMap keep the items, are the constructor's business.
+    # Private attributes, and those in which UserDict and ChainMap keep the items, are left to the constructor.
     attributes = _MappingAttributes(
         (name, value)
         for name, value in getattr(mapping, "__dict__", {}).items()
@@ -152,9 +154,12 @@ def _rebuild_mapping(cls: type, structure: Any, values: Iterable[Any]) -> Any:
     keys, attributes = structure
     items = dict(zip(keys, values, strict=True))
     by_keyword, by_position = (lambda: cls(**items)), (lambda: cls(items))
-    for construct in (by_keyword,) if dataclasses.is_dataclass(cls) else (by_position, by_keyword):
+    is_dataclass = dataclasses.is_dataclass(cls)
+    constructors = [by_keyword] if is_dataclass else [by_position, by_keyword]
+    for construct in constructors:
         with contextlib.suppress(TypeError):
-            if len(mapping := construct()) == len(items) or dataclasses.is_dataclass(cls):
+            mapping = construct()
+            if len(mapping) == len(items) or is_dataclass:
                 getattr(mapping, "__dict__", {}).update(attributes)
                 return mapping
     return items  # its constructor does not take items
