@@ -67,9 +67,9 @@ def main() -> None:
 
         # Replay one step's draws without sharding.
         _, metrics, grads = trainer.gradients(state, images := stripes(32))
-        pieces = list(zip(images.chunk(2), metrics.aux["t"], metrics.aux["noise"].chunk(2), strict=True))
+        microbatches = list(zip(images.chunk(2), metrics.aux["t"], metrics.aux["noise"].chunk(2), strict=True))
         grads, weights = fz.unshard((grads, state.params))
-        expected = torch.func.grad(lambda p: torch.stack([denoising_loss(p, *x) for x in pieces]).mean())(weights)
+        expected = torch.func.grad(lambda p: torch.stack([denoising_loss(p, *x) for x in microbatches]).mean())(weights)
         if mesh.process_index == 0:
             distance = max((grads[name] - expected[name]).abs().max().item() for name in grads)
             print(f"Largest difference from the unsharded gradient: {distance:.1e}")

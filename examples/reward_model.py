@@ -1,4 +1,4 @@
-"""A pairwise reward model: two forward passes through the same checkpointed blocks, and one backward pass.
+"""A pairwise reward model: two forward passes through the same checkpointed layers, and one backward pass.
 
 It learns to prefer the sequence that is more nearly sorted. Every kind of activation checkpointing gives the
 unsharded gradient. Run it with `python`, or with `torchrun --nproc-per-node=2`.
@@ -18,10 +18,10 @@ import fzero as fz
 VOCABULARY, LENGTH, WIDTH = 10, 8, 32
 
 CHECKPOINTS: dict[str, Callable[[nn.Module, Tensor], Tensor]] = {
-    "remat": lambda block, h: fz.remat(block)(h),
+    "remat": lambda layer, h: fz.remat(layer)(h),
     "reentrant": functools.partial(checkpoint, use_reentrant=True),
     "non-reentrant": functools.partial(checkpoint, use_reentrant=False),
-    "none": lambda block, h: block(h),
+    "none": lambda layer, h: layer(h),
 }
 
 
@@ -29,13 +29,13 @@ class RewardModel(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Parameter(torch.randn(LENGTH, WIDTH))
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 4, 64, 0.0, batch_first=True) for _ in range(2))
+        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(WIDTH, 4, 64, 0.0, batch_first=True) for _ in range(2))
         self.head = nn.Linear(WIDTH, 1, bias=False)
 
     def forward(self, tokens: Tensor, checkpointing: str) -> Tensor:
         h = self.tokens(tokens) + self.positions
-        for block in self.blocks:
-            h = CHECKPOINTS[checkpointing](block, h)
+        for layer in self.layers:
+            h = CHECKPOINTS[checkpointing](layer, h)
         return self.head(h.mean(1)).squeeze(1)
 
 
