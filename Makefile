@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 OLDEST_TORCH := $(shell sed -n 's/.*"torch>=\(.*\)".*/\1/p' pyproject.toml)
 
-.PHONY: demo test test-long test-torch lint reference bench gpu
+.PHONY: demo test test-long test-torch lint reference notebooks bench gpu
 
 demo: .venv/.core
 	$(BIN)/python -m fzero.demo
@@ -31,6 +31,15 @@ lint: .venv/.dev
 reference: .venv/.dev
 	$(BIN)/python docs/build_reference.py
 	$(BIN)/python docs/build_keys.py
+
+# `jupyter execute --inplace` cannot leave out each cell's timestamps, so this calls nbclient itself.
+notebooks: NOTEBOOKS ?= notebooks/*.ipynb
+notebooks: .venv/.dev
+	for notebook in $(NOTEBOOKS); do \
+		echo $$notebook; \
+		$(BIN)/python -c "import nbclient, nbformat; nbformat.write(nbclient.execute( \
+			nbformat.read('$$notebook', 4), record_timing=False, coalesce_streams=True), '$$notebook')" || exit; \
+	done
 
 bench: .venv/.dev .venv/.bench
 	$(BIN)/python benchmarks/targets.py

@@ -1,4 +1,6 @@
-"""Notebooks run in a real kernel."""
+"""Notebooks are stored with their outputs, and run in a real kernel."""
+
+import re
 
 import nbformat
 import pytest
@@ -6,13 +8,32 @@ from nbclient import NotebookClient
 
 from tests.support.processes import ROOT
 
+each_notebook = pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+
+# Not a closing tag, a URL, a relative link or a division.
+ABSOLUTE_PATH = re.compile(r"(?<![\w.<:/])/[\w.-]+/[\w.-]+|\b[A-Z]:\\\w+")
+
+
+@each_notebook
+def test_a_notebook_is_stored_with_clean_outputs(path):
+    """`make notebooks` refreshes them."""
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert not any("execution" in cell.metadata for cell in cells)  # timestamps
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"]
+    texts = [cell.source for cell in cells] + [output.get("text", "") for output in outputs]
+    texts += [text for output in outputs for kind, text in output.get("data", {}).items() if kind.startswith("text/")]
+    assert not ABSOLUTE_PATH.findall("\n".join(texts))
+
 
 def execute(notebook, folder):
     return NotebookClient(notebook, timeout=300, resources={"metadata": {"path": folder}}).execute()
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@each_notebook
 def test_a_notebook_runs_and_plots(path, tmp_path):
     outputs = [out for cell in execute(nbformat.read(path, 4), tmp_path).cells for out in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
