@@ -12,11 +12,15 @@ from fzero.tree import Tree, map_leaves, zip_leaves
 
 
 class EmaState(NamedTuple):
+    """The state of `ema`: the number of updates so far, and their moving average before debiasing."""
+
     count: int  # type: ignore[assignment]
     ema: Tree
 
 
 class ParamsEmaState(NamedTuple):
+    """The state of `params_ema`: the moving average of the weights."""
+
     params_ema: Tree
 
 
@@ -26,8 +30,10 @@ def ema(decay: float, debias: bool = True) -> Transform:
 
     def update(updates: Tree, state: EmaState, params: Tree = None) -> tuple[Tree, Tree]:
         note(ema=decay)
-        count, mean = state.count + 1, map_many(lambda u, m: m.lerp(u, 1 - decay), updates, state.ema)
-        return map_leaves(lambda m: m / (1 - decay**count), mean) if debias else mean, EmaState(count, mean)
+        count = state.count + 1
+        mean = map_many(lambda u, m: m.lerp(u, 1 - decay), updates, state.ema)
+        smoothed = map_leaves(lambda m: m / (1 - decay**count), mean) if debias else mean
+        return smoothed, EmaState(count, mean)
 
     return Trusted(lambda params: EmaState(0, map_leaves(torch.zeros_like, params)), update)
 
@@ -41,7 +47,7 @@ def params_ema(decay: float) -> Transform:
         means = zip_leaves(lambda u, p, m: m.lerp((p + u).to(m.dtype), 1 - decay), updates, params, state.params_ema)
         return updates, ParamsEmaState(means)
 
-    # In 16 bits, so small a step towards the weights would be rounded away.
+    # The average is at least float32. In 16 bits, so small a step towards the weights would be rounded away.
     return Trusted(
         lambda params: ParamsEmaState(
             map_leaves(lambda p: p.to(torch.promote_types(p.dtype, torch.float32), copy=True), params)

@@ -64,6 +64,7 @@ def _masked(rule: rules.Rule, parts: Sequence[Transform]) -> Functions:
 
 
 def chosen_by(rule: rules.Rule, tree: Tree) -> set[trees.Path]:
+    """The paths of the leaves of `tree` that `rule` selects."""
     flat = trees.flatten(tree)
     return {flat.paths[position] for position in rules.select(rule, flat.names, flat.leaves)}
 
@@ -104,13 +105,15 @@ def _partitioned(labels: list[Hashable], param_labels: Labels, parts: Sequence[T
         return {label: {path for path, own in zip(flat.paths, given, strict=True) if own == label} for label in labels}
 
     def init(params: Tree) -> Tree:
-        flat, paths = _flatten(params), groups(params)
+        flat = _flatten(params)
+        paths = groups(params)
         if not callable(param_labels):
             rules.require_matches("param_labels", rules.rule_from("param_labels", list(param_labels)), flat.names)
         return {label: part.init(_only(flat, paths[label])) for label, part in zip(labels, parts, strict=True)}
 
     def update(updates: Tree, opt_state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        states, paths = {}, groups(updates)
+        paths = groups(updates)
+        states = {}
         for label, part in zip(labels, parts, strict=True):
             updates, states[label] = _update_some(part, paths[label], updates, opt_state[label], params)
         return updates, states
@@ -121,9 +124,11 @@ def _partitioned(labels: list[Hashable], param_labels: Labels, parts: Sequence[T
 def _update_some(
     part: Transform, paths: set[trees.Path], updates: Tree, state: Tree, params: Tree
 ) -> tuple[Tree, Tree]:
+    """Run `part` on the leaves at `paths`, and pass the other updates on unchanged."""
     given = _flatten(updates)
     some, state = part.update(_only(given, paths), state, None if params is None else _only(_flatten(params), paths))
-    new = dict(zip((flat := _flatten(some)).paths, flat.leaves, strict=True))
+    flat = _flatten(some)
+    new = dict(zip(flat.paths, flat.leaves, strict=True))
     return given.rebuild(new[p] if p in paths else x for p, x in zip(given.paths, given.leaves, strict=True)), state
 
 
@@ -132,4 +137,5 @@ def _flatten(tree: Tree) -> Flat:
 
 
 def _only(flat: Flat, paths: set[trees.Path]) -> Tree:
+    """The tree with None for every leaf that is not at one of `paths`."""
     return flat.rebuild(leaf if path in paths else None for path, leaf in zip(flat.paths, flat.leaves, strict=True))

@@ -1,4 +1,4 @@
-"""Elementwise arithmetic on many leaves at once, so that a GPU's launches follow the bytes and not the leaves."""
+"""Elementwise arithmetic on many leaves at once, so that a GPU does not need a kernel launch for each leaf."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,15 +14,19 @@ _BATCH_BYTES = 64 * 1024**2  # bounds an expression's temporaries
 
 
 class Many:
-    """Tensors that stand in for one, in the operations that the optimizers use."""
+    """A list of tensors that acts as one tensor in the optimizers' arithmetic, by torch's `foreach` operations."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self.tensors = tensors
 
     def _apply(self, name: str, *operands: Any, **options: Any) -> "Many":
-        count = len(self.tensors)
-        columns = [x.tensors if isinstance(x, Many) else [x] * count if isinstance(x, Tensor) else x for x in operands]
+        columns = [self._as_foreach_operand(operand) for operand in operands]
         return Many(torch_private.foreach(name)(self.tensors, *columns, **options))
+
+    def _as_foreach_operand(self, operand: Any) -> Any:
+        if isinstance(operand, Many):
+            return operand.tensors
+        return [operand] * len(self.tensors) if isinstance(operand, Tensor) else operand
 
     def add(self, other: Any, **alpha: float) -> "Many":
         return self._apply("add", other, **alpha)
@@ -46,27 +50,33 @@ class Many:
 
 
 def map_many(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """`zip_leaves`, for an `fn` that works on `Many` as it does on tensors."""
+    """`zip_leaves`, a batch of leaves at a time. `fn` must work on a `Many` as it does on a tensor."""
     flat = trees.flatten(tree)
     rows = list(zip(flat.leaves, *map(flat.structure.flatten_up_to, others), strict=True))
-    # torch.func has no rules for these operations.
+    # torch.func has no rules for the foreach operations.
     if torch_private.in_transform() or torch_private.in_dual_level() or not all(map(_is_plain, rows)):
         return flat.rebuild([fn(*row) for row in rows])
     results: dict[int, Tensor] = {}
     for batch in _batches(flat.leaves):
-        results.update(zip(batch, fn(*map(Many, zip(*(rows[i] for i in batch), strict=True))).tensors, strict=True))
+        columns = zip(*(rows[i] for i in batch), strict=True)
+        results.update(zip(batch, fn(*map(Many, columns)).tensors, strict=True))
     return flat.rebuild([results[i] for i in range(len(rows))])
 
 
 def _is_plain(row: Sequence[Any]) -> bool:
-    """Under a function mode, such as the check that an optimizer is elementwise, batching by size would show."""
-    return all(type(x) is Tensor and not x.requires_grad and not x.is_sparse for x in row) and not has_torch_function(
-        row
-    )
+    """Whether these leaves can be batched: ordinary dense tensors that need no gradient, under no function mode.
+
+    A function mode, such as the check that an optimizer is elementwise, would see that the batches depend on sizes.
+    """
+    are_ordinary = all(type(x) is Tensor and not x.requires_grad and not x.is_sparse for x in row)
+    return are_ordinary and not has_torch_function(row)
 
 
 def _batches(leaves: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Torch takes one launch only for tensors of one dtype, of which none is empty."""
+    """The leaves' positions, in batches of about `_BATCH_BYTES`.
+
+    Torch uses a single launch only for tensors of one dtype and device, of which none is empty.
+    """
     kinds: dict[Any, list[int]] = {}
     for position, leaf in enumerate(leaves):
         kinds.setdefault((leaf.dtype, leaf.device, not leaf.numel()), []).append(position)

@@ -15,6 +15,7 @@ from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Transform, note, per_leaf, with_notes
 from fzero.optim.updates import add_decayed_weights, pair_of, scale, scale_by_adam, scale_by_learning_rate, trace
 
+# By `adjust_lr_fn`, the factor by which Muon scales the update of a matrix of this shape.
 _GAINS = {
     None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -93,19 +94,21 @@ def lamb(
 ) -> Transform:
     """AdamW's direction for each leaf, rescaled to that leaf's norm. `mask` chooses the leaves that decay."""
 
-    def trust(update: Tensor, state: tuple[()], param: Tensor) -> tuple[Tensor, tuple[()]]:
-        size, step = param.norm(), update.norm()
-        return update * torch.where((size > 0) & (step > 0), size / step, 1.0), state
+    def scale_by_trust_ratio(update: Tensor, state: tuple[()], param: Tensor) -> tuple[Tensor, tuple[()]]:
+        param_norm, update_norm = param.norm(), update.norm()
+        return update * torch.where((param_norm > 0) & (update_norm > 0), param_norm / update_norm, 1.0), state
 
     return chain(
         scale_by_adam(*pair_of("betas", betas), eps),
         add_decayed_weights(weight_decay, mask),
-        with_notes(per_leaf(lambda param: (), trust), lambda state: None),
+        with_notes(per_leaf(lambda param: (), scale_by_trust_ratio), lambda state: None),
         scale_by_learning_rate(lr),
     )
 
 
 class FactoredState(NamedTuple):
+    """Adafactor's state for one leaf."""
+
     count: int  # type: ignore[assignment]
     squares: tuple[Tensor, ...]  # running means of the squared gradient: by row and by column, or of a vector in full
 
@@ -119,7 +122,7 @@ def adafactor(
 ) -> Transform:
     """`torch.optim.Adafactor`: for a matrix it keeps one number a row and one a column."""
     require_rate(lr)
-    smallest, least_scale = pair_of("eps", eps)
+    eps1, eps2 = pair_of("eps", eps)  # floors under the root mean squares of the gradient and of the parameter
     require_number("Minus beta2_decay", -beta2_decay)
     require_number("d", d, positive=True)
     require_number("weight_decay", weight_decay)
@@ -131,22 +134,23 @@ def adafactor(
         return FactoredState(0, tuple(map(torch.zeros_like, mean_squares(param))))
 
     def update(grad: Tensor, state: FactoredState, param: Tensor) -> tuple[Tensor, FactoredState]:
-        count, rate = state.count + 1, rate_at(lr, state.count)
+        count = state.count + 1
+        rate = rate_at(lr, state.count)
         if not grad.numel():
             return grad, state._replace(count=count)
-        floor = torch.finfo(param.dtype).eps if smallest is None else smallest
+        floor = torch.finfo(param.dtype).eps if eps1 is None else eps1
         pairs = zip(state.squares, mean_squares(grad), strict=True)
         squares = tuple(old.lerp(new, count**beta2_decay) for old, new in pairs)
         variance = squares[0]
         if grad.ndim > 1:
             variance = squares[0] * squares[1] / squares[0].mean(-2, keepdim=True).clamp(min=floor)
         direction = grad / variance.clamp(min=floor * floor).sqrt()
-        size = _rms(param).clamp(min=least_scale) * min(rate, count**-0.5) / (_rms(direction) / d).clamp(min=1)
+        size = _rms(param).clamp(min=eps2) * min(rate, count**-0.5) / (_rms(direction) / d).clamp(min=1)
         return -size * direction - rate * weight_decay * param, FactoredState(count, squares)
 
     def note_hyperparameters(state: FactoredState) -> None:
         note(lr=rate_at(lr, state.count), beta2_decay=beta2_decay, d=d, weight_decay=weight_decay)
-        note(eps1=math.nan if smallest is None else smallest, eps2=least_scale)
+        note(eps1=math.nan if eps1 is None else eps1, eps2=eps2)
 
     return with_notes(per_leaf(init, update), note_hyperparameters)
 

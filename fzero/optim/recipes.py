@@ -79,6 +79,7 @@ def lion(
 def _adam(
     lr: Rate, betas: Sequence[float], eps: float, weight_decay: float, mask: rules.Selector, decoupled: bool
 ) -> Fused:
+    """Adam, or AdamW if `decoupled`, in two forms: a chain of pure transforms, and a fused kernel in place."""
     beta1, beta2 = pair_of("betas", betas)
     rule = None if mask is None else rules.rule_from("mask", mask)
 
@@ -90,9 +91,11 @@ def _adam(
             return moments.init(params)
 
         def update(updates: Tree, state: AdamState, params: Tree = None) -> tuple[Tree, Tree]:
-            updates = updates if decoupled else decay.update(updates, (), params)[0]
+            if not decoupled:
+                updates = decay.update(updates, (), params)[0]
             updates, new_state = moments.update(updates, state, params)
-            updates = decay.update(updates, (), params)[0] if decoupled else updates
+            if decoupled:
+                updates = decay.update(updates, (), params)[0]
             return descend.update(updates, ScheduleState(state.count), params)[0], new_state
 
         return init, update
@@ -106,10 +109,10 @@ def _adam(
         note(leaves_that_decay=len(decaying))
 
         def overwrite(rows: Mapping[int, Sequence[Tensor]]) -> None:
-            for decays, own in ((True, step), (False, step._replace(weight_decay=0.0))):
+            for decays, group_step in ((True, step), (False, step._replace(weight_decay=0.0))):
                 if group := [row for i, row in rows.items() if (paths[i] in decaying) == decays]:
                     grads, shards, mus, nus = zip(*group, strict=True)
-                    kernel.update(shards, grads, mus, nus, own)
+                    kernel.update(shards, grads, mus, nus, group_step)
 
         slots = zip(_in_order(state.mu, paths), _in_order(state.nu, paths), strict=True)
         return InPlace(state._replace(count=count), list(slots), overwrite)
@@ -119,7 +122,10 @@ def _adam(
 
 
 def _in_order(tree: Tree, paths: list[Path]) -> list[Any]:
-    """A loaded state may keep its leaves in a container of another kind, and so in another order."""
+    """The leaves of `tree`, in the order of `paths`.
+
+    A loaded state may keep its leaves in a container of another kind, and so in another order.
+    """
     flat = flatten(tree)
     by_path = dict(zip(flat.paths, flat.leaves, strict=True))
     return [by_path[path] for path in paths]

@@ -16,7 +16,10 @@ def require_rate(rate: Rate) -> None:
 
 
 def rate_at(rate: Rate, count: int) -> float:
-    return require_number(f"The schedule's rate at update {count}", float(rate(count))) if callable(rate) else rate
+    """The learning rate after `count` updates, whether `rate` is a number or a schedule."""
+    if not callable(rate):
+        return rate
+    return require_number(f"The schedule's rate at update {count}", float(rate(count)))
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:
@@ -84,6 +87,7 @@ def join_schedules(schedules: Sequence[Schedule], boundaries: Sequence[int]) -> 
 
     def schedule(count: int) -> float:
         current = bisect.bisect_right(boundaries, count)
-        return schedules[current](count - (boundaries[current - 1] if current else 0))
+        start = boundaries[current - 1] if current else 0
+        return schedules[current](count - start)
 
     return schedule

@@ -45,7 +45,7 @@ class Transform:
 
 @dataclasses.dataclass(frozen=True)
 class Trusted(Transform):
-    """One of fzero's own elementwise transforms, which need not be watched, and never write to their inputs."""
+    """One of fzero's own elementwise transforms. It runs on shards unchecked, and never writes to its inputs."""
 
     elementwise: bool = dataclasses.field(default=True, kw_only=True)
 
@@ -55,7 +55,7 @@ Functions = tuple[Callable[[Tree], Tree], Callable[..., tuple[Tree, Tree]]]
 
 @dataclasses.dataclass(frozen=True)
 class Composite(Transform):
-    """`combine(parts)` gives its functions, which do no arithmetic of their own."""
+    """A transform made of others. `combine(parts)` gives its functions, which do no arithmetic of their own."""
 
     combine: Callable[[Sequence[Transform]], Functions]
     parts: Sequence[Transform]
@@ -73,6 +73,8 @@ def with_parts(transform: Transform, replace: Callable[[Transform], Transform]) 
 
 
 class InPlace(NamedTuple):
+    """A prepared update that will overwrite the parameters and the optimizer's state."""
+
     opt_state: Tree  # with the next counts
     slots: list[tuple[Any, ...]]  # for each parameter, the leaves of the state that belong to it
     overwrite: Callable[[Mapping[int, Sequence[Tensor]]], None]  # some parameters, by index: (grad, shard, *slots)
@@ -80,13 +82,18 @@ class InPlace(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Fused(Composite):
-    """A transform that can also work in one pass. `in_place(params, opt_state, grad_scale)` does whatever may fail."""
+    """A transform that can also update in place, in one pass over memory.
+
+    `in_place(params, opt_state, grad_scale)` prepares that update. It does whatever may fail, and writes nothing.
+    """
 
     in_place: Callable[[Tree, Tree, float], InPlace]
 
 
 @dataclasses.dataclass(frozen=True)
 class PerLeaf(Transform):
+    """A transform that works on one full leaf at a time. Made by `per_leaf`."""
+
     init_leaf: Callable[[Tensor], Tree]
     update_leaf: Callable[[Tensor, Tree, Any], tuple[Tensor, Tree]]
     uses_params: bool
@@ -101,8 +108,9 @@ class PerLeaf(Transform):
             [name for name, state in zip(updates.names, states, strict=True) if state is None],
             "Keep the frozen leaves as they were, or start anew with trainer.init(state.params).",
         )
-        wanted = self.uses_params and params is not None
-        return states, updates.structure.flatten_up_to(params) if wanted else [None] * len(states)
+        if self.uses_params and params is not None:
+            return states, updates.structure.flatten_up_to(params)
+        return states, [None] * len(states)
 
 
 def per_leaf(
@@ -125,11 +133,13 @@ def per_leaf(
 
     # A state of None would read as that of a frozen leaf.
     def init_leaf(param: Tensor) -> Tree:
-        return () if (state := init(param)) is None else state
+        state = init(param)
+        return () if state is None else state
 
     def update_leaf(grad: Tensor, state: Tree, param: Tensor | None) -> Any:
         returned: Any = update(grad, state, param)
-        return (returned[0], ()) if type(returned) is tuple and len(returned) == 2 and returned[1] is None else returned
+        state_is_none = type(returned) is tuple and len(returned) == 2 and returned[1] is None
+        return (returned[0], ()) if state_is_none else returned
 
     def update_tree(updates: Tree, opt_state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         flat = trees.flatten(updates)
@@ -152,14 +162,19 @@ _noted: ContextVar[dict[str, None] | None] = ContextVar("noted", default=None)
 
 
 def note(**hyperparameters: float) -> None:
-    """Called by an update with the numbers that it uses. Launched ranks each make their own, and must agree."""
+    """Record the hyperparameters that an update uses, if `noting` is open.
+
+    Under a launcher each rank builds its own optimizer, so the ranks must check that these agree.
+    """
     if (noted := _noted.get()) is not None:
         noted.update({f"{name}={float(value):.10g}": None for name, value in hyperparameters.items()})
 
 
 @contextlib.contextmanager
 def noting() -> Iterator[Collection[str]]:
-    token = _noted.set(noted := dict[str, None]())
+    """A context that collects each hyperparameter that is passed to `note`, as "name=value"."""
+    noted: dict[str, None] = {}  # an ordered set
+    token = _noted.set(noted)
     try:
         yield noted
     finally:

@@ -22,14 +22,15 @@ _MOST_READS = 10_000  # a loop that waits for a value to converge would never en
 
 
 def is_due(step: int) -> bool:
+    """Whether the ranks compare their optimizers at this step."""
     return step < _FIRST_STEPS or step % _PERIOD == 0
 
 
 def operations_of(update: Callable[..., Any], calls: Sequence[tuple[Tree, ...]]) -> list[str] | None:
-    """The operations that `update` runs on each of these arguments, with their numbers.
+    """The operations that `update` runs on the arguments of each of `calls`, with their scalar operands.
 
-    None if that says nothing about the optimizer's settings: it needs real values, or has a state of its own
-    in Python, which moves on only where it does work.
+    None if the trial says nothing about the optimizer's settings. That is so if `update` needs real values, or keeps
+    a state of its own in Python, which advances only on the ranks where it does work.
     """
     try:
         with without_side_effects(update) as captured:
@@ -43,6 +44,7 @@ def operations_of(update: Callable[..., Any], calls: Sequence[tuple[Tree, ...]])
 
 
 def require_same(rank: Rank, operations: list[str] | None) -> None:
+    """Raise unless all ranks' trials ran the same operations. If any rank has None, nothing is compared."""
     everyone = rank.checker.barrier("a comparison of the optimizer's hyperparameters", operations)
     if any(each is None for each in everyone):
         return
@@ -61,6 +63,8 @@ def _on_meta(leaf: Any) -> Any:
 
 
 class _OperationLog(torch_private.DispatchMode):
+    """Logs each operation on meta tensors. One that reads a value, which they lack, gets 1."""
+
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[str] = []

@@ -15,14 +15,20 @@ from fzero.tree import Tree, map_leaves
 
 
 class ScheduleState(NamedTuple):
+    """The number of updates applied so far."""
+
     count: int  # type: ignore[assignment]
 
 
 class TraceState(NamedTuple):
+    """The momentum of each leaf."""
+
     trace: Tree
 
 
 class AdamState(NamedTuple):
+    """The number of updates applied so far, and Adam's first and second moments."""
+
     count: int  # type: ignore[assignment]
     mu: Tree
     nu: Tree
@@ -112,6 +118,7 @@ def scale_by_lion(b1: float = 0.9, b2: float = 0.99) -> Transform:
 
 
 def pair_of(name: str, value: Any) -> tuple[Any, Any]:
+    """The two items of the argument called `name`, which must be a pair."""
     if not isinstance(value, Sequence) or len(value) != 2:
         raise UsageError(f"{name} must be a pair of numbers, not {value!r}.")
     return value[0], value[1]
