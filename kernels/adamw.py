@@ -75,6 +75,7 @@ def update(
 
 
 def _torch_fused(params: list[Tensor], grads: list[Tensor], mus: list[Tensor], nus: list[Tensor], step: Step) -> None:
+    """Update by torch's fused Adam, where Triton is not used."""
     dtype, device = params[0].dtype, params[0].device
     divisor = None
     if step.grad_scale != 1 and dtype == torch.float32 and 1e-30 < step.grad_scale < 1e30:

@@ -82,21 +82,21 @@ def kernel(
 def launch(
     params: Sequence[Tensor], grads: Sequence[Tensor], mus: Sequence[Tensor], nus: Sequence[Tensor], step: Step
 ) -> None:
-    """Each of the four lists has one dtype."""
-    device, lengths = params[0].device, list(map(Tensor.numel, params))
+    """Update all the parameters and moments in one launch. Each of the four lists has one dtype."""
+    device = params[0].device
+    lengths = list(map(Tensor.numel, params))
     grads = list(map(Tensor.contiguous, grads))
     # The kernel sees only addresses, so a mistake here would overwrite other tensors.
     if not all(map(Tensor.is_contiguous, [*params, *mus, *nus])):
         raise ValueError("Parameters and moments must be contiguous.")
     others = [*grads, *mus, *nus]
-    if list(map(Tensor.numel, others)) != 3 * lengths or set(map(Tensor.get_device, others)) != {
-        params[0].get_device()
-    }:
+    sizes_match = list(map(Tensor.numel, others)) == 3 * lengths
+    if not sizes_match or set(map(Tensor.get_device, others)) != {params[0].get_device()}:
         raise ValueError("A gradient and its moments must have their parameter's size and device.")
     table = Table(chunks(lengths), [lengths, to_write(params), to_write(mus), to_write(nus), to_read(grads)], device)
     # 1 - beta is taken here, in float64: in float32, 1 - 0.999 is off by 1e-5 of itself.
     betas = step.beta1, 1 - step.beta1, step.beta2, 1 - step.beta2
     scalars = step.grad_scale, step.l2, *betas, step.shrink, step.step_size, step.nu_correction, step.eps
-    # As arguments they would be float32. Their dtype is the one that the kernel computes in.
+    # The scalars go in a tensor, since as arguments they would be float32. The kernel computes in that tensor's dtype.
     numbers = upload(np.array(scalars, np.float64 if params[0].dtype == torch.float64 else np.float32), device)
     table.launch(kernel, table.programs, numbers, *(TYPES[each[0].dtype] for each in (params, grads, mus, nus)))

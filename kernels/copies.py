@@ -39,7 +39,8 @@ def copy(
 
 
 def _suits_triton(targets: Sequence[Tensor], factor: Tensor | None) -> bool:
-    if not dispatch.uses_triton(device := targets[0].device):
+    device = targets[0].device
+    if not dispatch.uses_triton(device):
         return False
     if factor is None:
         return len(targets) > 1  # torch copies a lone pair in one launch, without a table
@@ -47,7 +48,10 @@ def _suits_triton(targets: Sequence[Tensor], factor: Tensor | None) -> bool:
 
 
 def _by_torch(pairs: Iterable[tuple[Tensor, Tensor]], accumulate: bool, factor: Tensor | None) -> None:
-    number = 1.0 if factor is None else factor.item() if factor.is_cpu else None
+    """Copy the pairs one at a time, with torch's own operations."""
+    number: float | None = 1.0
+    if factor is not None:
+        number = factor.item() if factor.is_cpu else None  # to read it from a GPU would mean waiting
     if number == 1 and not accumulate:
         for target, source in pairs:
             target.copy_(source)

@@ -93,7 +93,7 @@ def _plain(x: Tensor, device: torch.device) -> bool:
 
 
 def _as_rows(target: Tensor, source: Tensor) -> tuple[int, int, int, int] | None:
-    """The number of contiguous rows, their width, and each side's stride between rows."""
+    """A pair as contiguous rows: their number, their width, and each side's stride. None leaves the pair to torch."""
     if target.shape != source.shape:
         return None
     if target.is_contiguous() and source.is_contiguous():
@@ -108,6 +108,7 @@ def _as_rows(target: Tensor, source: Tensor) -> tuple[int, int, int, int] | None
 
 
 def _has_rows(x: Tensor) -> bool:
+    """Whether each `x[i]` is contiguous, for a tensor of two or more dimensions."""
     if x.dim() == 2:
         return x.stride(1) == 1 or x.shape[1] == 1
     return x.dim() > 2 and x[0].is_contiguous()

@@ -18,7 +18,10 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def _can_launch(device: torch.device) -> bool:
-    """torch installs Triton whether or not it can work. Its first launch needs a C compiler and Python's headers."""
+    """Try to launch a small kernel, and warn if that fails.
+
+    torch installs Triton whether or not it can work. Its first launch needs a C compiler and Python's headers.
+    """
     try:
         from .norms_triton import launch
 
@@ -36,6 +39,7 @@ def _can_launch(device: torch.device) -> bool:
 
 
 def positions_by_key(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The positions at which each distinct key occurs."""
     positions = defaultdict(list)
     for position, key in enumerate(keys):
         positions[key].append(position)

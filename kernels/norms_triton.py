@@ -44,6 +44,7 @@ def sum_tensors(table: tl.tensor, count: tl.tensor, partials: tl.tensor, results
 
 
 def launch(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's sum of squares, as a float64 vector. It takes two launches for each dtype."""
     device = tensors[0].device
     if len(set(map(Tensor.get_device, tensors))) > 1:
         raise ValueError("The tensors must be on one device.")

@@ -19,11 +19,14 @@ def groups_in(length: int) -> int:
 
 
 def coded_bytes(length: int, bits: int) -> int:
+    """The size of a row of `length` numbers once it is encoded."""
     return groups_in(length) * (4 + GROUP * bits // 8)
 
 
 def reference_encode(rows: Tensor, bits: int) -> Tensor:
-    (count, length), levels = rows.shape, LEVELS[bits]
+    """What the `encode` kernel computes."""
+    count, length = rows.shape
+    levels = LEVELS[bits]
     values = rows.float() if length % GROUP == 0 else torch.nn.functional.pad(rows.float(), (0, -length % GROUP))
     values = values.reshape(count, groups_in(length), GROUP)
     scales = values.abs().amax(2, keepdim=True).nan_to_num_(torch.inf, torch.inf)
@@ -34,7 +37,7 @@ def reference_encode(rows: Tensor, bits: int) -> Tensor:
 
 
 def reference_decode(coded: Tensor, length: int, bits: int) -> Tensor:
-    """In float32."""
+    """What the `decode` kernel computes, in float32."""
     count, groups, levels = len(coded), groups_in(length), LEVELS[bits]
     scales = coded[:, : 4 * groups].reshape(count, groups, 4).contiguous().view(torch.float32)
     codes = coded[:, 4 * groups :]
@@ -45,7 +48,7 @@ def reference_decode(coded: Tensor, length: int, bits: int) -> Tensor:
 
 @torch.no_grad()
 def encode(rows: Tensor, bits: int) -> Tensor:
-    """From a matrix of floats, one of bytes with as many rows."""
+    """Quantise a matrix of floats into a matrix of bytes with as many rows."""
     coded = rows.new_empty(len(rows), coded_bytes(rows.shape[1], bits), dtype=torch.uint8)
     if not coded.numel():
         return coded
@@ -59,7 +62,10 @@ def encode(rows: Tensor, bits: int) -> Tensor:
 
 @torch.no_grad()
 def decode(coded: Tensor, length: int, bits: int, dtype: torch.dtype) -> Tensor:
-    """The rows of `length` numbers that `coded` stands for. It may be some columns of a matrix, cut at whole words."""
+    """The rows of `length` numbers that `coded` stands for.
+
+    `coded` may be some columns of a wider matrix, sliced at multiples of 4 bytes.
+    """
     rows = coded.new_empty(len(coded), length, dtype=dtype)
     if not rows.numel():
         return rows
@@ -73,7 +79,7 @@ def decode(coded: Tensor, length: int, bits: int, dtype: torch.dtype) -> Tensor:
 
 @torch.no_grad()
 def add_decoded(total: Tensor, coded: Tensor, bits: int, skip: int) -> None:
-    """Add the rows that `coded` stands for, in order and but for row `skip`, to a contiguous float32 or 64 vector."""
+    """Add each decoded row but row `skip`, in order, to `total`: a contiguous float32 or float64 vector."""
     if not total.numel():
         return
     if dispatch.uses_triton(coded.device):

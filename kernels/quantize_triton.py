@@ -20,7 +20,7 @@ def _tile(length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def _addresses(row: tl.tensor, groups: tl.tensor, group: tl.tensor, BITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Of the scales of these groups, and of their codes."""
+    """The addresses of these groups' scales, and of their codes."""
     WIDTH: tl.constexpr = GROUP * BITS // 8
     codes = row + 4 * groups + group[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
     return row.to(tl.pointer_type(tl.float32)) + group, codes
@@ -85,7 +85,10 @@ def add_decoded(
 
 
 def launch(kernel: triton.JITFunction, rows: Tensor, coded: Tensor, bits: int, *more: int) -> None:
-    """`rows` is contiguous. Products and sums are not fused, so that they round as the references' do."""
+    """Run one of these kernels over `rows`, which must be contiguous.
+
+    Products and sums are not fused, so that they round as the references' do.
+    """
     count, length = rows.shape
     with torch.cuda.device_of(rows):  # Triton launches on the current device
         kernel[(triton.cdiv(quantize.groups_in(length), TILE.value), count)](

@@ -23,7 +23,10 @@ _read_only_address = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 
 
 class Table:
-    """Tensor `i` gets `programs[i]` programs, and `rows[r][i]` is its entry in row `r + 1`."""
+    """The table for one launch, on the device.
+
+    Tensor `i` gets `programs[i]` programs, and `rows[r][i]` is its entry in row `r + 1`.
+    """
 
     def __init__(self, programs: Sequence[int], rows: Sequence[Sequence[int]], device: torch.device) -> None:
         *firsts, self.programs = itertools.accumulate(programs, initial=0)
@@ -31,14 +34,17 @@ class Table:
         self.entries = upload(np.array([firsts, *rows], dtype=np.int64), device)
 
     def launch(self, kernel: Any, programs: int, *arguments: object) -> None:
-        """The kernel's first arguments are `table` and `count`."""
+        """Run `programs` programs of `kernel`, whose first two arguments must be `table` and `count`."""
         if programs:
             with torch.cuda.device_of(self.entries):  # Triton launches on the current device
                 kernel[(programs,)](self.entries, self.count, *arguments, enable_fp_fusion=True)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the GPU. Torch does not reuse pinned memory until the copies from it have finished."""
+    """Copy `array` to the device, without waiting for the GPU.
+
+    That is safe because torch does not reuse pinned memory until the copies from it have finished.
+    """
     host = torch.from_numpy(array)
     if device.type != "cuda":  # Triton's interpreter
         return host
@@ -47,22 +53,27 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def chunks(lengths: Sequence[int]) -> list[int]:
+    """How many chunks, and so programs, a tensor of each length needs."""
     size = CHUNK.value
     return [-(-length // size) for length in lengths]
 
 
 def to_write(tensors: Sequence[Tensor]) -> list[int]:
-    """Addresses. Take these before `to_read`'s, because a copy-on-write storage moves here."""
+    """The addresses of tensors that a kernel will write to.
+
+    Take these before `to_read`'s, because a copy-on-write storage moves here.
+    """
     torch.autograd.graph.increment_version(tensors)
     return list(map(Tensor.data_ptr, tensors))
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Autograd gives some gradients, such as that of `sgn`, as zeros that have none."""
+    """Whether the tensor's elements are in memory. Autograd gives some zero gradients, such as `sgn`'s, no memory."""
     return bool(_read_only_address(tensor)) or not tensor.numel()
 
 
 def to_read(tensors: Sequence[Tensor]) -> list[int]:
+    """The addresses of tensors that a kernel will only read."""
     return list(map(_read_only_address, tensors))
 
 
@@ -108,7 +119,7 @@ def aligned(pointer: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Like torch, it takes float64 to 16 bits by way of float32."""
+    """Store values in the pointers' dtype. Like torch, it takes float64 to 16 bits by way of float32."""
     if pointers.dtype.element_ty != tl.float64:
         values = values.to(tl.float32)
     tl.store(pointers, values, mask=mask)
