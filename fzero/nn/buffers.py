@@ -12,7 +12,10 @@ from fzero.errors import UsageError
 
 @torch_private.without_function_modes
 def write_through(modules: list[nn.Module], places: Mapping[int, Mapping[str, str]], params: Mapping[str, Any]) -> None:
-    """`places` has the name in `params` of each persistent buffer, by its module's index and its attribute."""
+    """Make the modules' changes to their persistent buffers reach `params`.
+
+    `places` has the name in `params` of each such buffer, by its module's index and its attribute.
+    """
     aliases: dict[str, Tensor] = {}  # a buffer that two modules share stays one tensor
     for index, names in places.items():
         table = _WriteThrough({attribute: params[name] for attribute, name in names.items()})
@@ -23,15 +26,15 @@ def write_through(modules: list[nn.Module], places: Mapping[int, Mapping[str, st
 
 
 def catch_up(root: nn.Module) -> None:
-    """Carry to the leaves what compiled code assigned to `.data`, which it does without calling the setter."""
+    """Copy to the leaves what compiled code assigned to a buffer's `.data`, which bypasses `_Alias`'s setter."""
     for module in root.modules():
         for alias in torch_private.buffer_table(module).values():
-            if isinstance(alias, _Alias) and not alias.is_set_to(alias.known):
+            if isinstance(alias, _Alias) and not alias.is_set_to(alias.last_synced):
                 alias.data = alias.detach()
 
 
 class _WriteThrough(dict[str, Any]):
-    """A module's table of buffers.
+    """A module's table of buffers, which passes each assignment on to the leaf in `params`.
 
     The module holds an alias of each leaf. Changes in place reach the leaf through it. An assignment gives the
     leaf new memory, so that the old value, which autograd may have saved, stays as it was.
@@ -58,12 +61,12 @@ class _WriteThrough(dict[str, Any]):
 
 
 class _Alias(Tensor):
-    """A buffer as its module sees it. Assigning to its `.data` would otherwise part it from the leaf."""
+    """A buffer as its module sees it. Unlike a plain alias, it follows the leaf even if `.data` is assigned."""
 
     __torch_function__ = torch_private.no_torch_function
     leaf: Tensor
     attribute: str
-    known: Tensor  # its memory, when it last gave that to the leaf
+    last_synced: Tensor  # its memory, when it last gave that to the leaf
 
     @property
     def data(self) -> Tensor:
@@ -76,7 +79,7 @@ class _Alias(Tensor):
         self.leaf.data = value.detach().to(self.leaf, copy=True)
         with torch_private.plain_operations():
             _DATA.__set__(self, self.leaf)
-        self.known = self.leaf.detach()
+        self.last_synced = self.leaf.detach()
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
@@ -90,7 +93,7 @@ _DATA: Any = Tensor.data
 
 def _alias_of(leaf: Tensor, attribute: str) -> Tensor:
     alias = torch_private.detached_as(_Alias, leaf)
-    alias.leaf, alias.attribute, alias.known = leaf, attribute, leaf.detach()
+    alias.leaf, alias.attribute, alias.last_synced = leaf, attribute, leaf.detach()
     return alias
 
 

@@ -42,7 +42,10 @@ def _listed_weights(model: nn.Module) -> list[tuple[Tensor, Mark]]:
 
 
 def restore_float32(params: Mapping[str, Tensor], marks: Mapping[str, Mark]) -> dict[str, Tensor]:
-    """The listed weights that came in 16 bits all the same, in float32. A copy of a leaf has lost its mark."""
+    """Float32 copies of the weights that `marks` keeps in float32, but that arrived in 16 bits.
+
+    That happens to a copy of a leaf, since it has lost its mark.
+    """
     return {name: params[name].float() for name, mark in marks.items() if mark.forbids(params[name].dtype)}
 
 
@@ -57,6 +60,7 @@ def compute_kept_modules_in_float32(root: nn.Module, packed: set[int]) -> None:
 
 
 def _dtypes_within(module: nn.Module, packed: set[int], seen: dict[int, set[Any]]) -> set[Any]:
+    """The dtypes of the weights in and below `module`. On the way, it widens the inputs of all-float32 modules."""
     if id(module) in seen:
         return seen[id(module)]
     dtypes = seen[id(module)] = set()
@@ -84,7 +88,7 @@ def _widen_inputs(module: nn.Module) -> None:
 
 
 def _widened(value: Any, done: list[tuple[Tensor, Tensor]]) -> Any:
-    """A list is left as it is, since the module may be filling it."""
+    """`value` with its 16-bit tensors in float32. A list is left as it is, since the module may be filling it."""
     if type(value) is tuple:
         return tuple([_widened(item, done) for item in value])
     if isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16):

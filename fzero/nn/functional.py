@@ -33,7 +33,7 @@ from fzero.training.params.placing import refuse_hooks
 from fzero.training.precision import in_mixed_precision
 from fzero.tree import Tree
 
-_numbers = itertools.count()  # by which a rank knows a module again
+_numbers = itertools.count()  # one for each `Apply`, by which a rank recognises it in a later call
 _originals: "weakref.WeakKeyDictionary[Apply, Original]" = weakref.WeakKeyDictionary()  # not pickled with an `Apply`
 
 
@@ -70,26 +70,28 @@ def functional(
             raise UsageError("specs need a mesh, as does offload: use fz.functional(module, mesh, ...).")
         return params, apply
     specs = partition(params, mesh) if specs is None else specs
-    flat, constants = trees.flatten(params), apply._constants
+    flat = trees.flatten(params)
+    constants = apply._constants
     layouts = {
         flat.names[p]: layout_of(flat.leaves[p].shape, spec, grid_of(mesh))
         for p, spec in specs_for(flat, specs, grid_of(mesh), "specs").items()
     }
     targets = {name: (layouts[name], mark_of(leaf)) for name, leaf in params.items() if leaf.is_meta}
-    blank = [name for name, constant in constants.items() if constant.is_meta]
-    if targets or blank:
+    meta_constants = [name for name, constant in constants.items() if constant.is_meta]
+    if targets or meta_constants:
         outlines = {
             name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in (params | constants).items()
         }
         ties = check_constructors(module, apply._skeleton)
-        arguments = apply._skeleton, outlines, targets, blank, ties, seed, location
-        born, made = run(mesh, "fz.functional", initialise_sharded, *arguments)
-        params |= born
-        constants |= made
+        arguments = apply._skeleton, outlines, targets, meta_constants, ties, seed, location
+        new_params, new_constants = run(mesh, "fz.functional", initialise_sharded, *arguments)
+        params |= new_params
+        constants |= new_constants
     return shard_at(params, specs, mesh, location), apply
 
 
 def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
+    """`functional` without a mesh: the module's own tensors by name, and its `Apply`."""
     refuse(
         "The module has TorchScript parts, whose weights cannot be replaced",
         [name or "(root)" for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)],
@@ -119,7 +121,7 @@ class Apply:
         self._constants: dict[str, Tensor] = {}
         self._mode: bool | None = None
         self._number = next(_numbers)
-        self._address: int | None = None  # in a pickled copy, that of the module
+        self._address: int | None = None  # in a pickled copy, the module's id in the process that pickled it
         marks = {name: mark_of(weight) for name, weight in tensors.parameters.items()}
         self._packed = [name for name, mark in marks.items() if Mark.PACKED in mark]
         self._kept = {
@@ -163,7 +165,7 @@ class Apply:
             self._read(module, tensors, Original(module, self._fixed))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy in another process cannot see the module."""
+        """Take in the module's latest changes before pickling, since a copy in another process cannot see it."""
         self._follow_original()
         return vars(self) | ({"_address": _originals[self].address} if self in _originals else {})
 
@@ -188,6 +190,7 @@ class Apply:
         return self.train(False)
 
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
+        """A fresh copy of the module that holds `params`, as a list of its modules with the root first."""
         self._follow_original()
         if self._renamed and isinstance(params, Mapping):  # a checkpoint may hold the attribute paths
             params = {self._renamed.get(name, name): leaf for name, leaf in params.items()}
@@ -195,9 +198,9 @@ class Apply:
         device = running_rank("apply").device if on_a_rank() else next((x.device for x in params.values()), None)
         with torch_private.plain_operations():
             constants = {name: x if x.is_meta else x.to(device) for name, x in self._constants.items()}
-            if on_a_rank():  # so that they move once
+            if on_a_rank():  # so that they are moved to the device only once
                 self._constants = constants
-            constants = {name: _scratch(constant) for name, constant in constants.items()}
+            constants = {name: _copy_for_one_call(constant) for name, constant in constants.items()}
         mixed_precision = in_mixed_precision()
         restored = restore_float32(params, self._kept) if mixed_precision else {}
         modules = self._skeleton.fill({**constants, **params, **restored})
@@ -212,7 +215,7 @@ class Apply:
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
             rank = running_rank("apply")
-            rank.after_use.callback(_empty, list(map(weakref.ref, modules)))
+            rank.after_use.callback(_release_weights, list(map(weakref.ref, modules)))
             if (observer := rank.call_state(BoundModules).observer) is not None:
                 observer.bound((self._number, self._mode), self._skeleton.paths, modules)
         return modules
@@ -228,8 +231,8 @@ class Apply:
         refuse("params do not match the module", problems, "Use the names that fz.functional gave.")
 
 
-def _empty(modules: list[weakref.ref[nn.Module]]) -> None:
-    """Modules sit in reference cycles, and their weights must not wait for the collector."""
+def _release_weights(modules: list[weakref.ref[nn.Module]]) -> None:
+    """Make these modules drop their weights. They sit in reference cycles, so would wait for the garbage collector."""
     for reference in modules:
         if (module := reference()) is not None:
             vars(module).clear()
@@ -241,6 +244,6 @@ def _refuse_late_call(*args: Any, **kwargs: Any) -> NoReturn:
     raise UsageError("This module was kept from an earlier step, and its weights went with that step. Bind it again.")
 
 
-def _scratch(constant: Tensor) -> Tensor:
-    """What one call does to a non-persistent buffer must not reach the next."""
+def _copy_for_one_call(constant: Tensor) -> Tensor:
+    """A copy of a non-persistent buffer for one call, so that what the call does to it does not reach the next."""
     return private_copy(constant) if constant.layout == torch.strided else constant

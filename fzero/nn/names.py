@@ -44,6 +44,7 @@ def named_tensors(module: nn.Module) -> NamedTensors:
 
 
 def _state_dict_names(tensors: Mapping[str, Tensor], state: Mapping[str, object]) -> dict[str, str]:
+    """From each tensor's attribute path to its key in `state`. If two would share a key, all keep their paths."""
     first_keys: dict[int, str] = {}
     for key, value in state.items():
         first_keys.setdefault(id(value), key)

@@ -23,10 +23,10 @@ Kept = dict[str, dict[str, Any]]  # by the path of a module, attributes that kee
 
 
 class Original:
-    """The hooks, layers and attributes that a module had at one moment. It keeps neither them nor the module alive."""
+    """A snapshot of a module's hooks, layers and attributes. It keeps neither them nor the module alive."""
 
     def __init__(self, root: nn.Module, kept: Kept) -> None:
-        """The modes, and what is in `kept`, are not followed."""
+        """Take the snapshot. Later changes to the training modes, and to the attributes in `kept`, are ignored."""
         self._paths, modules = zip(*root.named_modules(), strict=True)
         self._modules = list(map(weakref.ref, modules))
         self.kept = {path: {"training": module.training} | kept.get(path, {}) for path, module in root.named_modules()}
@@ -40,12 +40,15 @@ class Original:
 
     @classmethod
     def of_new_apply(cls, root: nn.Module) -> "Original":
-        """If the module has changed since an earlier `functional`, the program wants both versions.
+        """The snapshot for a new call of `functional`.
 
-        The earlier `apply` then stops following, and the new one keeps the settings in which the two differ.
+        If the module has changed since an earlier call, the program wants both versions. The earlier `apply` then
+        stops following the module, and the new one keeps the settings in which the two differ.
         """
-        paths, kept = {id(module): path for path, module in root.named_modules()}, Kept()
-        for earlier in [each for each in _followed if any(id(module()) in paths for module in each._modules)]:
+        paths = {id(module): path for path, module in root.named_modules()}
+        kept = Kept()
+        overlapping = [each for each in _followed if any(id(module()) in paths for module in each._modules)]
+        for earlier in overlapping:
             for module, names in earlier._changes():
                 earlier._is_superseded = True
                 own = {name: vars(module)[name] for name in names & vars(module).keys()}
@@ -58,7 +61,7 @@ class Original:
 
     @property
     def address(self) -> int | None:
-        """By which a local worker finds its copy of the module, if the call holds one."""
+        """The module's id, by which a local worker finds its copy of the module if the call holds one."""
         root = self._modules[0]()
         return None if root is None or self._is_superseded else id(root)
 
@@ -81,15 +84,16 @@ class Original:
 
     def _changes(self) -> list[tuple[nn.Module, set[str]]]:
         """Each module that has changed, with the names of its changed attributes."""
+        if self._is_superseded:
+            return []
         changes = []
-        for index, reference in enumerate(() if self._is_superseded else self._modules):
+        for index, reference in enumerate(self._modules):
             module = reference()
             if module is None or _fingerprint(module) == self._fingerprints[index]:
                 continue
             now = {name: id(value) for name, value in vars(module).items()}
-            names = {name for name, _ in now.items() ^ self._attributes[index].items()} - self.kept[
-                self._paths[index]
-            ].keys()
+            differing = {name for name, _ in now.items() ^ self._attributes[index].items()}
+            names = differing - self.kept[self._paths[index]].keys()
             if names or _tables(module) != self._tables[index]:
                 changes.append((module, names))
             else:
@@ -98,12 +102,13 @@ class Original:
 
 
 def _note_arrival(address: int, copy: nn.Module) -> None:
-    """A loss that changes the module changes this copy, so `apply` must follow it here."""
+    """Snapshot a module that has just reached a local worker. A loss may change this copy, and `apply` follows."""
     with contextlib.suppress(AttributeError):  # reached through a layer's reference to it, so that layer is still empty
         _arrived[address] = Original(copy, {})
 
 
 def copy_on_this_worker(address: int | None) -> Original | None:
+    """The snapshot of this local worker's copy of the module at `address`, if one came with this call."""
     if address not in _arrived or not on_a_rank():
         return None
     running_rank("apply").cleanup.callback(_arrived.pop, address, None)
@@ -111,11 +116,12 @@ def copy_on_this_worker(address: int | None) -> Original | None:
 
 
 def _fingerprint(module: nn.Module) -> tuple[Any, ...]:
-    """Taken of every module at every step, so it loops only in C."""
+    """A value that changes when the module does. It is taken of every module at every step, so loops only in C."""
     return *map(id, vars(module).values()), *_tables(module)
 
 
 def _tables(module: nn.Module) -> tuple[Any, ...]:
+    """The module's class name, and the ids of its children, buffers and hooks."""
     children, buffers = torch_private.module_table(module), torch_private.buffer_table(module)
     return (
         type(module).__name__,

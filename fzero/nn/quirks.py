@@ -10,6 +10,7 @@ from fzero.training.module_state.watch import BoundModules
 
 
 def settle(module: nn.Module, mixed_precision: bool) -> None:
+    """Finish a fresh copy of a module: patch RNNs, checkpointed layers and transformers models."""
     torch_private.restore_composable_checkpoint(module)
     is_time_first = isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
     if is_time_first and (rank := current_rank()) is not None:
@@ -23,6 +24,6 @@ def settle(module: nn.Module, mixed_precision: bool) -> None:
 
 
 def _check_rnn_input(rnn: nn.RNNBase, x: Tensor, batch_sizes: Tensor | None) -> None:
-    """An RNN refuses an input in another dtype than its weights', before the operation that would cast it."""
+    """An RNN's check of its input, less the dtype. It would refuse another dtype before autocast could cast it."""
     like = x.new_empty((), dtype=rnn.all_weights[0][0].dtype).expand(x.shape)
     type(rnn).check_input(rnn, like, batch_sizes)

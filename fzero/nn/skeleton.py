@@ -36,7 +36,7 @@ class Hole:
 
 
 class Stale:
-    """Stands for an attribute that was computed from the module's own weights, and must be again before use."""
+    """Stands for an attribute that was computed from the module's original weights. Using it raises."""
 
     def __init__(self, name: str, like: Tensor) -> None:
         self.name, self.shape, self.dtype, self.device = name, like.shape, like.dtype, like.device
@@ -63,6 +63,8 @@ class Stale:
 
 
 class Skeleton:
+    """The classes and attributes of a module and its submodules, with a `Hole` for each module and tensor."""
+
     def __init__(
         self, module: nn.Module, tensors: Mapping[str, Tensor], kept: Mapping[str, dict[str, Any]] = {}
     ) -> None:
@@ -84,8 +86,9 @@ class Skeleton:
                     holes.setdefault(id(value), Stale(f"{prefix}.{name}".lstrip("."), value))
 
         def to_hole(value: Any) -> Any:
-            if isinstance(value, weakref.ref) and id(value()) in holes:  # an RNN watches its weights so
-                return Hole(hole.key, weak=True) if isinstance(hole := holes[id(value())], Hole) else value
+            if isinstance(value, weakref.ref) and id(value()) in holes:  # an RNN has these to its weights
+                hole = holes[id(value())]
+                return Hole(hole.key, weak=True) if isinstance(hole, Hole) else value
             return holes.get(id(value), value)
 
         cut = _Substitution(to_hole, enters=lambda value: True, copies=owned)
@@ -93,12 +96,13 @@ class Skeleton:
         self.classes = [_class_of(each) for each in modules.values()]
         self._attributes = list(map(cut, attributes))
         # Most of what a copy needs of its own is empty tables of hooks. Unless they are shared, a type stands in.
-        self._blanks: list[list[str]] = []
-        self._nested: list[list[str]] = []
+        self._blanks: list[list[str]] = []  # for each module, the attributes that are such a type
+        self._nested: list[list[str]] = []  # and the others that a copy must fill in or rebuild
         rebuilt = {id(value): value for value in cut.rebuilt}
         for each in self._attributes:
             own = [name for name, value in each.items() if id(value) in rebuilt or type(value) is Hole]
-            blanks = [n for n in own if type(x := each[n]) in _MUTABLE and not x and id(x) not in cut.shared]
+            empty = [name for name in own if type(each[name]) in _MUTABLE and not each[name]]
+            blanks = [name for name in empty if id(each[name]) not in cut.shared]
             for name in blanks:
                 each[name] = type(rebuilt.pop(id(each[name])))
             self._blanks.append(blanks)
@@ -130,7 +134,10 @@ class Skeleton:
 
 
 def _class_of(module: Any) -> type[nn.Module]:
-    """The class that torch makes for a parametrized module holds that very module, and forbids pickling it."""
+    """The class for a module's copies.
+
+    A parametrized module gets a new one, since the class that torch made holds that very module and forbids pickling.
+    """
     if not parametrize.is_parametrized(module):
         return synchronised(type(module))
     weights = {name: property(functools.partial(_parametrized, name)) for name in module.parametrizations}
@@ -155,7 +162,8 @@ class _Substitution:
         self.shared: set[int] = set()  # the results that were given out more than once
 
     def __call__(self, value: Any) -> Any:
-        if (swapped := self._swap(value)) is not value or not self._enters(value):
+        swapped = self._swap(value)
+        if swapped is not value or not self._enters(value):
             return swapped
         if id(value) in self._done:
             self.shared.add(id(self._done[id(value)][1]))
@@ -184,29 +192,30 @@ def _opened(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     if kind is types.MethodType:
         return [value.__func__, value.__self__], lambda new: types.MethodType(*new)
     if kind is functools.partial:
-        return [value.func, *value.args, *value.keywords.values()], functools.partial(_partial, value)
+        return [value.func, *value.args, *value.keywords.values()], functools.partial(_rebuild_partial, value)
     if kind is types.FunctionType:
-        return [value.__defaults__, *map(_contents, value.__closure__ or ())], functools.partial(_function, value)
+        held = [value.__defaults__, *map(_contents, value.__closure__ or ())]
+        return held, functools.partial(_rebuild_function, value)
     if kind is RemovableHandle and value.hooks_dict_ref() is not None:
         tables = [reference() for reference in (value.hooks_dict_ref, *value.extra_dict_ref)]
-        return tables, functools.partial(_handle, value.id)
+        return tables, functools.partial(_rebuild_handle, value.id)
     if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and hasattr(value, "__dict__")):
-        return list(vars(value).values()), functools.partial(_record, value)
+        return list(vars(value).values()), functools.partial(_rebuild_record, value)
     return [], lambda new: value
 
 
-def _partial(old: functools.partial[Any], held: list[Any]) -> functools.partial[Any]:
+def _rebuild_partial(old: functools.partial[Any], held: list[Any]) -> functools.partial[Any]:
     positional = 1 + len(old.args)
     return functools.partial(held[0], *held[1:positional], **dict(zip(old.keywords, held[positional:], strict=True)))
 
 
-def _handle(number: int, tables: list[Any]) -> RemovableHandle:
+def _rebuild_handle(number: int, tables: list[Any]) -> RemovableHandle:
     handle = RemovableHandle(tables[0], extra_dict=tables[1:])
     handle.id = number
     return handle
 
 
-def _record(old: Any, values: list[Any]) -> Any:
+def _rebuild_record(old: Any, values: list[Any]) -> Any:
     record = copy.copy(old)
     vars(record).update(zip(vars(old), values, strict=True))
     return record
@@ -219,7 +228,7 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def _function(old: types.FunctionType, held: list[Any]) -> types.FunctionType:
+def _rebuild_function(old: types.FunctionType, held: list[Any]) -> types.FunctionType:
     defaults, *contents = held
     pairs = zip(old.__closure__ or (), contents, strict=True)
     cells = tuple(cell if new is _contents(cell) else types.CellType(new) for cell, new in pairs)

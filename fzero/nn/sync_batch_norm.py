@@ -14,7 +14,7 @@ from fzero.training.precision import at_least_fp32
 
 
 def synchronised(cls: type[nn.Module]) -> type[nn.Module]:
-    """The class for a copy of a module. A subclass's `super().forward` reaches ours too."""
+    """`cls`, with fzero's `SyncBatchNorm` in place of torch's. A subclass's `super().forward` reaches it too."""
     if cls is nn.SyncBatchNorm:
         return SyncBatchNorm
     if issubclass(cls, nn.SyncBatchNorm) and not issubclass(cls, SyncBatchNorm):
@@ -57,7 +57,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return torch.addcmul(shift.to(x.dtype).view(shape), x, scale.to(x.dtype).view(shape)).to(input.dtype)
 
     def _count_batch(self) -> float:
-        """Returns the share that this batch has in the running statistics."""
+        """Count this batch, and return its weight in the running statistics."""
         if not self.track_running_stats or self.num_batches_tracked is None:
             return 0.0
         self.num_batches_tracked.add_(1)
@@ -66,12 +66,13 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
 def _statistics(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor, Tensor]:
     """Each channel's count, mean and biased variance over all ranks, in float64."""
-    dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+    dims = [0, *range(2, x.ndim)]
+    count = x.numel() // x.shape[1]
     # A rank with no values, such as one whose images have no boxes, still takes part in backward.
     variance, mean = torch.var_mean(x, dims, correction=0) if count else (x.sum(dims), x.sum(dims))
     own = torch.stack([torch.full_like(mean, count, dtype=torch.float64), mean.double(), variance.double()])
     counts, means, variances = all_gather({"SyncBatchNorm": own[None]}, axes)["SyncBatchNorm"].unbind(1)
     counts = counts.detach()
-    shares = counts / counts.sum(0).clamp(min=1)
-    mean = (shares * means).sum(0)
-    return counts.sum(0), mean, (shares * (variances + (means - mean).square())).sum(0)
+    fractions = counts / counts.sum(0).clamp(min=1)
+    mean = (fractions * means).sum(0)
+    return counts.sum(0), mean, (fractions * (variances + (means - mean).square())).sum(0)

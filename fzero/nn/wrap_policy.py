@@ -51,15 +51,16 @@ def find_units(root: nn.Module) -> dict[int, list[ParameterSlot]]:
 
 
 def gathering(unit: nn.Module, modules: list[nn.Module], slots: list[ParameterSlot]) -> Callable[..., Any]:
-    """The unit's `forward`, with real weights in the slots while it runs."""
-    # One of torch's own layers is a single kernel already.
+    """Wrap the unit's `forward`, so that the slots hold full weights in place of placeholders while it runs."""
+    # Only layers are compiled. One of torch's own modules without children is a single kernel already.
     is_layer = any(True for _ in unit.children()) or not type(unit).__module__.startswith("torch.")
     tables = [(torch_private.parameter_table(modules[slot.module]), slot.attribute) for slot in slots]
-    return functools.update_wrapper(functools.partial(_call, unit, unit.forward, is_layer, tables), unit.forward)
+    wrapper = functools.partial(_forward_with_full_weights, unit, unit.forward, is_layer, tables)
+    return functools.update_wrapper(wrapper, unit.forward)
 
 
 @torch_private.uncompiled
-def _call(
+def _forward_with_full_weights(
     unit: nn.Module,
     forward: Callable[..., Any],
     is_layer: bool,
@@ -68,7 +69,7 @@ def _call(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    sharded = [table[attribute] for table, attribute in tables]
+    placeholders = [table[attribute] for table, attribute in tables]
 
     def install(weights: list[Tensor]) -> None:
         for (table, attribute), weight in zip(tables, weights, strict=True):
@@ -83,6 +84,6 @@ def _call(
                 catch_up(unit)
             return result
         finally:  # a checkpoint inside the layer recomputes with the placeholders
-            install(sharded)
+            install(placeholders)
 
-    return call_gathered(run, (sharded,), {})
+    return call_gathered(run, (placeholders,), {})

@@ -1,8 +1,9 @@
-"""Refusing a meta module whose `__init__` set a tensor otherwise than its initialisers will.
+"""Refusing a meta module whose `__init__` gave a tensor other values than its initialisers will.
 
-That code has run on meta tensors, to no effect, and cannot be run again. Two kinds of evidence remain. torch counts the
-writes to each tensor, which shows those beyond the ones of its own layers. It does not count a write through `.data`,
-`trunc_normal_` skips a meta tensor, and a copy starts a new count, so the code of `__init__` is read as well.
+That code has run on meta tensors, to no effect, and cannot be run again. Two kinds of evidence remain. One is torch's
+version counter, which counts the writes to each tensor, and so shows any beyond those that torch's own layers make.
+But it misses a write through `.data`, `trunc_normal_` skips a meta tensor, and a copy starts a new count. So the code
+of `__init__` is read as well.
 """
 
 import collections
@@ -78,7 +79,7 @@ def _operations(statement: Statement) -> set[str]:
 
 
 def _scales(statement: Statement) -> set[float]:
-    """Its numbers that cannot be sizes."""
+    """The statement's fractional constants, which cannot be sizes, and so may be the scale of an initialisation."""
     return {number for number in statement.numbers if number % 1}
 
 
@@ -103,6 +104,7 @@ class _Tensors:
         return own or places
 
     def mentioned(self, statement: Statement, or_all_if: set[str] = _ALL_TENSORS) -> set[int]:
+        """The tensors that a statement names. If it names none but has one of `or_all_if`, all of them."""
         places = self.best_matches(statement.names, statement)
         return {id(tensor) for _, _, tensor in places} or (self.all if statement.names & or_all_if else set())
 
@@ -117,6 +119,8 @@ class _Tensors:
 
 
 class _ConstructorCheck:
+    """Walks a module's tree, and collects in `lost` the tensors whose initialisation would be lost."""
+
     def __init__(self, root: nn.Module, skeleton: Skeleton) -> None:
         self.lost: dict[str, set[int]] = {}  # the ids of the tensors, by cause
         self.ties = Ties(set(), set())
@@ -141,7 +145,10 @@ class _ConstructorCheck:
         return {key for key in candidates if 0 < self._usual_counts[key] < torch_private.version(self._meta[key])}
 
     def visit(self, module: nn.Module, overwritten: set[int]) -> None:
-        """`overwritten` are the tensors that a parent's initialiser will set anew, whatever `module` does."""
+        """Check the constructors of `module` and its submodules.
+
+        `overwritten` are the tensors that a parent's initialiser will set anew, whatever `module` does.
+        """
         if module in self._visited:
             return
         self._visited.add(module)
@@ -166,6 +173,7 @@ class _ConstructorCheck:
             self.visit(child, overwritten)
 
     def _read(self, module: nn.Module, method: Any) -> list[Statement]:
+        """The statements of one of the module's methods, cached."""
         parts = frozenset(filter(is_users, map(type, module.modules())))
         key = type(module), parts, method
         if key not in self._code:
@@ -173,6 +181,7 @@ class _ConstructorCheck:
         return self._code[key]
 
     def _set_anew(self, initialiser: list[Statement], tensors: _Tensors) -> set[int]:
+        """The tensors that an initialiser sets without regard to their old values."""
         found: set[int] = set()
         for statement in initialiser:
             if _operations(statement) and not _operations(statement) & _ADJUSTS:
@@ -215,7 +224,8 @@ class _ConstructorCheck:
             for path, owner, tensor in tensors.assigned(statement):
                 is_new = "Parameter" in statement.own_names or "from_pretrained" in statement.own_names
                 if self._holder_counts[id(tensor)] > 1 and not is_new:
-                    given.add(slot := (self._indices[owner], path[-1]))
+                    slot = self._indices[owner], path[-1]
+                    given.add(slot)
                     if initialiser_ran:
                         self.ties.given_late.add(slot)
                 elif is_new or "Parameter" in statement.names:
@@ -223,7 +233,8 @@ class _ConstructorCheck:
                     # A module's own weight, or one that its initialiser sets, may be made with any values for now.
                     # Not so once that has run, or with a scale that it does not use.
                     awaits_initialiser = not initialiser_ran and not _scales(statement) - scales
-                    if not (awaits_initialiser if id(tensor) in sets else is_own):
+                    is_provisional = awaits_initialiser if id(tensor) in sets else is_own
+                    if not is_provisional:
                         written.add(id(tensor))
             pending[statement.place] = pending.get(statement.place, set()) | written
         self.ties.given.update(given)

@@ -27,7 +27,10 @@ _UNSET_INTEGER = 111
 def run_initialisers(
     root: nn.Module, is_unset: Callable[[Tensor], bool], after: Callable[[nn.Module], None] = lambda module: None
 ) -> None:
-    """Children first, as when they were built. `is_unset(tensor)` says whether anything has written to it."""
+    """Run each module's initialiser, children first as when they were built, and then call `after` on it.
+
+    `is_unset(tensor)` says whether a tensor still awaits its values.
+    """
     seen: set[nn.Module] = set()
     configs = {name: c for each in root.modules() for name, c in vars(each).get("peft_config", {}).items()}
 
@@ -64,6 +67,7 @@ def unset(like: Tensor) -> Tensor:
 
 
 def is_unset(tensor: Tensor) -> bool:
+    """Whether a tensor from `unset` still awaits values: it has a NaN or, for integers, was never written."""
     if tensor.is_meta or not tensor.numel():
         return False
     if tensor.is_floating_point() or tensor.is_complex():
@@ -83,7 +87,8 @@ def initialise_in_place(module: nn.Module, names: Collection[str]) -> None:
     """Give real values to a few of a meta module's tensors, in this process."""
     tensors = dict(module.named_parameters()) | dict(module.named_buffers())
     for name in names:
-        real = unset(old := tensors[name])
+        old = tensors[name]
+        real = unset(old)
         torch.utils.swap_tensors(old, nn.Parameter(real, old.requires_grad) if isinstance(old, nn.Parameter) else real)
     run_initialisers(module, is_unset)
     after = dict(module.named_parameters()) | dict(module.named_buffers())
@@ -100,16 +105,19 @@ def initialise_sharded(
     seed: int,
     location: Location,
 ) -> tuple[dict[str, Sharded], dict[str, Tensor]]:
-    """The `targets`, sharded, and the `constants`, whole. `outlines` has a meta tensor for each of the module's.
+    """Initialise a meta module on this rank. Returns the `targets`, sharded, and the `constants` as full tensors.
 
-    Every rank runs every initialiser with one seed, so the full tensor is the same on any mesh.
+    `outlines` has a meta tensor for each of the module's tensors. Every rank runs every initialiser with one seed,
+    so the full tensor is the same on any mesh.
     """
     rank.checker.barrier(
         f"fz.functional on #{digest([(n, x.shape, x.spec) for n, (x, _) in targets.items()]):x}, seed {seed}"
     )
     names = list(targets)
-    nursery = _Nursery(rank, names, [outlines[name] for name in names], [targets[name][0] for name in names], location)
-    lazy = {name: Placeholder(nursery, i, outlines[name], _CPU) for i, name in enumerate(names)}
+    weights = _WritableWeights(
+        rank, names, [outlines[name] for name in names], [targets[name][0] for name in names], location
+    )
+    lazy = {name: Placeholder(weights, i, outlines[name], _CPU) for i, name in enumerate(names)}
     tensors = {**outlines, **lazy, **{name: unset(outlines[name]) for name in constants}}
     root = skeleton.fill(tensors)[0]
     hidden = HiddenTies(root, ties)
@@ -117,7 +125,7 @@ def initialise_sharded(
         torch.default_generator.manual_seed(digest(("initialisers", seed)))
         run_initialisers(
             root,
-            lambda x: nursery.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x),
+            lambda x: weights.is_untouched(x.position) if isinstance(x, Placeholder) else is_unset(x),
             hidden.show_to_parents,
         )
         hidden.show_all()
@@ -125,7 +133,7 @@ def initialise_sharded(
         for name in names:
             if after.get(name, lazy[name]) is not lazy[name]:  # it was assigned, and not filled
                 lazy[name].copy_(after[name].detach())
-    shards = nursery.finish()
+    shards = weights.finish()
     refuse_unset(
         [name for name in names if shards[name] is None] + [name for name in constants if is_unset(after[name])]
     )
@@ -133,7 +141,7 @@ def initialise_sharded(
     return leaves, {name: after[name] for name in constants}
 
 
-class _Nursery(Source):
+class _WritableWeights(Source):
     """The source of placeholders that may be written to. Only the latest few are full tensors; the rest are shards."""
 
     writable = True
@@ -144,44 +152,51 @@ class _Nursery(Source):
         self._rank, self._names, self._outlines, self._layouts = rank, names, outlines, layouts
         self._full_tensors: OrderedDict[int, Tensor] = OrderedDict()
         # Made first: shards made between the full tensors would keep the allocator from reusing their memory.
-        self._shards: dict[int, Shard] = {p: self._room(p) for p in range(len(names)) if location is None}
-        self._location, self._held = location, 0
+        self._shards: dict[int, Shard] = {p: self._empty_shard(p) for p in range(len(names)) if location is None}
+        self._location = location
+        self._full_bytes = 0
         self._stored: set[int] = set()
         self._unset: set[int] = set()
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
         with torch_private.plain_operations():
-            while self._held > bucketing.BUCKET_BYTES:
-                if (oldest := next((p for p in self._full_tensors if p not in positions), None)) is None:
+            while self._full_bytes > bucketing.BUCKET_BYTES:
+                oldest = next((p for p in self._full_tensors if p not in positions), None)
+                if oldest is None:
                     break
-                self._put_away(oldest)
+                self._keep_shard(oldest)
             for position in sorted(p for p in positions if p not in self._full_tensors):
                 self._full_tensors[position] = (
                     self._gather(position) if position in self._stored else unset(self._outlines[position])
                 )
-                self._held += self._full_tensors[position].nbytes
+                self._full_bytes += self._full_tensors[position].nbytes
         return {position: self._full_tensors[position] for position in positions}
 
     def is_untouched(self, position: int) -> bool:
         return position not in self._full_tensors and position not in self._stored
 
     def finish(self) -> dict[str, Shard | None]:
+        """This rank's shard of each weight, or None for one that was not fully initialised."""
         for position in [*self._full_tensors, *(p for p, x in enumerate(self._outlines) if not x.numel())]:
             self.fetch([position])
-            self._put_away(position)
+            self._keep_shard(position)
         done = self._stored - self._unset
         return {name: self._shards[p] if p in done else None for p, name in enumerate(self._names)}
 
-    def _put_away(self, position: int) -> None:
+    def _keep_shard(self, position: int) -> None:
+        """Copy this rank's shard out of a full tensor, and free the rest."""
         full = self._full_tensors.pop(position)
-        self._held -= full.nbytes
-        (self._unset.add if is_unset(full) else self._unset.discard)(position)
-        room = self._room(position) if self._location else loaded(self._shards[position])
-        room.copy_(full[self._layouts[position].slices(self._rank.index)])
-        self._shards[position] = move_to(self._rank, room, self._location)
+        self._full_bytes -= full.nbytes
+        if is_unset(full):
+            self._unset.add(position)
+        else:
+            self._unset.discard(position)
+        shard = self._empty_shard(position) if self._location else loaded(self._shards[position])
+        shard.copy_(full[self._layouts[position].slices(self._rank.index)])
+        self._shards[position] = move_to(self._rank, shard, self._location)
         self._stored.add(position)
 
-    def _room(self, position: int) -> Tensor:
+    def _empty_shard(self, position: int) -> Tensor:
         shape = self._layouts[position].shard_shape(self._rank.index)
         return torch.empty(shape, dtype=self._outlines[position].dtype, device=self._rank.device)
 

@@ -19,7 +19,10 @@ _ENDS_STATEMENT = ("POP_TOP", "STORE_", "RETURN_", "POP_JUMP")
 
 
 class Statement(NamedTuple):
-    """As an example, take `layer.weight = scale(self.table, 0.5)`, after `layer = self.head`."""
+    """What one statement mentions and assigns.
+
+    The fields' examples are for `layer.weight = scale(self.table, 0.5)`, after `layer = self.head`.
+    """
 
     own_names: tuple[str, ...]  # the attributes and globals in its text: scale, table, weight
     names: frozenset[str]  # those, its strings, and the names from which its variables were computed: also head
@@ -36,14 +39,15 @@ def is_users(value: Any) -> bool:
 
 
 def statements_of(method: Any, cls: type, parts: Collection[type], unfollowed: Collection[str]) -> list[Statement]:
-    """In the order of the text, with a function's statements after the one that calls it.
+    """The statements of `method` in order, each followed by those of the user's functions that it calls.
 
     `method` belongs to `cls`, and `parts` are the classes of its submodules, whose methods it may call too.
+    Calls of the names in `unfollowed` are not followed.
     """
     function = _users_function(method)
-    return (
-        [] if function is None else list(_StatementReader(cls, parts, unfollowed).read(function, function.__code__, {}))
-    )
+    if function is None:
+        return []
+    return list(_StatementReader(cls, parts, unfollowed).read(function, function.__code__, {}))
 
 
 def _users_function(value: Any) -> types.FunctionType | None:
@@ -54,7 +58,7 @@ def _users_function(value: Any) -> types.FunctionType | None:
 
 
 def _split(code: types.CodeType) -> Iterator[list[dis.Instruction]]:
-    """A loop's header ends with the store of its variable, and a condition with its jump."""
+    """The instructions of each statement. A loop's header ends at its variable's store, and a condition at its jump."""
     current = []
     for instruction in _instructions(code):
         current.append(instruction)
@@ -64,7 +68,7 @@ def _split(code: types.CodeType) -> Iterator[list[dis.Instruction]]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """From Python 3.13, one instruction may load or store two variables. It is given as two."""
+    """The code's instructions. One that loads or stores two variables, as from Python 3.13, is given as two."""
     for instruction in dis.get_instructions(code):
         steps = re.findall(r"(?:LOAD|STORE)_FAST", instruction.opname)
         if len(steps) == 2:
@@ -119,6 +123,8 @@ def _statement(instructions: list[dis.Instruction], origins: Mapping[str, frozen
 
 
 class _StatementReader:
+    """Reads a function's statements, and follows its calls into the user's other functions."""
+
     def __init__(self, cls: type, parts: Collection[type], unfollowed: Collection[str]) -> None:
         self._cls, self._parts, self._unfollowed = cls, parts, {"__init__", "forward", *unfollowed}
         self._read: set[tuple[types.CodeType, frozenset[str]]] = set()
@@ -127,7 +133,10 @@ class _StatementReader:
     def read(
         self, function: types.FunctionType, code: types.CodeType, origins: Mapping[str, frozenset[str]]
     ) -> Iterator[Statement]:
-        """`code` is `function`'s, or is nested in it. `origins` has the names from which each variable was computed."""
+        """The statements of `code`, which is `function`'s or is nested in it.
+
+        `origins` has the names from which each variable was computed.
+        """
         origins = dict(origins)
         local_functions: dict[str, types.CodeType] = {}
         stored_names: frozenset[str] = frozenset()

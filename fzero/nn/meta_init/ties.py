@@ -41,11 +41,12 @@ class HiddenTies:
         table[attribute] = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
 
     def show_to_parents(self, module: nn.Module) -> None:
-        """Call it once `module`'s own initialiser has run."""
+        """Put back the tied weights that a parent's initialiser may set. Call it once `module`'s own has run."""
         for attribute, weight, parents_see in self._hidden.get(module, ()):
             if parents_see:
                 torch_private.parameter_table(module)[attribute] = weight
 
     def show_all(self) -> None:
+        """Put back every tied weight."""
         for module, hidden in self._hidden.items():
             torch_private.parameter_table(module).update({attribute: weight for attribute, weight, _ in hidden})
