@@ -1,4 +1,4 @@
-"""A tree in dicts with text keys and lists alone, and back.
+"""Converting a tree to one made only of lists and of dicts with string keys, and back.
 
 torch.distributed.checkpoint looks inside nothing else. It would pickle a named tuple whole, and keep one rank's copy.
 """
@@ -13,7 +13,10 @@ from fzero.tree import Tree
 
 
 class _Fields(dict[str, Any]):
-    """Stands for a node with named children, and knows the structure all the way down: a load replaces each list."""
+    """A dict that stands for a node with named children.
+
+    It keeps the structure of the whole subtree, since a load replaces each list below it.
+    """
 
     stands_for: optree.PyTreeSpec
 
@@ -24,12 +27,13 @@ class _Fields(dict[str, Any]):
 
 
 class _NumberedChildren(list[Any]):
-    """Likewise for a node with numbered children, such as a tuple."""
+    """A list that stands for a node with numbered children, such as a tuple."""
 
     stands_for: optree.PyTreeSpec
 
 
 def in_plain_nodes(tree: Tree) -> Tree:
+    """`tree`, with a stand-in for each node that torch.distributed.checkpoint would not look inside."""
     flat = trees.flatten(tree)
     return _plain(flat.structure, iter(flat.leaves))
 
@@ -47,7 +51,8 @@ def _plain(structure: optree.PyTreeSpec, leaves: Iterator[Any]) -> Tree:
     if (level := structure.one_level()) is None:
         return next(leaves)
     children = [_plain(child, leaves) for child in structure.children()]
-    node, keys = level.unflatten(children), _keys(level)
+    node = level.unflatten(children)
+    keys = _keys(level)
     is_mapping = isinstance(node, Mapping)
     is_plain = node is None or isinstance(node, list) or (is_mapping and all(type(key) is str for key in keys))
     if is_plain and not any(map(_is_stand_in, children)):

@@ -1,4 +1,4 @@
-"""`from_deepspeed`: the batch, the precision and the placement, and the result that holds them with the optimizer."""
+"""`from_deepspeed`, and its reading of a config's batch sizes, precision and ZeRO options."""
 
 import functools
 import os
@@ -21,9 +21,11 @@ from fzero.training.offload import Offload
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
 
-_BATCH = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-_HALVES = "fp16", "bf16"
-_Z = "zero_optimization."
+_BATCH_SIZE = "train_batch_size"
+_MICROBATCH_SIZE = "train_micro_batch_size_per_gpu"
+_MICROBATCHES = "gradient_accumulation_steps"
+_HALF_PRECISIONS = "fp16", "bf16"
+_ZERO = "zero_optimization."
 
 
 class ZeroArguments(Shown, dict[str, Any]):
@@ -58,7 +60,8 @@ def from_deepspeed(
     """
     grid = grid_of(mesh)
     name, tree = read_config(config)
-    settings, arguments = Settings(tree, Auto(auto)), ZeroArguments()
+    settings = Settings(tree, Auto(auto))
+    arguments = ZeroArguments()
     arguments.batch_size, microbatches = _batch(settings, grid.size(batch_axes(grid)))
     arguments.update(
         microbatches=microbatches,
@@ -73,33 +76,34 @@ def from_deepspeed(
     entries = sorted(settings.entries.values(), key=lambda entry: (entry.fate is not Fate.HONOURED, entry.spelling))
     rows = [(entry.spelling, entry.shown, entry.fate, entry.note) for entry in entries]
     size = "It sets no batch size." if arguments.batch_size is None else f"A step takes {arguments.batch_size} rows."
-    note = size + " It has no optimizer: pass your own to fz.zero." * (optimizer is None)
+    note = size + (" It has no optimizer: pass your own to fz.zero." if optimizer is None else "")
     arguments._report = Table(f"{name}, on {grid}", ("Key", "Value", "Here", ""), rows, "<<<<", note)
     return arguments
 
 
 def _batch(settings: Settings, ranks: int) -> tuple[int | None, int]:
     """The global batch size and the microbatches. Any two of DeepSpeed's three numbers give the third."""
-    total, piece, microbatches = map(settings.get, _BATCH)
-    if total is not None and piece is not None:
-        microbatches = microbatches or max(1, total // (piece * ranks))
-        settings.derive(_BATCH[2], microbatches)
+    total, microbatch_size, microbatches = map(settings.get, (_BATCH_SIZE, _MICROBATCH_SIZE, _MICROBATCHES))
+    if total is not None and microbatch_size is not None:
+        microbatches = microbatches or max(1, total // (microbatch_size * ranks))
+        settings.derive(_MICROBATCHES, microbatches)
     elif total is not None and microbatches is not None:
-        settings.derive(_BATCH[1], total // (microbatches * ranks))
+        settings.derive(_MICROBATCH_SIZE, total // (microbatches * ranks))
     microbatches = microbatches or 1
-    if total is None and piece is not None:
-        settings.derive(_BATCH[0], total := piece * microbatches * ranks)
-    elif total is None and settings.is_auto(_BATCH[0]) and _BATCH[1] not in settings.problems:
-        settings.refuse(_BATCH[0], f'is "auto", and follows from {_BATCH[1]}, which is missing')
-    elif total is not None and total != (piece or total // (microbatches * ranks)) * microbatches * ranks:
-        factors = f"{piece or 'a whole number of'} rows x {microbatches} accumulation steps x {ranks} ranks"
-        settings.refuse(_BATCH[0], f"is {total}, which is not {factors}")
+    if total is None and microbatch_size is not None:
+        total = microbatch_size * microbatches * ranks
+        settings.derive(_BATCH_SIZE, total)
+    elif total is None and settings.is_auto(_BATCH_SIZE) and _MICROBATCH_SIZE not in settings.problems:
+        settings.refuse(_BATCH_SIZE, f'is "auto", and follows from {_MICROBATCH_SIZE}, which is missing')
+    elif total is not None and total != (microbatch_size or total // (microbatches * ranks)) * microbatches * ranks:
+        factors = f"{microbatch_size or 'a whole number of'} rows x {microbatches} accumulation steps x {ranks} ranks"
+        settings.refuse(_BATCH_SIZE, f"is {total}, which is not {factors}")
     return total, microbatches
 
 
 def _precision(settings: Settings) -> Precision | None:
-    enabled = [name for name in _HALVES if settings.get(f"{name}.enabled")]
-    enabled = enabled or [name for name in _HALVES if settings.switch_on_from_auto(f"{name}.enabled")]
+    enabled = [name for name in _HALF_PRECISIONS if settings.get(f"{name}.enabled")]
+    enabled = enabled or [name for name in _HALF_PRECISIONS if settings.switch_on_from_auto(f"{name}.enabled")]
     if len(enabled) == 2:
         settings.refuse("fp16.enabled", "and bf16.enabled are both true: keep one")
     compute = enabled[0] if enabled else "fp32"
@@ -108,8 +112,9 @@ def _precision(settings: Settings) -> Precision | None:
     # DeepSpeed has a dtype for accumulating and one for sending, and both default to the model's.
     asked = {name: settings.get(name) or compute for name in ("data_types.grad_accum_dtype", "communication_data_type")}
     grads = compute if set(asked.values()) == {compute} else "fp32"
-    for name in (name for name, dtype in asked.items() if dtype != grads):
-        settings.ignore(name, "gradients are accumulated and sent in fp32")
+    for name, dtype in asked.items():
+        if dtype != grads:
+            settings.ignore(name, "gradients are accumulated and sent in fp32")
     if not enabled:
         return None
     parts = settings.get("data_types.keep_in_fp32_modules")
@@ -135,19 +140,22 @@ def _loss_scaling(settings: Settings) -> dict[str, Any]:
 
 
 def _placement(settings: Settings, grid: Grid) -> dict[str, Any]:
-    stage = settings.get(_Z + "stage")
-    locations = (_location(settings, f"{_Z}offload_{what}.") for what in ("optimizer", "param"))
-    offload, quantize = Offload(*locations), Quantize()
-    weights, grads = _Z + "zero_quantized_weights", _Z + "zero_quantized_gradients"
+    """The arguments `stage`, `offload`, `hpz` and `quantize`, from the `zero_optimization` block."""
+    stage = settings.get(_ZERO + "stage")
+    locations = (_location(settings, f"{_ZERO}offload_{what}.") for what in ("optimizer", "param"))
+    offload = Offload(*locations)
+    quantize = Quantize()
+    weights, grads = _ZERO + "zero_quantized_weights", _ZERO + "zero_quantized_gradients"
     if stage == 3:
         quantize = Quantize("int8" if settings.get(weights) else None, "int4" if settings.get(grads) else None)
-    for name in (weights, grads) if stage < 3 else ():
-        settings.ignore(name, "DeepSpeed quantises at stage 3 only")
-    _is_the_data_axis(settings, grid, _Z + "mics_shard_size")
+    else:
+        for name in weights, grads:
+            settings.ignore(name, "DeepSpeed quantises at stage 3 only")
+    _is_the_data_axis(settings, grid, _ZERO + "mics_shard_size")
     return {
         "stage": stage,
         "offload": None if offload == Offload() else offload,
-        "hpz": _is_the_data_axis(settings, grid, _Z + "zero_hpz_partition_size") and REPLICA_AXIS in grid.names,
+        "hpz": _is_the_data_axis(settings, grid, _ZERO + "zero_hpz_partition_size") and REPLICA_AXIS in grid.names,
         "quantize": None if quantize == Quantize() else quantize,
     }
 
@@ -159,10 +167,15 @@ def _location(settings: Settings, block: str) -> str | Path | None:
 
 
 def _is_the_data_axis(settings: Settings, grid: Grid, name: str) -> bool:
-    """Whether the mesh has the groups that a key asks for. They change no result, so a laptop may do without."""
-    if (size := settings.get(name, None) or 1) <= 1:
+    """Whether the mesh's data axis has the group size that key `name` asks for.
+
+    If not, the key is ignored. The groups change no result, so a laptop may do without them.
+    """
+    size = settings.get(name, None) or 1
+    if size <= 1:
         settings.ignore(name, "with this value it changes nothing")
         return False
-    if not (fits := STATE_AXIS in grid.names and grid.size([STATE_AXIS]) == size):
+    fits = STATE_AXIS in grid.names and grid.size([STATE_AXIS]) == size
+    if not fits:
         settings.ignore(name, f"the mesh decides the groups; use fz.Mesh(replica=..., data={size})")
     return fits

@@ -13,7 +13,7 @@ class Missing(Exception):
 
 
 class Auto:
-    """A `TrainingArguments`, or a mapping with its names."""
+    """The source of the values that are "auto": a `TrainingArguments`, or a mapping with its names."""
 
     def __init__(self, source: Any) -> None:
         if source is not None and not isinstance(source, Mapping) and not hasattr(source, "__dict__"):
@@ -24,7 +24,7 @@ class Auto:
         return self._source.get(name) if isinstance(self._source, Mapping) else getattr(self._source, name, None)
 
     def need(self, *names: str) -> Any:
-        """The value of one argument, or a list of several."""
+        """The value of one argument, or a list of several. Raises `Missing` if any is not set."""
         values = [self.get(name) for name in names]
         if any(value is None for value in values):
             raise Missing(" and ".join(names))
@@ -38,13 +38,17 @@ def _total_steps(auto: Auto) -> Any:
 
 
 def _warmup_steps(auto: Auto) -> float:
-    """Below 1, `warmup_steps` is a share of the run. Before transformers 5, `warmup_ratio` was."""
+    """The length of the warm-up in steps.
+
+    A `warmup_steps` below 1 is a fraction of the run, as `warmup_ratio` was before transformers 5.
+    """
     ratio = auto.get("warmup_ratio")
     steps = kinds.number(auto.need("warmup_steps") if ratio is None else auto.get("warmup_steps") or ratio)
     return math.ceil(steps * kinds.number(_total_steps(auto))) if 0 < steps < 1 else int(steps)
 
 
 def _uses(auto: Auto, dtype: str, other: str) -> Any:
+    """Whether the Trainer runs in `dtype`. If that is not set and `other` is on, it does not."""
     if auto.get(dtype) is None and kinds.flag(auto.get(other) or False):
         return False
     return auto.get(f"{dtype}_full_eval") or auto.need(dtype)

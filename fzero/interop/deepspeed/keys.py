@@ -21,12 +21,16 @@ from fzero.interop.deepspeed.kinds import (
 
 
 class Fate(enum.StrEnum):
+    """What fzero does with a key."""
+
     HONOURED = "honoured"
     NO_EFFECT = "no effect"
     REFUSED = "refused"
 
 
 class Key(NamedTuple):
+    """One key of a DeepSpeed config: how its value is read, and what fzero does with it."""
+
     name: str
     fate: Fate
     note: str

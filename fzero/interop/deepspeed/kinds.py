@@ -13,11 +13,11 @@ _DTYPES = {"float16": "fp16", "half": "fp16", "bfloat16": "bf16", "bfp16": "bf16
 
 
 class Expected(Exception):
-    """Its message completes "... must be"."""
+    """A value is of the wrong kind. The message completes "... must be"."""
 
 
 def word(value: Any) -> str:
-    """Hjson reads `True,` and `.5,` as strings, with the comma."""
+    """A value as text, less any trailing comma: Hjson reads `True,` and `.5,` as strings, with the comma."""
     return str(value).removesuffix(",").strip()
 
 
@@ -30,7 +30,10 @@ def flag(value: Any) -> bool:
 def _number(wanted: str, fits: Callable[[float], bool], convert: Kind = float) -> Kind:
     def kind(value: Any) -> Any:
         try:
-            number = float(word(value) if isinstance(value, str) else value if isinstance(value, Real) else math.nan)
+            if isinstance(value, str):
+                number = float(word(value))
+            else:
+                number = float(value) if isinstance(value, Real) else math.nan
         except (ValueError, OverflowError):
             number = math.nan
         if isinstance(value, bool) or not math.isfinite(number) or not fits(number):
@@ -41,6 +44,7 @@ def _number(wanted: str, fits: Callable[[float], bool], convert: Kind = float) -
 
 
 def whole(least: int, most: float = math.inf) -> Kind:
+    """The kind of an integer from `least` to `most`."""
     bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
     return _number(f"a whole number {bounds}", lambda x: x.is_integer() and least <= x <= most, int)
 
@@ -59,8 +63,11 @@ def betas(value: Any) -> tuple[float, float]:
 
 
 def choice(*names: str) -> Kind:
+    """The kind of one of `names`, in upper or lower case."""
+
     def kind(value: Any) -> str:
-        if (name := {name.lower(): name for name in names}.get(word(value).lower())) is None:
+        by_lower = {name.lower(): name for name in names}
+        if (name := by_lower.get(word(value).lower())) is None:
             raise Expected(f"{', '.join(names[:-1])} or {names[-1]}")
         return name
 
@@ -90,5 +97,5 @@ def switch(value: Any) -> bool:
 
 
 def apex_switch(value: Any) -> bool:
-    """The Trainer fills "auto" here only to choose between two ways of running fp16."""
+    """Whether Apex AMP is on. "auto" counts as off: the Trainer fills it only to choose how fp16 is run."""
     return not (isinstance(value, Mapping) and word(value.get("enabled")) == "auto") and switch(value)

@@ -11,7 +11,7 @@ from fzero.interop.deepspeed import kinds
 from fzero.interop.deepspeed.auto import CONSTANTS, DEFAULTING, FILLS, Auto, Missing
 from fzero.interop.deepspeed.keys import ALIASES, BLOCKS, KEYS, OLD_FLAGS, Fate
 
-_DEEPSPEEDS = object()
+_DEEPSPEEDS_DEFAULT = object()
 
 
 @dataclasses.dataclass
@@ -26,7 +26,10 @@ class Entry:
 
 
 class Settings:
-    """Reading never raises. It notes a problem and gives the default, so that one error can list them all."""
+    """A config's values by dotted key, with the report's entries and the problems found so far.
+
+    Reading never raises. It notes a problem and gives the default, so that one error can list them all.
+    """
 
     def __init__(self, config: Mapping[Any, Any], auto: Auto) -> None:
         self.entries: dict[str, Entry] = {}
@@ -37,20 +40,22 @@ class Settings:
             self.refuse(str(next(iter(config))), "is not a key of DeepSpeed's, and nor is any other at the top level")
         for name, entry in list(self.entries.items()):
             if (key := KEYS.get(name)) is not None and key.fate is Fate.REFUSED:
-                if (value := self.get(name)) is not None and value not in key.harmless:
+                value = self.get(name)
+                if value is not None and value not in key.harmless:
                     self.refuse(name, f"is {entry.shown}, which is not supported: {key.note}")
                 self.ignore(name, "with this value it changes nothing")
 
-    def get(self, name: str, default: Any = _DEEPSPEEDS) -> Any:
+    def get(self, name: str, default: Any = _DEEPSPEEDS_DEFAULT) -> Any:
         """The value of a key, which is now honoured."""
         value = self._read(name, default)
-        if not self.is_auto(name) and (other := self._offered(name)) not in (None, value):
+        other = None if self.is_auto(name) else self._offered(name)
+        if other not in (None, value):
             entry = self.entries.setdefault(name, Entry(name, None, f"default: {_show(value)}", Fate.HONOURED))
             entry.note = f"{KEYS[name].note}; auto= has {_show(other)}, which is not used"
         return value
 
     def switch_on_from_auto(self, name: str) -> bool:
-        """As Accelerate does for a precision on which the config is silent."""
+        """Turn on a precision that the config is silent on and `auto` has, as Accelerate does. Says if it did."""
         if (name in self.entries and self.entries[name].value is not None) or not self._offered(name):
             return False
         self.entries[name] = Entry(name, "auto", "")
@@ -65,15 +70,20 @@ class Settings:
 
     def _read(self, name: str, default: Any) -> Any:
         key = KEYS[name]
-        default = key.default if default is _DEEPSPEEDS else default
+        default = key.default if default is _DEEPSPEEDS_DEFAULT else default
         if (entry := self.entries.get(name)) is None:
             if default:  # worth a row, since fzero's own may differ
                 self.entries[name] = Entry(name, None, f"default: {_show(default)}", Fate.HONOURED, key.note)
             return default
-        entry.fate, entry.note, value = Fate.HONOURED, key.note, entry.value
+        entry.fate, entry.note = Fate.HONOURED, key.note
+        value = entry.value
         try:
-            value = self._filled(name) if self.is_auto(name) else value
-            value = default if value is None else value if key.kind is None else key.kind(value)
+            if self.is_auto(name):
+                value = self._filled(name)
+            if value is None:
+                value = default
+            elif key.kind is not None:
+                value = key.kind(value)
         except kinds.Expected as wanted:
             source = " from auto" if self.is_auto(name) else ""
             self.refuse(name, f"must be {wanted}, not {_show(value)}{source}")
@@ -97,14 +107,16 @@ class Settings:
         return [name for name in self.entries if name.startswith(f"{block}.")]
 
     def ignore(self, name: str, note: str) -> None:
+        """Report a key as having no effect, for the reason in `note`, if it has an entry."""
         if name in self.entries:
             self.entries[name].fate, self.entries[name].note = Fate.NO_EFFECT, note
 
     def refuse(self, name: str, complaint: str) -> None:
-        """Only a key's first problem counts, since the others follow from it."""
+        """Note a problem with a key. Only its first counts, since the others follow from it."""
         self.problems.setdefault(name, f"{self.entries[name].spelling if name in self.entries else name} {complaint}")
 
     def refuse_unread(self, block: str, reader: str) -> None:
+        """Refuse each key of `block` that nothing has read or ignored, as not a parameter of `reader`."""
         for name in self.within(block):
             if self.entries[name].note == Entry.note:
                 self.refuse(name, f"is not a parameter of {reader}")
@@ -120,6 +132,7 @@ class Settings:
             self.problems.pop(name, None)
 
     def _filled(self, name: str) -> Any:
+        """The value of a key that is "auto", or None for its default."""
         if name in CONSTANTS:
             return CONSTANTS[name]
         if name in FILLS:
@@ -132,6 +145,7 @@ class Settings:
         return None
 
     def _add_block(self, block: Mapping[Any, Any], prefix: str, spelt: str) -> None:
+        """Enter a block's keys. `prefix` is its canonical path, and `spelt` its path as the config spells it."""
         for field, value in block.items():
             part = repr(field) if "." in str(field) else field  # it must not pass for a key in a block
             name, spelling = ALIASES.get(f"{prefix}{part}", f"{prefix}{part}"), f"{spelt}{part}"
@@ -140,13 +154,13 @@ class Settings:
             elif name not in KEYS and name not in BLOCKS and name not in OLD_FLAGS:
                 self._add_unknown(name, spelling, value)
             elif value is None:
-                self._add_idle(spelling, value, "null leaves the default")
+                self._add_no_effect(spelling, value, "null leaves the default")
             elif name in OLD_FLAGS:
                 self._add_old_flag(name, spelling, value)
             elif name in BLOCKS:
                 self.refuse(spelling, f"must be a block of keys, not {_show(value)}")
             elif KEYS[name].fate is Fate.NO_EFFECT:
-                self._add_idle(spelling, value, KEYS[name].note)
+                self._add_no_effect(spelling, value, KEYS[name].note)
             else:
                 self._add(name, Entry(spelling, value, _show(value)))
 
@@ -154,7 +168,7 @@ class Settings:
         if self.entries.setdefault(name, entry) is not entry:
             self.refuse(name, f"and {entry.spelling} are the same setting: keep one")
 
-    def _add_idle(self, spelling: str, value: Any, note: str) -> None:
+    def _add_no_effect(self, spelling: str, value: Any, note: str) -> None:
         for name, leaf in _leaves(spelling, value):
             self.entries[f" {name}"] = Entry(name, leaf, _show(leaf), note=note)  # under a name that nothing reads
 
@@ -172,10 +186,11 @@ class Settings:
         else:  # other tools keep their own settings at the top level
             far = closest(name, [each for each in KEYS if each.count(".") <= 1], 0.5)
             guess = f". Did you mean {far}?" if far else ""
-            self._add_idle(spelling, value, f"it is not a key of DeepSpeed's, which ignores it too{guess}")
+            self._add_no_effect(spelling, value, f"it is not a key of DeepSpeed's, which ignores it too{guess}")
 
 
 def closest(word: str, candidates: Iterable[str], cutoff: float = 0.8) -> str | None:
+    """The candidate that is spelt most like `word`, in any case, if one is near enough."""
     by_lower = {candidate.lower(): candidate for candidate in candidates}
     matches = difflib.get_close_matches(word.lower(), by_lower, 1, cutoff)
     return by_lower[matches[0]] if matches else None
@@ -189,7 +204,9 @@ def _nearest(name: str) -> str | None:
     namesakes = [f"{parent}{dot}{own}" for parent, dot, own in known if own == field]
     # Inside a block the key is refused in any case, so a far guess costs nothing.
     guess = closest(field, siblings, 0.75) or (None if namesakes else closest(field, siblings, 0.5 if block else 0.75))
-    return siblings[guess] if guess else " or ".join(namesakes) or None
+    if guess:
+        return siblings[guess]
+    return " or ".join(namesakes) or None
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -42,6 +42,7 @@ class Contents(NamedTuple):
 def contents_of(
     params: Mapping[str, Any], apply: Apply, dtype: torch.dtype | None, selected_adapters: Sequence[str] | None
 ) -> list[Contents]:
+    """What to save, for each folder: the model, or else each selected adapter."""
     leaves = _Leaves(params)
     module = unwrapped(apply.bind(leaves.placeholders())).eval()
     with torch.no_grad():
@@ -101,6 +102,7 @@ def _tensors_of(module: Any) -> dict[str, Tensor]:
 
 
 def _first_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`state`, with each tied tensor under its first name only."""
     firsts: dict[int, str] = {}
     return {key: tensor for key, tensor in state.items() if firsts.setdefault(id(tensor), key) == key}
 
@@ -114,13 +116,17 @@ def _cast(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
 
 
 def _files_written_by(write: Callable[[Path], None]) -> dict[str, bytes]:
+    """The files that `write(folder)` makes, by name, so that they can be written later with the weights."""
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
         return {file.name: file.read_bytes() for file in sorted(Path(folder).iterdir()) if file.is_file()}
 
 
 def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | None) -> Contents:
-    """`meta_model` is `model` with meta tensors, which can travel to the rank that converts."""
+    """What transformers would save for `model`.
+
+    `meta_model` is `model` with meta tensors, which can travel to the rank that converts.
+    """
     state = _tensors_of(model)
     # A tie that the config does not make again on loading needs the weight under both names.
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -177,6 +183,7 @@ def _adapter_subfolders(module: Any, selected: Sequence[str] | None) -> dict[str
 
 
 def _adapter(module: Any, name: str, subfolder: str, leaves: _Leaves, dtype: torch.dtype | None) -> Contents:
+    """What peft would save for the adapter `name`."""
     from peft import get_peft_model_state_dict
 
     config = copy.deepcopy(module.peft_config[name])
@@ -192,7 +199,7 @@ def _adapter(module: Any, name: str, subfolder: str, leaves: _Leaves, dtype: tor
 
 
 def _is_vocabulary_resized(module: Any) -> bool | None:
-    """None if the base model's config is not on this machine."""
+    """Whether the vocabulary's size differs from the base model's. None if its config is not on this machine."""
     from transformers import PreTrainedConfig
 
     config = getattr(module, "config", None)

@@ -85,6 +85,7 @@ def _own_files(export: Export) -> dict[str, str]:
 
 
 def _put_in_place(export: Export, staging: Path, own: dict[str, str]) -> None:
+    """Move the staged files into the export's folder, and remove the earlier export's stale weights."""
     folder = export.folder
     new = {name: _checksum(staging / name) for name in export.names()}
     interim = {}
@@ -115,6 +116,7 @@ def _put_in_place(export: Export, staging: Path, own: dict[str, str]) -> None:
 
 
 def _link(source: Path, target: Path) -> None:
+    """Hard-link a file, or copy it where that cannot be done."""
     try:
         os.link(source, target)
     except OSError:  # a mounted bucket has no hard links

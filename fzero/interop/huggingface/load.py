@@ -64,8 +64,10 @@ def from_pretrained(
             "Open it with transformers, and pass the model to fz.functional(model, mesh)."
         )
     store.stand_in(model, absent)
-    if adapt is not None and not isinstance(model := adapt(model), nn.Module):
-        raise UsageError(f"adapt must return the module, not {type(model).__name__}.")
+    if adapt is not None:
+        model = adapt(model)
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"adapt must return the module, not {type(model).__name__}.")
 
     params, apply = split(model.train())
     specs = partition(params, mesh)
@@ -119,7 +121,8 @@ def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[s
     vars(model).pop("hf_device_map", None)
     missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     missing |= transformers_private.keys_that_may_be_missing(model)
-    return model, missing, [Path(file).absolute() for file in chosen[0]] if chosen else []
+    paths = [Path(file).absolute() for file in chosen[0]] if chosen else []
+    return model, missing, paths
 
 
 def _tie_stored_copies(model: Any, store: "_Store") -> None:
@@ -152,7 +155,8 @@ class _Store(Source):
     writable = False
 
     def __init__(self, model: Any, paths: list[Path]) -> None:
-        self._model, self._reader = model, WeightReader()
+        self._model = model
+        self._reader = WeightReader()
         self._stored = self._reader.list_tensors(paths)
         self._positions: dict[int, int] = {}  # by the id of the model's tensor
         self._names: list[str] = []
@@ -169,7 +173,7 @@ class _Store(Source):
                 self.sources.append(source)
 
     def _find_sources(self) -> dict[str, StoredTensor | _Converted]:
-        """By the model's name for each."""
+        """Where each weight comes from, by the model's name for it."""
         direct, conversions = transformers_private.match_stored_keys(self._model, self._stored)
         sources: dict[str, StoredTensor | _Converted] = {key: self._stored[each] for key, each in direct.items()}
         for conversion in conversions:
@@ -225,12 +229,15 @@ class _Store(Source):
 
 
 class _Unread(Placeholder):
+    """A placeholder for a weight that is still in the files."""
+
     def _replace_data(self, value: Tensor) -> None:
-        """`adapt` may give a weight other values, as when it grows the vocabulary. It is then an ordinary one."""
-        unchanged = isinstance(value, Placeholder) and (value.position, value.stride(), value.shape) == (
-            self.position,
-            self.stride(),
-            self.shape,
+        """Become an ordinary tensor if `adapt` assigns other values, as when it grows the vocabulary."""
+        unchanged = (
+            isinstance(value, Placeholder)
+            and value.position == self.position
+            and value.stride() == self.stride()
+            and value.shape == self.shape
         )
         if not unchanged:
             real = value.detach().clone()
@@ -244,6 +251,8 @@ class _Unread(Placeholder):
 
 
 class _WeightToRead(NamedTuple):
+    """What a rank needs to read its own shard of one weight."""
+
     source: StoredTensor
     layout: Layout
     dtype: torch.dtype

@@ -24,7 +24,7 @@ from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, identity, require_usable
 
 Sources = dict[Path, dict[str, TensorSource]]  # by folder and key
-Step = tuple[TensorSource, dict[str, files.TensorInfo]]
+Step = tuple[TensorSource, dict[str, files.TensorInfo]]  # a source, and the saved tensors to take from it
 
 
 def save_pretrained(
@@ -66,6 +66,7 @@ def _floating_dtype(dtype: Any) -> torch.dtype | None:
 
 
 def _export_of(contents: Contents, folder: Path, max_shard_size: int | str) -> Export:
+    """Divide a folder's weights among files, as transformers would."""
     from huggingface_hub import split_state_dict_into_shards_factory
 
     try:
@@ -87,6 +88,7 @@ def _export_of(contents: Contents, folder: Path, max_shard_size: int | str) -> E
 
 
 def _gather_and_write(rank: Rank, exports: list[Export], sources: Sources) -> None:
+    """Gather the leaves one at a time. All ranks take part, and rank 0 writes."""
     steps = list(_steps(exports, sources))
     leaves = [(name, leaf) for source, _ in steps for name, leaf in source.leaves.items()]
     flat = trees.listed([(name,) for name, _ in leaves], [leaf for _, leaf in leaves])
@@ -121,6 +123,7 @@ def _steps(exports: list[Export], sources: Sources) -> Iterator[Step]:
 
 
 def _tensors(steps: Iterable[Step], gather: Callable[[str, Any], Tensor]) -> Iterator[Tensor]:
+    """The tensors to write, in order. Each source is gathered and converted only when its turn comes."""
     for source, entries in steps:
         full = {name: gather(name, leaf).detach() for name, leaf in source.leaves.items()}
         if source.convert is not None:

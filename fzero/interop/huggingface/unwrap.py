@@ -75,5 +75,6 @@ def _remove_own_wrappers(model: Any) -> None:
 
 
 def _only_child(module: nn.Module) -> nn.Module | None:
+    """The child of a module that has exactly one, and no parameters of its own. Otherwise None."""
     children = list(module.children())
     return children[0] if len(children) == 1 and not list(module.parameters(recurse=False)) else None

@@ -12,6 +12,8 @@ _MAPPED_BYTES = 16 * 2**20  # pages that were read count as this process's memor
 
 
 class StoredTensor(NamedTuple):
+    """Where a tensor is in a model's files, and its shape."""
+
     file: Path
     key: str
     shape: torch.Size
@@ -23,7 +25,7 @@ def is_mappable(file: Path) -> bool:
 
 
 class WeightReader:
-    """Keeps the latest file open. What it gives may be a view of that file, so copy whatever is to be kept."""
+    """Reads tensors, and keeps the latest file open. A result may be a view of that file, so copy it to keep it."""
 
     def __init__(self) -> None:
         self._file: Path | None = None
@@ -31,7 +33,7 @@ class WeightReader:
         self._bytes_read = 0
 
     def list_tensors(self, files: Iterable[Path]) -> dict[str, StoredTensor]:
-        """By key. As in transformers, a later file overrides an earlier one."""
+        """The tensors in these files, by key. As in transformers, a later file overrides an earlier one."""
         found: dict[str, StoredTensor] = {}
         for file in files:
             contents = self._open(file)

@@ -27,6 +27,8 @@ _MASTERS = None  # where a moment would have its name
 
 
 class ZeroCheckpoint(NamedTuple):
+    """A checkpoint's counters, and where each of its tensors is stored. It holds no tensor's data."""
+
     folder: Path
     weights: dict[str, PartitionedTensor]  # a tied one under its first name only
     marks: dict[str, Mark]
@@ -39,6 +41,8 @@ class ZeroCheckpoint(NamedTuple):
 
 
 class _Vector(NamedTuple):
+    """Where one group's flat vector is in an optimizer file, with its dtype and length."""
+
     keys: Keys
     entry: TensorInfo
 
@@ -56,6 +60,7 @@ class _Partition(NamedTuple):
 
 
 def read_contents(path: Path) -> ZeroCheckpoint:
+    """Index the checkpoint at `path`, and check that its files are from one save."""
     files = find_files(path)
     with _expecting(files.first_model) as model:
         _require_supported(files, model)
@@ -66,11 +71,10 @@ def read_contents(path: Path) -> ZeroCheckpoint:
     partitions = [first, *map(_partition_in, paths[1:])]
     for file, other in zip(paths, partitions, strict=True):
         if _outline(other) != _outline(first) or len(other.groups) != len(groups):
-            raise damaged(
-                file, f"it is not from the same save as {(files.first_model if other is first else paths[0]).name}"
-            )
+            compared_with = files.first_model if other is first else paths[0]
+            raise damaged(file, f"it is not from the same save as {compared_with.name}")
 
-    spreads: dict[str | None, dict[str, PartitionedTensor]] = {_MASTERS: {}}
+    by_moment: dict[str | None, dict[str, PartitionedTensor]] = {_MASTERS: {}}
     for number, shapes in enumerate(groups):
         places = _places(shapes, number, paths, partitions)
         for moment, (keys, entry) in first.groups[number].items():
@@ -78,9 +82,9 @@ def read_contents(path: Path) -> ZeroCheckpoint:
                 name: PartitionedTensor(shapes[name], entry.dtype, paths, keys, *place)
                 for name, place in places.items()
             }
-            spreads.setdefault(moment, {}).update(found)
-    weights, marks, ties = _with_untrained(spreads[_MASTERS], files, first)
-    moments = {moment: found for moment, found in spreads.items() if moment is not None}
+            by_moment.setdefault(moment, {}).update(found)
+    weights, marks, ties = _with_untrained(by_moment[_MASTERS], files, first)
+    moments = {moment: found for moment, found in by_moment.items() if moment is not None}
     optimizer_step = max(first.steps, default=step)
     return ZeroCheckpoint(
         files.folder, weights, marks, ties, moments, step, optimizer_step, first.loss_scale, first.uses_muon
@@ -89,7 +93,7 @@ def read_contents(path: Path) -> ZeroCheckpoint:
 
 @contextlib.contextmanager
 def _expecting(path: Path) -> Iterator[Any]:
-    """A file's contents, which could be anything."""
+    """A context that gives a file's contents. They could be anything, so errors in using them blame the file."""
     try:
         yield unpickled(path)
     except (LookupError, AttributeError, TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -132,18 +136,23 @@ def _partition_in(path: Path) -> _Partition:
 
         is_lion = any("betas" in group and "eps" not in group for group in settings)
         unused = {"step", "exp_avg_sq"} if is_lion else {"step"}  # its CPU form keeps a second moment of zeros
-        groups, steps = list[dict[str | None, _Vector]](), set[int]()
+        groups: list[dict[str | None, _Vector]] = []
+        steps: set[int] = set()
         for group in range(len(value_at(contents, masters))):
             state = value_at(contents, states[group]) if group in states else {}
-            ways: dict[str | None, Keys] = {_MASTERS: (*masters, group)}
-            ways |= {
+            keys_by_moment: dict[str | None, Keys] = {_MASTERS: (*masters, group)}
+            keys_by_moment |= {
                 key: (*states[group], key) for key, x in state.items() if isinstance(x, Tensor) and key not in unused
             }
-            tensors = {moment: value_at(contents, keys) for moment, keys in ways.items()}
+            tensors = {moment: value_at(contents, keys) for moment, keys in keys_by_moment.items()}
             groups.append(
-                {moment: _Vector(ways[moment], TensorInfo(x.dtype, (x.numel(),))) for moment, x in tensors.items()}
+                {
+                    moment: _Vector(keys_by_moment[moment], TensorInfo(x.dtype, (x.numel(),)))
+                    for moment, x in tensors.items()
+                }
             )
-            steps |= {int(state["step"])} if "step" in state else set()
+            if "step" in state:
+                steps.add(int(state["step"]))
         counts = zero["partition_count"]
         (ranks,) = set(map(int, counts if isinstance(counts, list) else [counts]))
         gaps = zero.get("param_alignment_paddings")
@@ -159,7 +168,10 @@ def _partition_in(path: Path) -> _Partition:
 
 
 def _loss_scale(scaler: Any) -> LossScale | None:
-    """DeepSpeed keeps a scaler in every precision, and where nothing is scaled it is fixed at 1."""
+    """DeepSpeed's loss scaler as a `LossScale`, or None if it scales nothing.
+
+    DeepSpeed keeps a scaler in every precision, and where nothing is scaled it is fixed at 1.
+    """
     if not hasattr(scaler, "scale_window"):
         return None if scaler is None or scaler.cur_scale == 1 else LossScale(float(scaler.cur_scale), 0)
     # Its first window after an overflow is a step longer, and it goes on counting when the scale doubles.
@@ -181,16 +193,19 @@ def _places(
     places, end = {}, 0
     if first.is_stage_3:
         for name, shape in shapes.items():
-            places[name] = (run := -(-math.prod(shape) // ranks)), end, 0
+            run = -(-math.prod(shape) // ranks)
+            places[name] = run, end, 0
             end += run
         needed, padding = [end] * ranks, 0
     else:
-        run, gaps = first.groups[number][_MASTERS].entry.shape[0], iter(first.gaps[number] if first.gaps else ())
+        run = first.groups[number][_MASTERS].entry.shape[0]
+        gaps = iter(first.gaps[number] if first.gaps else ())
         for name, shape in shapes.items():
             places[name] = run, 0, end
             end += math.prod(shape) + next(gaps, 0)
         needed = [min(run, max(end - rank * run, 0)) for rank in range(ranks)]
-        needed[-1], padding = end - sum(needed[:-1]), 2 * ranks - 1  # which only some of its optimizers trim
+        needed[-1] = end - sum(needed[:-1])
+        padding = 2 * ranks - 1  # which only some of DeepSpeed's optimizers trim
     for path, partition, length in zip(paths, partitions, needed, strict=True):
         for moment, (_, entry) in partition.groups[number].items():
             if not length <= entry.shape[0] <= length + padding or (not first.is_stage_3 and length > run):
@@ -209,35 +224,36 @@ def _with_untrained(
         buffers = set(map(torch_private.without_activation_wrappers, model["buffer_names"]))
         frozen = dict(model.get("frozen_param_shapes") or {}) if first.is_stage_3 else {}
         # At stage 3 the module has an empty tensor for each parameter.
-        whole = {name: x for name, x in module.items() if not first.is_stage_3 or name in buffers}
-        ties = _ties_by_memory(whole, trained) | (dict(model.get("shared_params") or {}) if first.is_stage_3 else {})
+        full = {name: x for name, x in module.items() if not first.is_stage_3 or name in buffers}
+        ties = _ties_by_memory(full, trained) | (dict(model.get("shared_params") or {}) if first.is_stage_3 else {})
         weights = {
             name: PartitionedTensor(tuple(x.shape), x.dtype, (path,), ("module", name), x.numel())
-            for name, x in whole.items()
+            for name, x in full.items()
             if name not in ties
         }
         paths = files.models(first.ranks, first.is_stage_3) if frozen else ()
         for name, shape in frozen.items():
-            keys, run = ("frozen_param_fragments", name), -(-math.prod(shape) // first.ranks)
+            keys = "frozen_param_fragments", name
+            run = -(-math.prod(shape) // first.ranks)
             weights[name] = PartitionedTensor(tuple(shape), value_at(model, keys).dtype, paths, keys, run)
-        save = model["global_steps"], {name: weights[name].run for name in frozen}
+        expected = model["global_steps"], {name: weights[name].run for name in frozen}
     for other in paths:
         with _expecting(other) as model:
-            if (
-                model["global_steps"],
-                {name: x.numel() for name, x in model["frozen_param_fragments"].items()},
-            ) != save:
+            found = model["global_steps"], {name: x.numel() for name, x in model["frozen_param_fragments"].items()}
+            if found != expected:
                 raise damaged(other, f"it is not from the same save as {path.name}")
     weights |= trained
     weights = {name: weights[name] for name in [*module, *weights] if name in weights}
-    marks = {
-        name: Mark.NONE if name in trained else Mark.BUFFER if name in buffers else Mark.FROZEN for name in weights
-    }
+    marks = {name: Mark.BUFFER if name in buffers else Mark.FROZEN for name in weights}
+    marks |= dict.fromkeys(trained, Mark.NONE)
     return weights, marks, {name: first_name for name, first_name in ties.items() if first_name in weights}
 
 
 def _ties_by_memory(tensors: dict[str, Tensor], trained: dict[str, PartitionedTensor]) -> dict[str, str]:
-    """DeepSpeed's own list misses tied buffers and repeated modules, and takes all empty tensors for one."""
+    """From each untrained name to the first name with the same memory, a trained one if there is any.
+
+    DeepSpeed's own list misses tied buffers and repeated modules, and takes all empty tensors for one.
+    """
     firsts: dict[Any, str] = {}
     ties = {}
     for name in sorted(tensors, key=lambda name: name not in trained):

@@ -28,6 +28,8 @@ def unsupported(folder: Path, what: str, fix: str) -> CheckpointError:
 
 
 class Files(NamedTuple):
+    """The files in the folder of one tag."""
+
     folder: Path
     names: frozenset[str]
 
@@ -36,12 +38,14 @@ class Files(NamedTuple):
         return self.models(1, is_stage_3=_MODEL_FILE not in self.names and self._has(r"zero_pp_.*_model_states\.pt"))[0]
 
     def models(self, ranks: int, is_stage_3: bool) -> tuple[Path, ...]:
+        """The model files: one for each rank at stage 3, and otherwise only one."""
         return self._all([_STAGE_3_MODEL_FILE.format(rank) for rank in range(ranks)] if is_stage_3 else [_MODEL_FILE])
 
     def optimizers(self, ranks: int | None = None) -> tuple[Path, ...]:
-        """That of each of `ranks`, which must be all there are; without, rank 0's."""
+        """The optimizer file of each of `ranks` ranks, which must be all there are. Without `ranks`, rank 0's."""
         found = [match for name in self.names if (match := _OPTIMIZER_FILE.fullmatch(name))]
-        prefixes, highest = {match[1] for match in found} or {""}, max((int(match[2]) for match in found), default=0)
+        prefixes = {match[1] for match in found} or {""}
+        highest = max((int(match[2]) for match in found), default=0)
         if len(prefixes) > 1 or (ranks is not None and highest >= ranks):
             raise CheckpointError(
                 f"{self.folder} has more optimizer files than its run had partitions. Remove any that an earlier run "
@@ -64,7 +68,7 @@ class Files(NamedTuple):
 
 
 def find_files(path: Path) -> Files:
-    """`path` has `latest`, or is the folder of one tag."""
+    """The files of a checkpoint. `path` is the folder that has `latest`, or that of one tag."""
     files = _listed(path)
     if "latest" in files.names and (path / "latest").is_file():
         with explaining("read", path), open(path / "latest", errors="replace") as file:

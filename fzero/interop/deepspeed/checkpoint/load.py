@@ -41,16 +41,17 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     >>> state.step, state.opt_state["exp_avg"]["up.weight"].shape
     (7, torch.Size([5, 3]))
     """
-    folder, reader = as_path(path), PartitionReader()
+    folder = as_path(path)
+    reader = PartitionReader()
     meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
     if len(meshes) > 1:
         raise UsageError("like has leaves on several meshes. Load once for each.")
     try:
         contents = read_contents(folder)
         flat = trees.flatten(matched(State(_ALL, _ALL, 0, _ALL) if like is None else like, contents))
-        wanted = {p: x for p in flat.first_places if isinstance(x := flat.leaves[p], Wanted)}
+        wanted = {p: flat.leaves[p] for p in flat.first_places if isinstance(flat.leaves[p], Wanted)}
         loaded: dict[int, Any] = {
-            p: marked(_read(reader, x.spread, _whole(x), x.dtype), x.mark)
+            p: marked(_read(reader, x.spread, _full_region(x), x.dtype), x.mark)
             for p, x in wanted.items()
             if not isinstance(x.like, Sharded)
         }
@@ -64,13 +65,14 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     return flat.replacing(loaded)
 
 
-def _whole(wanted: Wanted) -> tuple[slice, ...]:
+def _full_region(wanted: Wanted) -> tuple[slice, ...]:
     return tuple(slice(0, length) for length in (wanted.spread or wanted.like).shape)
 
 
 def _read(
     reader: PartitionReader, spread: PartitionedTensor | None, cuts: tuple[slice, ...], dtype: torch.dtype
 ) -> Tensor:
+    """A region of a stored tensor, or zeros if none is stored."""
     if spread is None:
         return torch.zeros([cut.stop - cut.start for cut in cuts], dtype=dtype, device="cpu")
     return reader.region(spread, cuts, dtype)

@@ -21,7 +21,10 @@ _PROBLEMS_SHOWN = 20
 
 
 class Wanted:
-    """Stands for a tensor until it is read. With no `spread` it is zeros, and with no `like` it is whole."""
+    """Stands for a tensor until it is read.
+
+    `spread` says where it is stored, and without one it is zeros. Without a `like` it is read as a full tensor.
+    """
 
     def __init__(self, spread: PartitionedTensor | None, like: Any, dtype: torch.dtype, mark: Mark = Mark.NONE) -> None:
         self.spread, self.like, self.dtype, self.mark = spread, like, dtype, mark
@@ -42,6 +45,8 @@ def matched(like: Tree, contents: ZeroCheckpoint) -> Tree:
 
 
 class _Matcher(NamedTuple):
+    """Pairs the leaves of `like` with what is stored, and collects each mismatch in `problems`."""
+
     contents: ZeroCheckpoint
     problems: list[str]
     seen: dict[int, tuple[str, Wanted]]  # by the id of a leaf of `like`, at its first name
@@ -93,6 +98,7 @@ class _Matcher(NamedTuple):
         return Wanted(None, like, like.dtype)
 
     def _fitted(self, name: str, like: Any, spread: PartitionedTensor | None, mark: Mark = Mark.NONE) -> Wanted:
+        """The `Wanted` for a leaf. It notes a problem if the stored shape, dtype or tie does not fit."""
         first, wanted = self.seen.setdefault(id(like), (name, Wanted(spread, like, like.dtype, mark)))
         if wanted.spread != spread:
             self.problems.append(f"{name}: tied to {first}, but not in the checkpoint")
@@ -103,7 +109,11 @@ class _Matcher(NamedTuple):
         return wanted
 
     def _opt_state(self, like: Tree, names: dict[Path, str]) -> Tree:
-        """A moment's path is the way to its record, a field of that, and then its weight's path."""
+        """The optimizer's state `like`, with the stored counts and a `Wanted` for each moment.
+
+        A moment's path has three parts: the path of its record, such as an `AdamState`, a field of that record, and
+        its weight's path.
+        """
         contents, flat = self.contents, trees.flatten(like)
         self._require_elementwise()
         fields = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
@@ -111,7 +121,9 @@ class _Matcher(NamedTuple):
             fields["trace"] = fields.pop("mu")
         fields = {moment: moment for moment in contents.moments} | fields
         adams = {path[:depth] for path in flat.paths for depth, key in enumerate(path) if key == "nu"}
-        leaves, taken, lacking = list[Any](), set[str](), dict[str, None]()
+        leaves: list[Any] = []
+        taken: set[str] = set()
+        lacking: dict[str, None] = {}  # an ordered set of problems
         for path, leaf in zip(flat.paths, flat.leaves, strict=True):
             depth = next((d for d in range(len(path)) if path[d] in fields and path[d + 1 :] in names), None)
             name = trees.dotted(("opt_state", *path))
@@ -121,11 +133,13 @@ class _Matcher(NamedTuple):
                 record = next((path[:d] for d in range(len(path)) if path[d:] in names), path)
                 lacking[f"{trees.dotted(('opt_state', *record))}: DeepSpeed keeps nothing like it"] = None
             else:
-                taken.add(moment := fields[path[depth]])
-                spread = contents.moments.get(moment, {}).get(names[path[depth + 1 :]])
+                moment = fields[path[depth]]
+                taken.add(moment)
+                weight_path = path[depth + 1 :]
+                spread = contents.moments.get(moment, {}).get(names[weight_path])
                 leaves.append(self._fitted(name, leaf, spread))
-                if moment in contents.moments and spread is None and names[path[depth + 1 :]] in contents.weights:
-                    lacking[f"{trees.dotted(path[depth + 1 :])}: trains in like, but has no moments stored"] = None
+                if moment in contents.moments and spread is None and names[weight_path] in contents.weights:
+                    lacking[f"{trees.dotted(weight_path)}: trains in like, but has no moments stored"] = None
                 elif moment not in contents.moments and contents.step:  # the first update makes them, from zeros
                     lacking[f"{trees.dotted(('opt_state', *path[: depth + 1]))}: the checkpoint has no {moment}"] = None
         self.problems.extend(lacking)

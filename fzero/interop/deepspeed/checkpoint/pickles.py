@@ -14,7 +14,7 @@ from fzero.checkpoint.files import explaining
 from fzero.errors import CheckpointError, is_out_of_memory
 from fzero.sharding.layout import Shape
 
-Keys = tuple[Any, ...]  # the way to a value within a file
+Keys = tuple[Any, ...]  # the path to a value within a file
 
 _MAPPED_BYTES = 32 * 2**20  # pages that were read count as this process's memory until their file is closed
 _ZIP_START = b"PK\x03\x04"
@@ -32,7 +32,7 @@ class _Inert:
 
 
 class _InertDict:
-    """torch fills no subclass of dict but its own few, so a `defaultdict` or the like must become one of those."""
+    """Stands in for a class such as `defaultdict`, as an `OrderedDict`: torch fills only a few kinds of dict."""
 
     def __new__(cls, *arguments: Any) -> Any:
         return OrderedDict()
@@ -88,7 +88,7 @@ class PartitionedTensor(NamedTuple):
 
 
 class PartitionReader:
-    """Opens only the files that hold what is asked for."""
+    """Reads regions of stored tensors, and opens only the files that hold them."""
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
@@ -97,7 +97,8 @@ class PartitionReader:
     def region(self, spread: PartitionedTensor, cuts: tuple[slice, ...], dtype: torch.dtype) -> Tensor:
         """Part of a tensor, in new memory. Only its rows are read."""
         result = torch.empty([cut.stop - cut.start for cut in cuts], dtype=dtype, device="cpu")
-        width, first = math.prod(spread.shape[1:]), cuts[0].start if cuts else 0
+        width = math.prod(spread.shape[1:])
+        first = cuts[0].start if cuts else 0
         if result.shape[1:] == spread.shape[1:]:
             self._fill(result.view(-1), spread, first * width)
         elif result.numel():
@@ -107,6 +108,7 @@ class PartitionReader:
         return result
 
     def _fill(self, target: Tensor, spread: PartitionedTensor, start: int) -> None:
+        """Fill `target` with the flattened tensor's elements from `start` on."""
         done = 0
         while done < len(target):
             file, within = divmod(spread.skip + start + done, spread.run)
