@@ -33,11 +33,11 @@ from fzero.training.trainer import zero
 from fzero.tree import Flat, Tree
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
-_SHARE_OF_LARGEST = 0.1  # a gradient that cancels to zero still has the rounding of its terms
+_FRACTION_OF_LARGEST = 0.1  # a gradient that cancels to zero still has the rounding of its terms
 _UPDATE_TOLERANCE = 0.05  # an optimizer may work in bf16 whatever the weights, as Muon does
 _ROWS_SHOWN = 6  # for each stage and number of ranks
 
-_DEPENDS_ON_THE_CUT = (
+_DEPENDS_ON_THE_SPLIT = (
     "The loss and the gradients do equal the weighted mean over the microbatches, so the result depends on how the "
     "batch is cut.\nReturn a sum or a count as fz.Sum(value), and a mean over tokens as fz.Loss(mean, weight=tokens) "
     "or fz.Mean(mean, weight=tokens). Name a buffer that counts in buffers=. Where rows are meant to interact within "
@@ -88,40 +88,40 @@ def assert_equivalent(
         raise UsageError(f"consts must be a tuple of the arguments after the batch, not a {type(consts).__name__}.")
     if read_launch(os.environ) is not None:
         raise UsageError("assert_equivalent starts its own ranks. Run it without a launcher or a process group.")
-    given, rows, is_the_cut = trees.flatten(without_local(consts)), [], not by_piece
-    with _mesh_of(1, zero_options) as lone:
-        zero(loss_fn, optimizer or sgd(), lone, stage=max(stages), **zero_options)  # which checks the options
+    given = trees.flatten(without_local(consts))
+    rows = []
+    split_explains = not by_piece  # whether splitting the batch explains every difference so far
+    with _mesh_of(1, zero_options) as single_rank:
+        zero(loss_fn, optimizer or sgd(), single_rank, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
-        comparison = _TrainingComparison(lone, problem, without_local(batch), optimizer, tolerance, zero_options)
-        whole = None if by_piece else _telling(comparison.reference(lone, 1), by_piece)
+        comparison = _TrainingComparison(single_rank, problem, without_local(batch), optimizer, tolerance, zero_options)
+        unsplit = None if by_piece else _require_usable(comparison.reference(single_rank, 1), by_piece)
         for count in counts:
             with _mesh_of(count, zero_options) as mesh:
-                reference, placed = (
-                    whole or _telling(comparison.reference(mesh), by_piece),
-                    _moved(given, problem, mesh),
-                )
+                reference = unsplit or _require_usable(comparison.reference(mesh), by_piece)
+                placed = _moved(given, problem, mesh)
                 for stage in stages:
                     result = comparison.train(mesh, stage, placed)
                     found = _abridged(comparison.differences(result, reference))
                     rows += [(f"stage {stage}, {count} rank{'s' * (count > 1)}", *row) for row in found]
-                    if found and is_the_cut:
-                        is_the_cut = not comparison.differences(result, comparison.reference(mesh))
+                    if found and split_explains:
+                        split_explains = not comparison.differences(result, comparison.reference(mesh))
     if rows:
         title = f"Sharded training differs from unsharded training, by more than a relative {comparison.tolerance:g}:"
         header = "where", "what", "differs by", "largest value", "ratio of norms"
-        raise NotEquivalentError(Table(title, header, rows, "<<>>>", _DEPENDS_ON_THE_CUT * is_the_cut).text())
+        raise NotEquivalentError(Table(title, header, rows, "<<>>>", _DEPENDS_ON_THE_SPLIT * split_explains).text())
 
 
 def _mesh_of(ranks: int, options: Mapping[str, Any]) -> Mesh:
-    """hpZ needs hosts: there are two if the ranks can be halved."""
-    hosts = 2 - ranks % 2
-    return (
-        Mesh(replica=hosts, data=ranks // hosts, device="cpu") if options.get("hpz") else Mesh(data=ranks, device="cpu")
-    )
+    """A CPU mesh of this many ranks. For hpZ it stands for two hosts, if the ranks can be halved."""
+    if not options.get("hpz"):
+        return Mesh(data=ranks, device="cpu")
+    hosts = 2 if ranks % 2 == 0 else 1
+    return Mesh(replica=hosts, data=ranks // hosts, device="cpu")
 
 
 def _moved(consts: Flat, problem: Problem, mesh: Mesh) -> tuple[Any, ...]:
-    """The consts, with those that came sharded on this mesh instead."""
+    """The consts, with those that came sharded now sharded on `mesh`."""
     plain = trees.flatten(problem.arguments[1:]).leaves
     moving = {position: plain[position] for position in distinct(consts)}
     return consts.replacing(shard(moving, partition(moving, mesh), mesh))
@@ -140,7 +140,8 @@ def _numbers(name: str, given: Any, least: int) -> list[int]:
 
 
 def _problem(loss_fn: Any, params: Tree, consts: Flat, options: Mapping[str, Any]) -> Problem:
-    flat, precision = trees.flatten(params), precision_from(options.get("precision"))
+    flat = trees.flatten(params)
+    precision = precision_from(options.get("precision"))
     casts = {}
     if precision is not None:
         arrays = [position for position in flat.first_places if isinstance(flat.leaves[position], Tensor)]
@@ -153,7 +154,7 @@ def _problem(loss_fn: Any, params: Tree, consts: Flat, options: Mapping[str, Any
     return Problem(loss_fn, arguments, trainable, casts, options.get("seed", 0), ways)
 
 
-def _telling(reference: Reference, by_piece: bool) -> Reference:
+def _require_usable(reference: Reference, by_piece: bool) -> Reference:
     """Refuse a reference against which the check could not fail, or could not pass."""
     if reference.is_random and not by_piece:
         raise UsageError(
@@ -168,6 +169,8 @@ def _telling(reference: Reference, by_piece: bool) -> Reference:
 
 
 class Result(NamedTuple):
+    """What one sharded step gave, as full tensors by position."""
+
     loss: float
     grads: dict[int, Tensor]
     params: dict[int, Tensor]  # after an update, if there is an optimizer
@@ -176,16 +179,18 @@ class Result(NamedTuple):
 
 
 class _TrainingComparison:
+    """Runs one problem sharded and unsharded, and lists where the results differ."""
+
     def __init__(
         self,
-        lone: Mesh,
+        single_rank: Mesh,
         problem: Problem,
         batch: Tree,
         optimizer: Transform | None,
         tolerance: float | None,
         options: Mapping[str, Any],
     ) -> None:
-        self._lone, self._batch = lone, batch
+        self._single_rank, self._batch = single_rank, batch
         self._problem, self._optimizer, self._options = problem, optimizer, options
         self._params = trees.flatten(problem.arguments[0])
         dtypes = [*problem.casts.values(), *(self._params.leaves[position].dtype for position in problem.trainable)]
@@ -193,25 +198,26 @@ class _TrainingComparison:
         self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
 
     def reference(self, mesh: Mesh, microbatches: int | None = None) -> Reference:
-        """Unsharded, on the microbatches into which `mesh` would cut the batch."""
+        """The unsharded result, on the microbatches into which `mesh` would split the batch."""
         local_batch_of = splitter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
         local_batches = [local_batch_of(rank).microbatches for rank in range(mesh.size)]
-        return run(self._lone, "the unsharded reference", loss_and_gradients, self._problem, local_batches)
+        return run(self._single_rank, "the unsharded reference", loss_and_gradients, self._problem, local_batches)
 
     def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:
         trainer = zero(self._problem.loss_fn, self._optimizer or sgd(), mesh, stage=stage, **self._options)
         trainer._findings = Findings(refuses=False)
         state = trainer.init(self._problem.arguments[0])
         while True:  # until fp16 has found its loss scale
-            following, metrics, grads = trainer.gradients(state, self._batch, *consts)
-            if not metrics.skipped or following.loss_scale == state.loss_scale:
+            next_state, metrics, grads = trainer.gradients(state, self._batch, *consts)
+            if not metrics.skipped or next_state.loss_scale == state.loss_scale:
                 break
-            state = following
-        buffers = dict(enumerate(trees.flatten(unshard(following.params)).leaves))
+            state = next_state
+        buffers = dict(enumerate(trees.flatten(unshard(next_state.params)).leaves))
         params = self._trained(trainer.apply_gradients(state, grads)[0].params) if self._optimizer else {}
         return Result(metrics.loss, self._trained(grads), params, buffers, metrics.aux)
 
     def differences(self, result: Result, reference: Reference) -> list[tuple[str, ...]]:
+        """A row of the error's table for each value in which `result` differs from `reference`."""
         loss, grads, params, buffers, aux = result
         names = self._params.names
         losses = [{0: torch.tensor(value, dtype=torch.float64)} for value in (loss, reference.loss)]
@@ -232,6 +238,7 @@ class _TrainingComparison:
         return rows
 
     def _trained(self, tree: Tree) -> dict[int, Tensor]:
+        """The trainable leaves of a tree like the params, as full tensors by position."""
         flat = trees.flatten(unshard(tree))
         by_path = dict(zip(flat.paths, flat.leaves, strict=True))
         return {position: by_path[self._params.paths[position]] for position in self._problem.trainable}
@@ -268,10 +275,10 @@ def _rows(
     tolerance: float,
     slack: Mapping[int, float] = {},
 ) -> list[tuple[str, ...]]:
-    """Those that differ by more than the relative `tolerance` and any absolute `slack`, the worst first."""
+    """A row for each leaf that differs by more than the relative `tolerance` and absolute `slack`, the worst first."""
     sizes = {position: leaf.abs().max().item() for position, leaf in expected.items() if leaf.numel()}
     errors = {p: (actual[p].double() - expected[p]).abs().nan_to_num(math.inf).max().item() for p in sizes}
-    floor = _SHARE_OF_LARGEST * max(sizes.values(), default=0.0)
+    floor = _FRACTION_OF_LARGEST * max(sizes.values(), default=0.0)
     wrong = [p for p in sizes if not errors[p] <= tolerance * (sizes[p] + floor) + slack.get(p, 0)]
     return [
         (name(p), f"{errors[p]:.3g}", f"{sizes[p]:.3g}", f"{actual[p].double().norm() / expected[p].norm():.4g}")

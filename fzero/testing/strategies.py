@@ -22,12 +22,16 @@ __all__ = ["mesh_shapes", "nestings", "pytrees", "shapes", "specs", "tensors"]
 
 
 class Pair(NamedTuple):
+    """A named tuple for `nestings` to draw."""
+
     left: Any
     right: Any
 
 
 @dataclasses.dataclass
 class Record:
+    """A dataclass for `nestings` to draw."""
+
     weight: Any
     extra: Any
 
@@ -88,7 +92,8 @@ def pytrees(
     """Nestings of `leaves`, by default `tensors()`, in which up to `max_ties` further places hold one of them again."""
     drawn = draw(st.lists(tensors() if leaves is None else leaves, min_size=1, max_size=max_leaves))
     tied = draw(st.lists(st.integers(0, len(drawn) - 1), max_size=max_ties))
-    return draw(nestings([drawn[i] for i in draw(st.permutations([*range(len(drawn)), *tied]))]))
+    order = draw(st.permutations([*range(len(drawn)), *tied]))
+    return draw(nestings([drawn[i] for i in order]))
 
 
 @st.composite
@@ -100,7 +105,8 @@ def specs(draw: st.DrawFn, tree: Tree, axes: Iterable[str]) -> Tree:
         ndim = flat.leaves[position].ndim if is_array(flat.leaves[position]) else 0
         entries: list[list[str]] = [[] for _ in range(ndim)]
         for axis in draw(st.permutations(names)):
-            if (dim := draw(st.sampled_from([*range(ndim), *range(ndim), None]))) is not None:
+            dim = draw(st.sampled_from([*range(ndim), *range(ndim), None]))
+            if dim is not None:
                 entries[dim].append(axis)
         chosen[position] = P(*map(tuple, entries))
     return flat.replacing(chosen)

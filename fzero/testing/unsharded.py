@@ -26,6 +26,8 @@ from fzero.tree import Flat, Tree
 
 
 class Problem(NamedTuple):
+    """A user's loss and its arguments, with the options of `zero` that change the result."""
+
     loss_fn: Callable[..., Any]
     arguments: tuple[Any, ...]  # the params and then the consts, all plain
     trainable: list[int]
@@ -35,6 +37,8 @@ class Problem(NamedTuple):
 
 
 class Reference(NamedTuple):
+    """What plain autograd gives for a `Problem`. Tensors are by position in the flattened params."""
+
     loss: float
     grads: dict[int, Tensor]  # in float64
     buffers: dict[int, Tensor]
@@ -43,6 +47,8 @@ class Reference(NamedTuple):
 
 
 class _Pass(NamedTuple):
+    """The results of one microbatch's forward and backward pass."""
+
     output: Output  # with a `Loss` as its tree
     aux: Tree
     grads: dict[int, Tensor]
@@ -51,29 +57,32 @@ class _Pass(NamedTuple):
 
 
 def loss_and_gradients(rank: Rank, problem: Problem, local_batches: list[list[Microbatch]]) -> Reference:
-    """Of the weighted mean over the microbatches, each with the random numbers that a first step gives it."""
+    """The loss and gradients of the weighted mean over every rank's microbatches.
+
+    Each microbatch gets the random numbers that a first step would give it.
+    """
     rank.call_state(MixedPrecision).is_on = bool(problem.casts)
     params = trees.flatten(problem.arguments[0])
     initial = {p: params.leaves[p] for p in params.first_places if _is_buffer(params.leaves[p])}
     passes, ranks_buffers = [], []
-    for place, microbatches in enumerate(local_batches):
+    for rank_index, microbatches in enumerate(local_batches):
         buffers = initial
         for index, microbatch in enumerate(microbatches):
             if microbatch.rows != 0:
-                seed_microbatch(rank.device, (problem.seed, 0), place, index)
+                seed_microbatch(rank.device, (problem.seed, 0), rank_index, index)
                 passes.append(_run(rank, problem, microbatch, buffers))
                 buffers = passes[-1].buffers
-        ranks_buffers.append(
-            (buffers, sum(1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches))
-        )
+        local_rows = sum(1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches)
+        ranks_buffers.append((buffers, local_rows))
     grads = {p: torch.zeros(params.leaves[p].shape, dtype=torch.float64) for p in problem.trainable}
     if not passes:
         return Reference(0.0, grads, initial, [], False)
 
     outputs = [each.output for each in passes]
-    for each, share_of_loss in zip(passes, _shares_of_loss(outputs), strict=True):
-        for position, grad in each.grads.items() if share_of_loss else ():
-            grads[position] += share_of_loss * grad
+    for each, loss_weight in zip(passes, _loss_weights(outputs), strict=True):
+        if loss_weight:
+            for position, grad in each.grads.items():
+                grads[position] += loss_weight * grad
     buffers = {
         p: _combined(problem.buffer_ways.get(p, "mean"), old, [(own[p], rows) for own, rows in ranks_buffers if rows])
         for p, old in initial.items()
@@ -83,6 +92,7 @@ def loss_and_gradients(rank: Rank, problem: Problem, local_batches: list[list[Mi
 
 
 def _run(rank: Rank, problem: Problem, microbatch: Microbatch, buffers: Mapping[int, Tensor]) -> _Pass:
+    """Forward and backward on one microbatch, with fresh copies of the arguments."""
     flat = trees.flatten(problem.arguments)
     copies = {
         p: marked(buffers.get(p, x).detach().to(problem.casts.get(p, x.dtype), copy=True), mark_of(x))
@@ -92,12 +102,13 @@ def _run(rank: Rank, problem: Problem, microbatch: Microbatch, buffers: Mapping[
     for position in problem.trainable:
         copies[position].requires_grad_()
     params, *consts = flat.replacing(copies)
-    before, tracer = rng_fingerprint(rank.device), Tracer()
+    rng_before = rng_fingerprint(rank.device)
+    tracer = Tracer()
     with torch.enable_grad(), autocast():
         loss = checked_loss(
             tracer.watching(problem.loss_fn)(params, microbatch.on(rank.device), *consts), microbatch.rows
         )
-        is_random = rng_fingerprint(rank.device) != before
+        is_random = rng_fingerprint(rank.device) != rng_before
         new_buffers = _buffers_in(trees.flatten(params), flat, buffers)
         if loss.value.requires_grad:
             loss.value.backward()
@@ -111,12 +122,12 @@ def _is_buffer(leaf: Any) -> bool:
 
 
 def _buffers_in(params: Flat, arguments: Flat, old: Mapping[int, Tensor]) -> dict[int, Tensor]:
-    """By path, since the loss_fn may have replaced one in the tree."""
+    """Copies of the buffers after a pass. They are found by path, since the loss_fn may have replaced one."""
     by_path = dict(zip(params.paths, params.leaves, strict=True))
     return {p: by_path.get(arguments.paths[p][1:], buffer).detach().to(buffer, copy=True) for p, buffer in old.items()}
 
 
-def _shares_of_loss(outputs: list[Output]) -> list[float]:
+def _loss_weights(outputs: list[Output]) -> list[float]:
     """What each microbatch's loss is multiplied by in the batch's."""
     if any(isinstance(output.tree.value, Sum) for output in outputs):
         return [float(isinstance(output.tree.value, Sum)) for output in outputs]
@@ -126,7 +137,7 @@ def _shares_of_loss(outputs: list[Output]) -> list[float]:
 
 
 def _combined(way: str, old: Tensor, ranks: list[tuple[Tensor, int]]) -> Tensor:
-    """From each rank's buffer and rows."""
+    """A buffer's value after the step, from each rank's copy of it and number of rows."""
     wide = torch.promote_types(old.dtype, torch.float64)
     values = torch.stack([buffer.to(wide) for buffer, _ in ranks])
     if way == "sum":
