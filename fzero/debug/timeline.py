@@ -13,6 +13,7 @@ _COLOURS = dict(zip(_KINDS, COLOURS, strict=False)) | {HEADER: "#999999"}
 
 
 def timeline(logs: Sequence[tuple[list[Event], list[tuple[float, int]]]]) -> Any:
+    """A matplotlib figure of the first few ranks' logs: their collectives above, and their gathered bytes below."""
     try:
         from matplotlib import colors, patches, pyplot
     except ImportError:
@@ -24,20 +25,21 @@ def timeline(logs: Sequence[tuple[list[Event], list[tuple[float, int]]]]) -> Any
         2, sharex=True, figsize=(9, lanes + 2.8), height_ratios=(lanes, 1.8), layout="constrained"
     )
     pyplot.close(figure)  # or a notebook would show it twice
-    zero = min((event.start for events, _ in shown for event in events), default=0.0)
+    origin = min((event.start for events, _ in shown for event in events), default=0.0)
     end = max((event.start + event.time for events, _ in shown for event in events), default=1e-3)
     unit, divisor = unit_for(max(size for _, gathered in shown for _, size in gathered))
     for rank, (events, gathered) in enumerate(shown):
         for lane, kind in enumerate(kinds):
             height = 0.85 / len(kinds)
-            band, own = (rank - 0.425 + lane * height, 0.85 * height), [e for e in events if e.kind == kind]
-            in_flight = [(1000 * (e.start - zero), 1000 * e.time) for e in own]
-            waiting = [(1000 * (e.start + e.time - e.waited - zero), 1000 * e.waited) for e in own]
+            band = rank - 0.425 + lane * height, 0.85 * height
+            own = [e for e in events if e.kind == kind]
+            in_flight = [(1000 * (e.start - origin), 1000 * e.time) for e in own]
+            waiting = [(1000 * (e.start + e.time - e.waited - origin), 1000 * e.waited) for e in own]
             above.broken_barh(in_flight, band, facecolor=[0.75 + part / 4 for part in colors.to_rgb(_COLOURS[kind])])
             above.broken_barh(waiting, band, facecolor=_COLOURS[kind])
         times, sizes = zip(*gathered, (max(end, gathered[-1][0]), gathered[-1][1]), strict=True)
         below.step(
-            [1000 * (time - zero) for time in times],
+            [1000 * (time - origin) for time in times],
             [size / divisor for size in sizes],
             where="post",
             color=colour_of(rank),
@@ -49,6 +51,6 @@ def timeline(logs: Sequence[tuple[list[Event], list[tuple[float, int]]]]) -> Any
     above.set_title("Collectives: pale while in flight, solid while the rank waits", loc="left", fontsize=10)
     beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 9}
     above.legend(handles=[patches.Patch(color=_COLOURS[kind], label=kind) for kind in kinds], **beside)
-    below.set(xlabel="ms", ylabel=f"gathered, {unit}", xlim=(0, 1000 * (end - zero)), ylim=(0, None))
+    below.set(xlabel="ms", ylabel=f"gathered, {unit}", xlim=(0, 1000 * (end - origin)), ylim=(0, None))
     below.legend(**beside)
     return figure

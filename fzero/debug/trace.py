@@ -17,7 +17,7 @@ from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
 from fzero.runtime.rank import Rank
 from fzero.tables import Shown, Table, in_units
 
-Log = tuple[list[Event], list[tuple[float, int]]]
+Log = tuple[list[Event], list[tuple[float, int]]]  # one rank's collectives, and its gathered bytes over time
 
 
 @contextlib.contextmanager
@@ -37,7 +37,8 @@ def trace(mesh: Mesh, *, profile: str | os.PathLike[str] | None = None) -> Itera
     grid_of(mesh)
     if not (profile is None or isinstance(profile, str | os.PathLike)):
         raise UsageError(f"profile must be a folder for the ranks' profiles, not {profile!r}.")
-    result, folder = Trace(), None if profile is None else as_path(profile, "profile")
+    result = Trace()
+    folder = None if profile is None else as_path(profile, "profile")
     run(mesh, "fz.trace", _start, folder)
     mesh._is_traced = True
     try:
@@ -90,6 +91,7 @@ def _stop(rank: Rank, folder: Path | None) -> Log:
 
 
 def _collect(rank: Rank, folder: Path | None) -> list[Log]:
+    """Stop recording, and return every rank's log."""
     return rank.checker.barrier("the end of the trace", _stop(rank, folder))
 
 

@@ -73,15 +73,17 @@ def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
 
 
 def _marked_like(leaf: Any, result: Any) -> Any:
+    """`result`, with `leaf`'s mark if it is a tensor that needs no gradient and no transform is running."""
     keeps = isinstance(leaf, Tensor) and isinstance(result, Tensor) and not torch_private.in_transform()
     return marked(result, mark_of(leaf)) if keeps and not result.requires_grad else result
 
 
 def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[str]) -> list[Any]:
+    """`tree_map` on one rank: `fn` on each row of corresponding leaves, and then checks that the ranks agree."""
     flat = trees.flatten(dict(zip(names, rows, strict=True)))
     require_usable(rank, flat, "fz.tree_map's tree")
     rank.checker.barrier(f"fz.tree_map of {identity(flat)}")
-    # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay cut.
+    # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay split.
     degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
     full_tensors = dict(full_tensors_of(rank, degenerate))
     same = SameOnAllProcesses(
@@ -92,14 +94,18 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
     operands: dict[int, weakref.ref[Tensor]] = {}
 
     def note_operand(tensor: Tensor) -> None:
-        """Each rank uses its own part of a full tensor, so a difference would not show in the results."""
+        """Checksum a full tensor that `fn` uses, to compare it between processes.
+
+        Each rank uses only its own part of it, so a difference would not show in the results.
+        """
         is_new = id(tensor) not in operands or operands[id(tensor)]() is not tensor
         if rank.mesh.process_count > 1 and is_new:
             operands[id(tensor)] = weakref.ref(tensor)
             same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {name}", tensor)
 
     rank.collectives.forbidden_by = "fz.tree_map"
-    mode, results = ShardingPropagation(note_operand), []
+    mode = ShardingPropagation(note_operand)
+    results = []
     for name, row in zip(names, rows, strict=True):
         given = [_as_tensor(rank, x, full_tensors) if isinstance(x, Sharded) else x for x in row]
         try:
@@ -134,6 +140,7 @@ def _will_be_split(row: list[Any], result: Tensor) -> bool:
 
 
 def _is_degenerate(leaf: Sharded) -> bool:
+    """Whether the leaf is split along a dimension of length 1, or is split and empty."""
     return any(
         axes and (n == 1 or not leaf.numel())
         for n, axes in zip(leaf.shape, axes_by_dim(leaf.spec, leaf.ndim), strict=True)
@@ -141,7 +148,7 @@ def _is_degenerate(leaf: Sharded) -> bool:
 
 
 def _as_tensor(rank: Rank, leaf: Sharded, full_tensors: dict[int, Tensor]) -> Tensor:
-    """The function may write to it."""
+    """The tensor that the user's function gets for a leaf. It is a copy, since the function may write to it."""
     if id(leaf) in full_tensors or leaf.spec == P():
         return private_copy(full_tensors.get(id(leaf), shard_of(leaf)))
     dims = zip(axes_by_dim(leaf.spec, leaf.ndim), leaf.shape, layout_of_leaf(leaf).slices(rank.index), strict=True)
@@ -150,6 +157,7 @@ def _as_tensor(rank: Rank, leaf: Sharded, full_tensors: dict[int, Tensor]) -> Te
 
 
 def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:
+    """A result of the user's function, as a `Sharded` if it is a tensor."""
     if not isinstance(result, Tensor):
         return result
     leader = next((x for x in row if isinstance(x, Sharded)), None)

@@ -36,17 +36,19 @@ def randn_like(tree: Tree, seed: int) -> Tree:
     >>> torch.equal(fz.unshard(noise)["w"], fz.randn_like(plain, seed=0)["w"])
     True
     """
-    seed, flat = require_int("seed", seed), trees.flatten(tree)
+    seed = require_int("seed", seed)
+    flat = trees.flatten(tree)
     refuse_hidden_numbers("fz.randn_like", flat)
-    free = {p: flat.leaves[p] for p in flat.first_places if is_array(flat.leaves[p])}
-    free = {p: leaf for p, leaf in free.items() if leaf.dtype.is_floating_point and mark_of(leaf).trains}
-    keys = {position: digest((seed, flat.names[position])) for position in free}
+    trainable = {p: flat.leaves[p] for p in flat.first_places if is_array(flat.leaves[p])}
+    trainable = {p: leaf for p, leaf in trainable.items() if leaf.dtype.is_floating_point and mark_of(leaf).trains}
+    keys = {position: digest((seed, flat.names[position])) for position in trainable}
     noise: dict[int, Any] = {
         p: _normal(keys[p], x.shape, [slice(0, n) for n in x.shape], x.dtype, x.device)
-        for p, x in free.items()
+        for p, x in trainable.items()
         if isinstance(x, Tensor)
     }
-    if wanted := {p: (keys[p], layout_of_leaf(x), x.dtype) for p, x in free.items() if isinstance(x, Sharded)}:
+    wanted = {p: (keys[p], layout_of_leaf(x), x.dtype) for p, x in trainable.items() if isinstance(x, Sharded)}
+    if wanted:
         noise |= run(mesh_of(flat, "The tree"), "fz.randn_like", _draw, wanted)
     return flat.rebuild(map(noise.get, flat.first_places))
 
@@ -66,6 +68,7 @@ def _normal(key: int, shape: Sequence[int], part: Sequence[slice], dtype: torch.
     shard = torch.empty(math.prod(lengths), dtype=dtype, device=device)
     for start in range(0, len(shard), _CHUNK):
         index = torch.arange(start, min(start + _CHUNK, len(shard)), device=device)
+        # Turn each flat index in the shard into that element's flat index in the full tensor.
         for dim in reversed([dim for dim, length in enumerate(lengths) if length != shape[dim]]):
             inner = math.prod(shape[dim + 1 :])
             index += (index // (lengths[dim] * inner) * (shape[dim] - lengths[dim]) + part[dim].start) * inner
@@ -77,5 +80,5 @@ def _normal(key: int, shape: Sequence[int], part: Sequence[slice], dtype: torch.
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:
-    """`>>` would fill in the sign."""
+    """A logical right shift. `>>` alone would fill in the sign."""
     return (bits >> by) & (2 ** (64 - by) - 1)

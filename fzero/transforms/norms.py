@@ -59,7 +59,8 @@ def _pairs(name: str, a: Tree, b: Tree) -> list[tuple[str, Any, Any]]:
         if is_array(x) and is_array(y):
             before = [seen.setdefault(id(leaf), path) for seen, leaf in zip(places, (x, y), strict=True)]
             if before[0] != before[1]:
-                problems.append(f"{path}: tied to {before[before[0] == path]} in one tree only")
+                tied_to = before[1] if before[0] == path else before[0]
+                problems.append(f"{path}: tied to {tied_to} in one tree only")
             elif before[0] == path and any(leaf.dtype.is_floating_point or leaf.dtype.is_complex for leaf in (x, y)):
                 pairs.append((path, x, y) if x.ndim >= y.ndim else (path, y, x))
         elif is_array(x) != is_array(y) and x is not None and y is not None:
@@ -72,7 +73,7 @@ def _pairs(name: str, a: Tree, b: Tree) -> list[tuple[str, Any, Any]]:
 
 
 def _inner_product(name: str, a: Tree, b: Tree, batch_dims: int) -> tuple[Tensor, torch.dtype]:
-    """In float64, with the dtype in which it is to be reported."""
+    """The inner product of two trees in float64, and the dtype in which to report it."""
     require_int("batch_dims", batch_dims, 0)
     found = _pairs(name, a, b)
     batch = tuple(found[0][1].shape[:batch_dims]) if found else ()
@@ -86,7 +87,8 @@ def _inner_product(name: str, a: Tree, b: Tree, batch_dims: int) -> tuple[Tensor
         "Each pair must have one shape, and all must start with the same batch dimensions.",
     )
     dtypes = [leaf.dtype.to_real() for _, x, y in found for leaf in (x, y)]
-    dtype, rows = functools.reduce(torch.promote_types, dtypes, torch.float32), [(x, y) for _, x, y in found]
+    dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+    rows = [(x, y) for _, x, y in found]
     if (mesh := mesh_among(list(map(list, rows)))) is None:
         sums = [_summed(x, y, batch_dims) for x, y in rows]
         return sum(sums, torch.zeros((), dtype=torch.float64, device="cpu")), dtype
@@ -95,6 +97,7 @@ def _inner_product(name: str, a: Tree, b: Tree, batch_dims: int) -> tuple[Tensor
 
 
 def _sum_shards(rank: Rank, rows: list[list[Sharded]], names: list[str], batch: tuple[int, ...], name: str) -> Tensor:
+    """The inner product of this rank's shards, all-reduced over the mesh."""
     flat = trees.flatten(dict(zip(names, rows, strict=True)))
     require_usable(rank, flat, f"The tree given to {name}")
     rank.checker.barrier(f"{name} of {identity(flat)} over {batch}")
@@ -108,11 +111,12 @@ def _sum_shards(rank: Rank, rows: list[list[Sharded]], names: list[str], batch: 
 
 
 def _summed(x: Tensor, y: Tensor, batch_dims: int) -> Tensor:
-    """`y` may lack the batch dimensions. For complex leaves it is the real part of the Hermitian product."""
-    length, wide = (
-        math.prod(x.shape[batch_dims:]),
-        torch.complex128 if x.is_complex() or y.is_complex() else torch.float64,
-    )
+    """The sum of `x * y` over all but the batch dimensions, which `y` may lack.
+
+    For complex leaves it is the real part of the Hermitian product.
+    """
+    length = math.prod(x.shape[batch_dims:])
+    wide = torch.complex128 if x.is_complex() or y.is_complex() else torch.float64
     x, y = (leaf.reshape(*leaf.shape[: leaf.ndim - (x.ndim - batch_dims)], length) for leaf in (x, y))
     width = max(1, _CHUNK // max(1, math.prod(x.shape[:-1])))
     chunks = zip(x.split(width, -1), y.split(width, -1), strict=True)

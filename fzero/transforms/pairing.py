@@ -9,15 +9,13 @@ from fzero import tree as trees
 from fzero.comm.placement import place
 from fzero.errors import refuse
 from fzero.runtime.mesh import Mesh
-from fzero.sharding.sharded import (
-    Sharded,
-)
+from fzero.sharding.sharded import Sharded
 from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
 from fzero.tree import Flat, Tree
 
 
 def columns_of(name: str, tree: Tree, rest: Sequence[Tree]) -> tuple[Flat, list[list[Any]]]:
-    """The first tree, and each tree's leaves in its order."""
+    """The first tree flattened, and for each tree a list of its leaves in the first tree's order."""
     first, *others = (trees.flatten(each, none_is_leaf=True) for each in (tree, *rest))
     columns = [first.leaves]
     for number, other in enumerate(others, 2):
@@ -29,14 +27,14 @@ def columns_of(name: str, tree: Tree, rest: Sequence[Tree]) -> tuple[Flat, list[
 
 
 def mesh_among(columns: list[list[Any]]) -> Mesh | None:
+    """The mesh of the first sharded leaf, or None if no leaf is sharded."""
     return next((leaf.mesh for column in columns for leaf in column if isinstance(leaf, Sharded)), None)
 
 
 def placed_alike(names: list[str], rows: list[tuple[Any, ...]], mesh: Mesh, name: str) -> list[list[Any]]:
-    """Each row's arrays on the mesh, and cut alike: as its first sharded one is, where their last dimensions agree."""
-    flat = trees.listed(
-        [(path,) for path, row in zip(names, rows, strict=True) for _ in row], [x for r in rows for x in r]
-    )
+    """Put each row of corresponding leaves on the mesh, split as the row's first sharded leaf is: see `spec_like`."""
+    paths = [(path,) for path, row in zip(names, rows, strict=True) for _ in row]
+    flat = trees.listed(paths, [leaf for row in rows for leaf in row])
     leaders = [next((x for x in row if isinstance(x, Sharded)), None) for row in rows for _ in row]
     specs = {p: spec_like(leaders[p], x.shape) for p, x in enumerate(flat.leaves) if is_array(x)}
     placed = iter(place(flat, specs, mesh, name, must_match=True))
@@ -44,15 +42,21 @@ def placed_alike(names: list[str], rows: list[tuple[Any, ...]], mesh: Mesh, name
 
 
 def spec_like(leader: Sharded | None, shape: Sequence[int]) -> P:
-    if leader is None or tuple(shape) == leader.shape:
-        return P() if leader is None else leader.spec
+    """The spec that splits `shape` as `leader` is split, in the dimensions whose lengths agree.
+
+    Dimensions are paired from the last, as in broadcasting.
+    """
+    if leader is None:
+        return P()
+    if tuple(shape) == leader.shape:
+        return leader.spec
     pairs = zip(reversed(shape), reversed(leader.shape), reversed(axes_by_dim(leader.spec, leader.ndim)), strict=False)
     dims = [axes if length == theirs else () for length, theirs, axes in pairs][::-1]
     return spec_of([()] * (len(shape) - len(dims)) + dims)
 
 
 def refuse_hidden_numbers(name: str, flat: Flat, also: tuple[type, ...] = ()) -> None:
-    """Leaves that are not tensors are skipped, which must not happen to one that holds some."""
+    """Raise for a leaf that is not a tensor but may hold numbers, such as a module. It would be skipped in silence."""
     refuse(
         f"{name} would skip these leaves, which are neither tensors nor pytrees",
         [
