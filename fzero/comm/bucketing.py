@@ -3,6 +3,7 @@
 These have no gradients and post no headers: the ranks must have agreed on the leaves.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 import fzero.kernels.copies as copies
-from fzero.runtime.backend.transport import Pending
+from fzero.runtime.backend.transport import Pending, as_bytes
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout
@@ -27,7 +28,7 @@ MOST_TURNS = 128  # of streaming a tree; each may cost time for every leaf
 def gather(
     rank: Rank, shards: Mapping[K, Shard], layouts: Mapping[K, Layout], dtypes: Mapping[K, torch.dtype] = {}
 ) -> Pending[dict[K, Tensor]]:
-    """Each leaf's full tensor, in new memory of its own. A cast to any `dtypes` comes first, so that less travels."""
+    """Start all-gathering each leaf into new memory. A cast to any `dtypes` comes first, so that less travels."""
     packs = _packs({key: dtypes.get(key, shard.dtype) for key, shard in shards.items()}, layouts)
     buffers, targets, sources = [], list[Tensor](), []
     for keys, axes, dtype in packs:
@@ -62,7 +63,7 @@ def gather(
 def reduce_scatter(
     rank: Rank, full_tensors: Mapping[K, Tensor], layouts: Mapping[K, Layout]
 ) -> Pending[dict[K, Tensor]]:
-    """This rank's shard of each leaf's sum over the ranks."""
+    """Start summing each leaf over the ranks. The result is this rank's shard of each sum."""
     buffers, targets, sources = [], list[Tensor](), []
     for keys, axes, _ in _packs({key: full.dtype for key, full in full_tensors.items()}, layouts):
         parts = [layouts[key].full_to_rows(full_tensors[key]) for key in keys]
@@ -93,7 +94,7 @@ def reduce_scatter(
 def start_all_reduce(
     rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: str = "sum"
 ) -> Pending[Mapping[K, Tensor]]:
-    """Reduce contiguous tensors in place."""
+    """Start reducing contiguous tensors in place."""
     buffers, packed, parts = [], list[Tensor](), []
     for keys in (packs := _group((key, tensor.dtype, tensor.nbytes) for key, tensor in tensors.items())):
         flats = [tensors[key].view(-1) for key in keys]
@@ -117,10 +118,48 @@ def start_all_reduce(
 
 
 def all_reduce(rank: Rank, tensors: Mapping[K, Tensor], axes: Axes, operation: str = "sum") -> None:
-    """The same, a bucket at a time, and to the end."""
+    """Reduce contiguous tensors in place, a bucket at a time, and wait for the result."""
     if rank.grid.size(axes) > 1:
         for bucket in buckets({key: tensor.nbytes for key, tensor in tensors.items()}):
             start_all_reduce(rank, {key: tensors[key] for key in bucket}, axes, operation).wait()
+
+
+def all_to_all(
+    rank: Rank, sending: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Tensor]], axes: Axes
+) -> Pending[list[list[Tensor]]]:
+    """Start sending a list of tensors to each rank along `axes`, all in one collective.
+
+    `expected` has the shapes and dtypes of those that each rank sends here. The result has their values, which may be
+    views of one buffer.
+    """
+    parts = list(itertools.chain(*sending))
+    packed = torch.empty(sum(part.nbytes for part in parts), dtype=torch.uint8, device=rank.device)
+    for part, slot in zip(parts, packed.split_with_sizes([part.nbytes for part in parts]), strict=True):
+        if _is_aligned(slot, part):
+            slot.view(part.dtype).view(part.shape).copy_(part)
+        else:
+            slot.copy_(as_bytes(part.resolve_conj().resolve_neg().contiguous()))
+    sent = [sum(part.nbytes for part in to_one) for to_one in sending]
+    received = [sum(like.nbytes for like in from_one) for from_one in expected]
+    arriving = rank.transport.all_to_all(packed, sent, received, axes)
+
+    def unpack() -> list[list[Tensor]]:
+        slots = iter(arriving.wait().split_with_sizes([like.nbytes for like in itertools.chain(*expected)]))
+        return [[_viewed_as(next(slots), like) for like in from_one] for from_one in expected]
+
+    return Pending(unpack)
+
+
+def _is_aligned(slot: Tensor, like: Tensor) -> bool:
+    """Whether a run of bytes can be viewed in the dtype of `like`."""
+    return slot.storage_offset() % like.itemsize == 0 and like.numel() > 0
+
+
+def _viewed_as(slot: Tensor, like: Tensor) -> Tensor:
+    if like.numel() == 0:
+        return slot.new_empty(like.shape, dtype=like.dtype)
+    aligned = slot if _is_aligned(slot, like) else slot.clone()
+    return aligned.view(like.dtype).view(like.shape)
 
 
 def gather_in_buckets(
@@ -172,7 +211,8 @@ def buckets(sizes: Mapping[K, int], at_least: int = 0) -> Iterator[list[K]]:
 
 
 def _packs(dtypes: Mapping[K, torch.dtype], layouts: Mapping[K, Layout]) -> list[tuple[list[K], Axes, torch.dtype]]:
-    """A leaf that is not split goes nowhere, so packing would only copy it twice."""
+    """The keys, the axes and the dtype of each collective."""
+    # A leaf that is not split goes nowhere, so packing would only copy it twice.
     sizes = {k: layouts[k].padded_size * d.itemsize if layouts[k].axes else math.inf for k, d in dtypes.items()}
     groups = _group((key, (layouts[key].axes, dtypes[key]), size) for key, size in sizes.items())
     return [(keys, layouts[keys[0]].axes, dtypes[keys[0]]) for keys in groups]

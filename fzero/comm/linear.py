@@ -25,17 +25,19 @@ class Operand:
 
     name: str
     dims: tuple[int, ...] = ()  # those along which it is split or joined
-    lengths: tuple[int, ...] | None = None  # of the pieces, where a transpose must undo uneven ones
+    lengths: tuple[int, ...] | None = None  # of the ranks' parts, where a transpose must undo uneven ones
 
 
 @dataclasses.dataclass
 class Collective:
+    """One call of a collective, over some operands. primitives.py has a subclass for each kind."""
+
     axes: Axes
     leaves: Sequence[Operand]
     where: str
     # Which call this is the transpose of. Backward passes that ran in different orders must not pair up.
     origin: str = ""
-    # Set by `run`: for each leaf, the lengths of the pieces that it joined.
+    # Set by `run`: for each leaf, the lengths of the parts that it joined.
     joined: Sequence[tuple[int, ...] | None] = ()
     number: int = 0
 
@@ -51,13 +53,16 @@ class Collective:
         return _CollectiveFunction.apply(self, *tensors) if tensors else ()
 
     def over(self, leaves: Sequence[Operand]) -> Self:
+        """The same collective, over other operands."""
         return dataclasses.replace(self, leaves=leaves, joined=())
 
     def turned(self, kind: type["Collective"], leaves: Sequence[Operand], **fields: Any) -> "Collective":
+        """A collective of another `kind`, as part of this one's transpose."""
         axes = fields.pop("axes", self.axes)
         return kind(axes, leaves, self.where, f" in the backward pass of collective {self.number}", **fields)
 
     def count(self, rank: Rank) -> None:
+        """Give this call its number among the function's collectives."""
         rank.collectives.count += 1
         self.number = rank.collectives.count
 

@@ -1,7 +1,6 @@
-"""Work on full tensors that is done once: its shards go to one rank, and the results come back as shards."""
+"""Running a function of full tensors on one rank, its owner. The shards go there, and the results come back sharded."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.comm import bucketing
-from fzero.runtime.backend.transport import as_bytes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, Shape, layout_of
 from fzero.sharding.offload import Location
@@ -129,15 +127,9 @@ def _exchange(rank: Rank, transfers: list[_Transfer]) -> None:
     for source, destination, memory in transfers:
         (sending[destination] if source == rank.index else receiving[source]).append(memory)
     with rank.checker.committed():
-        nothing = torch.empty(0, dtype=torch.uint8, device=rank.device)
-        flat = torch.cat([nothing, *(as_bytes(x.resolve_conj().contiguous()) for x in itertools.chain(*sending))])
-        counts = [[sum(x.nbytes for x in each) for each in side] for side in (sending, receiving)]
-        arrived = rank.transport.all_to_all(flat, counts[0], counts[1], rank.grid.names).wait()
-        targets = list(itertools.chain(*receiving))
-        for target, data in zip(targets, arrived.split([x.nbytes for x in targets]) if targets else (), strict=True):
-            if math.prod(target.shape):  # a run of bytes may be misaligned for its dtype
-                aligned = data if data.storage_offset() % target.itemsize == 0 else data.clone()
-                target.copy_(aligned.view(target.dtype).view(target.shape))
+        arrived = bucketing.all_to_all(rank, sending, receiving, rank.grid.names).wait()
+        for target, part in zip(itertools.chain(*receiving), itertools.chain(*arrived), strict=True):
+            target.copy_(part)
 
 
 def _abstract(rank: Rank, job: Job) -> Tree:

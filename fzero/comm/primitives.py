@@ -8,7 +8,6 @@ then that of the sum of the losses, whether or not the loss_fn wrote pvary.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import torch
@@ -20,7 +19,8 @@ from fzero.comm.equality import require_equal
 from fzero.comm.linear import Collective, Operand
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
-from fzero.sharding.layout import padded, shard_lengths
+from fzero.sharding.layout import Layout, layout_of, padded, shard_lengths
+from fzero.sharding.specs import P
 
 
 @dataclasses.dataclass
@@ -32,54 +32,85 @@ class StepBackward:
 
 
 class AllGather(Collective):
+    """Concatenates the ranks' tensors. Their lengths may differ, so each is padded to the longest on its way."""
+
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         peers = self.agree(rank, "all_gather", tensors, free=0)
-        lengths = [tuple(s[leaf.dims[0]] for s, _ in seen) for leaf, seen in zip(self.leaves, peers, strict=True)]
+        dims = [leaf.dims[0] for leaf in self.leaves]
+        lengths = [tuple(shape[dim] for shape, _ in seen) for dim, seen in zip(dims, peers, strict=True)]
         self.joined = lengths
         with rank.checker.committed():
-            arriving = []
-            for leaf, tensor, each in zip(self.leaves, tensors, lengths, strict=True):
-                front = tensor.movedim(leaf.dims[0], 0)
-                rows = front.new_empty(len(each), max(each), *front.shape[1:])
-                rows[rank.along(self.axes)] = padded(front, rows.shape[1:])
-                arriving.append((rows, rank.transport.all_gather(rows.flatten(1), self.axes)))
-            for _, pending in arriving:
-                pending.wait()
-        full_tensors = [
-            torch.cat([row[:n].movedim(0, leaf.dims[0]) for row, n in zip(rows, each, strict=True)], leaf.dims[0])
-            for leaf, (rows, _), each in zip(self.leaves, arriving, lengths, strict=True)
-        ]
-        rank.transport.note_gathered(full_tensors)
-        return full_tensors
+            shards, layouts = {}, {}
+            for i, tensor in enumerate(tensors):
+                layouts[i] = _layout_along(rank, self.axes, tensor.shape, dims[i], max(lengths[i]))
+                shards[i] = padded(tensor, layouts[i].padded_shard).contiguous()
+            full_tensors = bucketing.gather(rank, shards, layouts).wait()
+        results = [_without_padding(full_tensors[i], dims[i], lengths[i]) for i in range(len(tensors))]
+        rank.transport.note_gathered(results)
+        return results
 
     def transpose(self, rank: Rank, leaves: Sequence[Operand]) -> list[Collective]:
         return [self.turned(ReduceScatter, leaves)]
 
 
 class ReduceScatter(Collective):
+    """Sums the ranks' tensors, and leaves each rank its shard."""
+
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.agree(rank, "reduce_scatter", tensors)
-        with rank.checker.committed():
-            arriving = []
-            for leaf, tensor in zip(self.leaves, tensors, strict=True):
-                front = _summable(tensor).movedim(leaf.dims[0], 0)
-                pieces = front.split(list(leaf.lengths or shard_lengths(len(front), rank.grid.size(self.axes))))
-                shape = (max(map(len, pieces)), *front.shape[1:])
-                rows = _as_real(torch.stack([padded(piece, shape) for piece in pieces]).contiguous())
-                pending = rank.transport.reduce_scatter(rows.flatten(1), self.axes)
-                arriving.append((pending, front.dtype, shape, len(pieces[rank.along(self.axes)])))
-            totals = [pending.wait().view(dtype).view(shape)[:n] for pending, dtype, shape, n in arriving]
-        return [
-            _restored(total.movedim(0, leaf.dims[0]), like)
-            for leaf, total, like in zip(self.leaves, totals, tensors, strict=True)
+        count, me = rank.grid.size(self.axes), rank.along(self.axes)
+        dims = [leaf.dims[0] for leaf in self.leaves]
+        lengths = [
+            leaf.lengths or shard_lengths(tensor.shape[dim], count)
+            for leaf, tensor, dim in zip(self.leaves, tensors, dims, strict=True)
         ]
+        with rank.checker.committed():
+            full_tensors, layouts = {}, {}
+            for i, tensor in enumerate(tensors):
+                full_tensors[i] = _as_real(_with_padding(_summable(tensor), dims[i], lengths[i]))
+                layouts[i] = _layout_along(rank, self.axes, full_tensors[i].shape, dims[i], max(lengths[i]))
+            shards = bucketing.reduce_scatter(rank, full_tensors, layouts).wait()
+        results = []
+        for i, like in enumerate(tensors):
+            # A copy, since small shards share a buffer, and so would share autograd's count of writes.
+            total = shards[i].narrow(dims[i], 0, lengths[i][me]).clone(memory_format=torch.contiguous_format)
+            results.append(_restored(torch.view_as_complex(total) if like.is_complex() else total, like))
+        return results
 
     def transpose(self, rank: Rank, leaves: Sequence[Operand]) -> list[Collective]:
         return [self.turned(AllGather, leaves)]
 
 
+def _layout_along(rank: Rank, axes: Axes, shape: Sequence[int], dim: int, shard_length: int) -> Layout:
+    """The layout of a tensor that has `shard_length` along `dim` on each rank, and otherwise this `shape`."""
+    full_shape = _resized(shape, dim, rank.grid.size(axes) * shard_length)
+    return layout_of(full_shape, P(*[None] * dim, axes), rank.grid)
+
+
+def _with_padding(full: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
+    """`full`, with each rank's part along `dim` padded to the longest."""
+    if len(set(lengths)) == 1:
+        return full
+    shape = _resized(full.shape, dim, max(lengths))
+    return torch.cat([padded(part, shape) for part in full.split(list(lengths), dim)], dim)
+
+
+def _without_padding(full: Tensor, dim: int, lengths: Sequence[int]) -> Tensor:
+    """The inverse of `_with_padding`."""
+    if len(set(lengths)) == 1:
+        return full
+    parts = zip(full.split(max(lengths), dim), lengths, strict=True)
+    return torch.cat([part.narrow(dim, 0, length) for part, length in parts], dim)
+
+
+def _resized(shape: Sequence[int], dim: int, length: int) -> tuple[int, ...]:
+    return (*shape[:dim], length, *shape[dim + 1 :])
+
+
 @dataclasses.dataclass
 class Psum(Collective):
+    """Sums the ranks' tensors, into one value that they share."""
+
     title: str = "psum"
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -94,6 +125,8 @@ class Psum(Collective):
 
 @dataclasses.dataclass
 class Pvary(Collective):
+    """Moves nothing. It marks a shared value as one that ranks will use differently."""
+
     checked: bool = False  # as a transpose of psum, its input must be the same on all ranks
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -117,6 +150,8 @@ class Pvary(Collective):
 
 @dataclasses.dataclass
 class Broadcast(Collective):
+    """Gives every rank the tensor of rank `source`."""
+
     source: int = 0
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -146,27 +181,25 @@ class SumTo(Collective):
 
 
 class AllToAll(Collective):
-    """Each leaf's dims are (split, concat)."""
+    """Sends each rank a part of every rank's tensor. Each leaf's dims are (split, concat)."""
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         peers = self.agree(rank, "all_to_all", tensors, free=1)
         me, count = rank.along(self.axes), rank.grid.size(self.axes)
-        arriving = []
+        sending: list[list[Tensor]] = [[] for _ in range(count)]
+        expected: list[list[Tensor]] = [[] for _ in range(count)]
+        for leaf, tensor, seen in zip(self.leaves, tensors, peers, strict=True):
+            dim = leaf.dims[0]
+            cuts = [list(lengths or shard_lengths(shape[dim], count)) for shape, lengths in seen]
+            for peer, part in enumerate(tensor.split(cuts[me], dim)):
+                sending[peer].append(part)
+                their_shape, _ = seen[peer]
+                expected[peer].append(tensor.new_empty(_resized(their_shape, dim, cuts[peer][me]), device="meta"))
         with rank.checker.committed():
-            for leaf, tensor, seen in zip(self.leaves, tensors, peers, strict=True):
-                split = leaf.dims[0]
-                cuts = [list(lengths or shard_lengths(shape[split], count)) for shape, lengths in seen]
-                shapes = [(*s[:split], cut[me], *s[split + 1 :]) for (s, _), cut in zip(seen, cuts, strict=True)]
-                pieces = [piece.reshape(-1) for piece in tensor.split(cuts[me], split)]
-                sizes = [len(piece) for piece in pieces], [math.prod(shape) for shape in shapes]
-                arriving.append((shapes, sizes[1], rank.transport.all_to_all(torch.cat(pieces), *sizes, self.axes)))
-            received = [
-                [flat.view(shape) for flat, shape in zip(pending.wait().split(sizes), shapes, strict=True)]
-                for shapes, sizes, pending in arriving
-            ]
-        joins = list(zip([leaf.dims[1] for leaf in self.leaves], received, strict=True))
-        self.joined = [tuple(piece.shape[dim] for piece in pieces) for dim, pieces in joins]
-        return [torch.cat(pieces, dim) for dim, pieces in joins]
+            arrived = bucketing.all_to_all(rank, sending, expected, self.axes).wait()
+        by_leaf = list(zip([leaf.dims[1] for leaf in self.leaves], zip(*arrived, strict=True), strict=True))
+        self.joined = [tuple(part.shape[dim] for part in parts) for dim, parts in by_leaf]
+        return [torch.cat(parts, dim) for dim, parts in by_leaf]
 
     def transpose(self, rank: Rank, leaves: Sequence[Operand]) -> list[Collective]:
         return [self.turned(AllToAll, leaves)]
@@ -174,24 +207,18 @@ class AllToAll(Collective):
 
 @dataclasses.dataclass
 class Ppermute(Collective):
+    """Sends a tensor along each (source, destination) of `pairs`."""
+
     pairs: tuple[tuple[int, int], ...] = ()
 
     def run(self, rank: Rank, tensors: Sequence[Tensor]) -> list[Tensor]:
         self.agree(rank, f"ppermute by {sorted(self.pairs)}", tensors)
         me, peers = rank.along(self.axes), range(rank.grid.size(self.axes))
-        sends, receives = [(me, p) in self.pairs for p in peers], [(p, me) in self.pairs for p in peers]
+        sending = [tensors if (me, peer) in self.pairs else [] for peer in peers]
+        expected = [tensors if (peer, me) in self.pairs else [] for peer in peers]
         with rank.checker.committed():
-            arriving = [
-                rank.transport.all_to_all(
-                    t.contiguous().view(-1)[: t.numel() * any(sends)],
-                    [t.numel() * yes for yes in sends],
-                    [t.numel() * yes for yes in receives],
-                    self.axes,
-                )
-                for t in tensors
-            ]
-            flats = [pending.wait() for pending in arriving]
-        return [f.view(t.shape) if any(receives) else t.new_zeros(t.shape) for f, t in zip(flats, tensors, strict=True)]
+            arrived = bucketing.all_to_all(rank, sending, expected, self.axes).wait()
+        return [part.clone() for parts in arrived for part in parts] or [x.new_zeros(x.shape) for x in tensors]
 
     def transpose(self, rank: Rank, leaves: Sequence[Operand]) -> list[Collective]:
         return [self.turned(Ppermute, leaves, pairs=tuple((to, source) for source, to in self.pairs))]
@@ -214,12 +241,12 @@ def _sums(rank: Rank, tensors: Sequence[Tensor], axes: Axes) -> list[Tensor]:
 
 
 def _summable(tensor: Tensor) -> Tensor:
-    """Backends cannot add these dtypes."""
+    """`tensor`, in a dtype that the backends can add."""
     return tensor.long() if tensor.dtype in (torch.bool, torch.int16) else tensor
 
 
 def _restored(total: Tensor, like: Tensor) -> Tensor:
-    """Booleans are counted; every other dtype is kept."""
+    """A sum, back in the dtype of `like`. Booleans stay counts."""
     return (total if like.dtype == torch.bool else total.to(like.dtype)).contiguous()
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -15,18 +15,18 @@ from fzero.errors import UsageError, require_int
 from fzero.optim.transform import Fused, Transform, require_transform
 from fzero.runtime.grid import Grid
 from fzero.runtime.mesh import Mesh
-from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.layout import layout_of
 from fzero.sharding.offload import Location
-from fzero.sharding.sharded import Mark, mark_of
-from fzero.sharding.specs import P, axes_of
+from fzero.sharding.specs import P
 from fzero.tables import Shown, Table, in_units
 from fzero.training.axes import STATE_AXIS, batch_axes
+from fzero.training.collectives.zeropp import INTER_NODE, INTRA_NODE
 from fzero.training.config import Config, config_from
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
-from fzero.training.params.zeropp import ACROSS, WITHIN, bits_for, has_two_hops
-from fzero.training.precision import Precision, at_least_fp32, cast_positions
+from fzero.training.params.table import Param, ParamTable, Storage, param_table
+from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.quantize import Quantize
 from fzero.training.update.opt_state import expected_state, state_specs
 from fzero.tree import Flat, Path, Tree
@@ -120,92 +120,135 @@ def plan(
         hpz=hpz,
         quantize=quantize,
     )
-    precision = config.precision
     grid, flat = _grid_of(ranks), trees.flatten(params)
     buffer_ways(flat, buffer_rules_from(buffers))
     config.require_axes(grid)
-    chosen = {
-        p: spec for p, spec in placing.param_specs(flat, specs, config, grid).items() if flat.first_places[p] == p
-    }
-    if not chosen:
+    all_specs = placing.param_specs(flat, specs, config, grid)
+    if not all_specs:
         raise UsageError("fz.plan found no tensor in params. For a module, use the params from fz.functional(module).")
     trainable = placing.trainable_positions(flat, rules.rule_from("frozen", frozen))
-    if precision is not None:
-        rules.require_matches("keep_fp32", precision.keep_fp32, flat.names)
-    trains, cast, axes = set(trainable), cast_positions(precision, flat, among=chosen), batch_axes(grid)
-    stored = {
-        p: at_least_fp32(flat.leaves[p].dtype) if precision and p in trains else flat.leaves[p].dtype for p in chosen
-    }
+    if config.precision is not None:
+        rules.require_matches("keep_fp32", config.precision.keep_fp32, flat.names)
+    table = param_table(flat, _storages(flat, all_specs, set(trainable), config), config, grid, rank_index=0)
 
-    held, away, units = dict.fromkeys(_KINDS, 0), Counter[str](), Counter[Path]()
-    gathers = crossings = on_use = 0
-    reductions, locations, in_place = 0.0, config.offload, isinstance(optimizer, Fused)
+    memory = _MemoryEstimate(config, updates_in_place=isinstance(optimizer, Fused))
+    memory.add_weights(table, set(trainable))
+    memory.add_gradients(table[position] for position in trainable)
+    memory.add("optimizer state", _optimizer_bytes(optimizer, flat, trainable, table, config), config.offload.optimizer)
+    sent = _gathered_bytes(table, config) + sum(_reduced_bytes(table[position], config) for position in trainable)
 
-    def hold(kind: str, size: int, location: Location = None) -> None:
-        if location is None:
-            held[kind] += size
-        else:
-            away[str(location)] += size
-        if kind in ("master weights", "optimizer state") and not (donate and in_place):
-            hold("second state", size, location)
-
-    for position, spec in chosen.items():
-        leaf, master = flat.leaves[position], stored[position]
-        layout = layout_of(leaf.shape, spec, grid).within(axes, 0)
-        shard, full = layout.row_length, math.prod(layout.shape)
-        compute = precision.compute if precision and position in cast else master
-        is_weight = master.is_floating_point and mark_of(leaf) is not Mark.BUFFER
-        row = _row_bytes(shard, compute.itemsize, bits_for(layout, config.quantize.weights if is_weight else None))
-        hosts = grid.size(ACROSS) if has_two_hops(layout, config) else 1
-        is_copy = bool(layout.axes or compute != master or locations.params)
-        kind = "master weights" if position in trains else "frozen leaves and buffers"
-        hold(kind, shard * master.itemsize, locations.params)
-        if config.stage == 3 and STATE_AXIS in axes_of(spec):
-            # The ZeRO paper's 16-bit shard. A step makes it for each gather, and keeps only hpZ's share.
-            cast_shard = shard * compute.itemsize * (compute != master and locations.params is None)
-            hold("compute copies", hosts * row if hosts > 1 else cast_shard)
-            on_use += full * compute.itemsize * is_copy
-        elif is_copy:
-            hold("compute copies", full * compute.itemsize)
-        units[_unit_of(flat.paths[position])] += full * compute.itemsize
-        crossings, gathers = crossings + (hosts - 1) * row, gathers + (layout.ranks - hosts) * row
-        if position in trains:
-            width = (precision.grads if precision and position in cast else at_least_fp32(master)).itemsize
-            if config.stage >= 2 or locations.optimizer:
-                hold("gradients", shard * width, locations.optimizer)
-            if config.stage < 2:
-                hold("gradients", full * width)
-            if not in_place:  # the first takes the place of the gradients' shards
-                hold("updates", shard * max(_TREES_IN_A_CHAIN * master.itemsize - width, 0), locations.optimizer)
-            reductions += _reduced_bytes(layout, width, microbatches if config.stage >= 2 else 1, config)
-    hold("compute copies", int(min(config.keep_gathered, on_use)))
-    hold(
-        "optimizer state",
-        _optimizer_bytes(optimizer, flat, trainable, stored, chosen, config, grid),
-        locations.optimizer,
-    )
-
-    passes = 2 * microbatches if config.keep_gathered < on_use else 1
-    (unit, size), count = units.most_common(1)[0], sum(flat.leaves[position].numel() for position in chosen)
+    units = Counter[Path]()
+    for position, param in table.items():
+        units[_unit_of(flat.paths[position])] += _compute_bytes(param)
+    [(unit, unit_bytes)] = units.most_common(1)
+    count = sum(flat.leaves[position].numel() for position in table)
     title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
-    return Plan(held, dict(away), trees.dotted(unit), size, round(crossings + gathers * passes + reductions), title)
+    return Plan(memory.on_device, dict(memory.offloaded), trees.dotted(unit), unit_bytes, round(sent), title)
+
+
+def _storages(params: Flat, specs: Mapping[int, P], trainable: set[int], config: Config) -> dict[int, Storage]:
+    """How `trainer.init` would keep each leaf. A tied one is listed once."""
+    storages = {}
+    for position, spec in specs.items():
+        if params.first_places[position] == position:
+            dtype = params.leaves[position].dtype
+            if config.precision is not None and position in trainable:
+                dtype = at_least_fp32(dtype)
+            storages[position] = Storage(spec, dtype, config.offload.params)
+    return storages
+
+
+class _MemoryEstimate:
+    """Adds up the bytes that a rank holds, by kind."""
+
+    def __init__(self, config: Config, updates_in_place: bool) -> None:
+        self._config, self._updates_in_place = config, updates_in_place
+        self.on_device = dict.fromkeys(_KINDS, 0)
+        self.offloaded = Counter[str]()
+
+    def add(self, kind: str, size: int, location: Location = None) -> None:
+        if location is None:
+            self.on_device[kind] += size
+        else:
+            self.offloaded[str(location)] += size
+        is_updated = kind in ("master weights", "optimizer state")
+        if is_updated and not (self._config.donate and self._updates_in_place):
+            self.add("second state", size, location)
+
+    def add_weights(self, table: ParamTable, trainable: set[int]) -> None:
+        for position, param in table.items():
+            kind = "master weights" if position in trainable else "frozen leaves and buffers"
+            self.add(kind, param.layout.row_length * param.storage.dtype.itemsize, param.storage.location)
+            self.add("compute copies", self._copy_bytes(param))
+        self.add("compute copies", int(min(self._config.keep_gathered, _on_use_bytes(table, self._config))))
+
+    def _copy_bytes(self, param: Param) -> int:
+        if not _is_gathered_on_use(param, self._config):
+            return _compute_bytes(param) if param.needs_copy else 0
+        if param.two_hops:  # hpZ's copy within the host
+            return param.layout.grid.size(INTER_NODE) * _weight_row_bytes(param)
+        # The ZeRO paper's 16-bit shard. A step makes it for each gather, and does not keep it.
+        has_cast_shard = param.compute_dtype != param.storage.dtype and param.storage.location is None
+        return param.layout.row_length * param.compute_dtype.itemsize if has_cast_shard else 0
+
+    def add_gradients(self, trainable: Iterable[Param]) -> None:
+        stage, location = self._config.stage, self._config.offload.optimizer
+        for param in trainable:
+            shard, width = param.layout.row_length, param.grad_dtype.itemsize
+            if stage >= 2 or location:
+                self.add("gradients", shard * width, location)
+            if stage < 2:
+                self.add("gradients", math.prod(param.layout.shape) * width)
+            if not self._updates_in_place:  # the first tree takes the place of the gradients' shards
+                self.add("updates", shard * max(_TREES_IN_A_CHAIN * param.storage.dtype.itemsize - width, 0), location)
+
+
+def _is_gathered_on_use(param: Param, config: Config) -> bool:
+    return config.stage == 3 and param.can_gather_on_use
+
+
+def _compute_bytes(param: Param) -> int:
+    return math.prod(param.layout.shape) * param.compute_dtype.itemsize
+
+
+def _on_use_bytes(table: ParamTable, config: Config) -> int:
+    return sum(_compute_bytes(param) for param in table.values() if _is_gathered_on_use(param, config))
 
 
 def _row_bytes(length: int, width: int, bits: int | None) -> int:
     return codec.coded_bytes(length, bits) if bits else length * width
 
 
-def _reduced_bytes(layout: Layout, width: int, times: int, config: Config) -> float:
-    """What a rank sends of one gradient: to the owners of its shards `times` a step, and then among their copies."""
-    grid, shard, bits = layout.grid, layout.row_length, bits_for(layout, config.quantize.grads)
-    scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
-    if has_two_hops(layout, config):
-        hosts = grid.size(ACROSS)
-        scattered = (grid.size(WITHIN) - 1) * _row_bytes(hosts * shard, width, bits)
+def _weight_row_bytes(param: Param) -> int:
+    return _row_bytes(param.layout.row_length, param.compute_dtype.itemsize, param.weight_bits)
+
+
+def _gathered_bytes(table: ParamTable, config: Config) -> int:
+    """What a rank sends in a step's all-gathers."""
+    keeps_all = config.keep_gathered >= _on_use_bytes(table, config)
+    sent = 0
+    for param in table.values():
+        # Once for each forward and each backward pass. With hpZ, only the first of them crosses the hosts.
+        times = 2 * config.microbatches if _is_gathered_on_use(param, config) and not keeps_all else 1
+        hosts = param.layout.grid.size(INTER_NODE) if param.two_hops else 1
+        sent += (hosts - 1 + (param.layout.ranks - hosts) * times) * _weight_row_bytes(param)
+    return sent
+
+
+def _reduced_bytes(param: Param, config: Config) -> float:
+    """What a rank sends of one gradient in a step: its reduce-scatters, and then the all-reduce among replicas."""
+    layout, width, bits = param.layout, param.grad_dtype.itemsize, param.grad_bits
+    grid, shard = layout.grid, layout.row_length
+    if param.two_hops:
+        hosts = grid.size(INTER_NODE)
+        scattered = (grid.size(INTRA_NODE) - 1) * _row_bytes(hosts * shard, width, bits)
         scattered += (hosts - 1) * _row_bytes(shard, width, bits)
-    copies = grid.size(batch_axes(grid)) // layout.ranks
-    share = codec.coded_bytes(-(-shard // copies), bits) if bits else shard * width / copies
-    return scattered * times + 2 * (copies - 1) * share
+    else:
+        scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
+    times = config.microbatches if config.stage >= 2 else 1
+    replicas = grid.size(batch_axes(grid)) // layout.ranks
+    part = codec.coded_bytes(-(-shard // replicas), bits) if bits else shard * width / replicas
+    return scattered * times + 2 * (replicas - 1) * part
 
 
 def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
@@ -214,22 +257,19 @@ def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
 
 
 def _unit_of(path: Path) -> Path:
-    """A guess from the path alone: the innermost numbered module with others in it, or else the leaf's own."""
+    """Guess a leaf's unit from its path: the innermost numbered module with others in it, or else its own module."""
     keys = trees.dotted(path).split(".")
     depths = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
     return tuple(keys[: depths[-1]] if depths else keys if keys[-1].isdigit() else keys[:-1] or keys)
 
 
 def _optimizer_bytes(
-    optimizer: Transform,
-    params: Flat,
-    trainable: list[int],
-    dtypes: Mapping[int, torch.dtype],
-    specs: Mapping[int, P],
-    config: Config,
-    grid: Grid,
+    optimizer: Transform, params: Flat, trainable: list[int], table: ParamTable, config: Config
 ) -> int:
-    outlines = {p: torch.empty(params.leaves[p].shape, dtype=dtypes[p], device="meta") for p in trainable}
+    """The bytes of a rank's shards of the optimizer's state."""
+    specs = {position: param.storage.spec for position, param in table.items()}
+    grid = next(iter(table.values())).layout.grid
+    outlines = {p: torch.empty(params.leaves[p].shape, dtype=table[p].storage.dtype, device="meta") for p in trainable}
     try:
         state = trees.flatten(optimizer.init(params.only(outlines)))
     except Exception as error:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero import tree as trees
+from fzero.comm import bucketing
 from fzero.comm.equality import require_equal
 from fzero.comm.placement import unshard
 from fzero.errors import UsageError, refuse
@@ -311,14 +312,13 @@ def _recut(rank: Rank, position: int, shard: Tensor, held: list[Box], wanted: li
             slice(start - at.start, stop - at.start) for (start, stop), at in zip(overlap, within, strict=True)
         )
 
-    leaving = [shard[part_for(me, other, held[me])].reshape(-1).to(rank.device) for other in range(count)]
-    places = [result[part_for(other, me, wanted[me])] for other in range(count)]
-    sending, receiving = [part.numel() for part in leaving], [place.numel() for place in places]
+    leaving = [[shard[part_for(me, other, held[me])]] for other in range(count)]
+    places = [[result[part_for(other, me, wanted[me])]] for other in range(count)]
     with rank.checker.committed():
-        transport = rank.transport.carrying([position])
-        arrived = transport.all_to_all(torch.cat(leaving), sending, receiving, rank.grid.names).wait()
-    for place, part in zip(places, arrived.split(receiving), strict=True):
-        place.copy_(part.view(place.shape))
+        rank.transport.carrying([position])
+        arrived = bucketing.all_to_all(rank, leaving, places, rank.grid.names).wait()
+    for (place,), (part,) in zip(places, arrived, strict=True):
+        place.copy_(part)
     return result
 
 

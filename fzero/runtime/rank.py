@@ -18,7 +18,6 @@ from fzero.errors import Error, MeshError, MismatchError, OutOfMemoryError, Usag
 from fzero.runtime import memory_reserve, signals
 from fzero.runtime.backend import raw_collectives
 from fzero.runtime.backend.collective_check import CollectiveChecker, UserCollectives, Withdrawn
-from fzero.runtime.backend.prefetch import History
 from fzero.runtime.backend.transport import Transport
 from fzero.runtime.grid import Axes
 from fzero.runtime.launch.env import use_device
@@ -29,7 +28,7 @@ from fzero.runtime.user_frames import users_traceback
 T = TypeVar("T")
 
 FORKED = "This mesh belongs to the parent process. Make a new one after a fork."
-_HISTORIES_KEPT = 16
+_REMEMBERED = 32
 _thread = threading.local()  # its `rank`, during a call
 
 
@@ -51,7 +50,7 @@ class Rank:
         self.cleanup = contextlib.ExitStack()  # runs when a call ends, after any last requests are served
         self.after_use = contextlib.ExitStack()  # runs as soon as the user's function has run for the last time
         self._lasting_states: dict[type, Any] = {}
-        self._histories: OrderedDict[Any, History] = OrderedDict()
+        self._remembered: OrderedDict[Any, Any] = OrderedDict()
         self._reset()
         self._lock = threading.Lock()
         self._pid = os.getpid()
@@ -194,16 +193,16 @@ class Rank:
             raise first_kind("\n".join(kinds))
         return numbers[len(checks) :]
 
-    def recall(self, program: Any) -> History:
-        """The requests that the last step of `program` made, from which the next one prefetches."""
-        return self._histories.get(program, {})
+    def recall(self, key: Any) -> Any:
+        """What an earlier call asked this rank to `remember`, or None."""
+        return self._remembered.get(key)
 
-    def remember(self, program: Any, history: History) -> None:
-        """Store a step's requests for `recall`. Only the most recent programs are kept."""
-        self._histories[program] = history
-        self._histories.move_to_end(program)
-        if len(self._histories) > _HISTORIES_KEPT:
-            self._histories.popitem(last=False)
+    def remember(self, key: Any, value: Any) -> None:
+        """Keep something that saves later calls time. Only the most recent values are kept."""
+        self._remembered[key] = value
+        self._remembered.move_to_end(key)
+        if len(self._remembered) > _REMEMBERED:
+            self._remembered.popitem(last=False)
 
     def close(self, reason: str, broken: bool = False) -> None:
         """Leave the mesh, and tell the other ranks why. If `broken`, abort the collectives that are in flight."""

@@ -145,8 +145,9 @@ def _problem(loss_fn: Any, params: Tree, consts: Flat, options: Mapping[str, Any
     casts = {}
     if precision is not None:
         arrays = [position for position in flat.first_places if isinstance(flat.leaves[position], Tensor)]
+        cast_consts = cast_positions(precision, consts, among=distinct(consts), skip=1)
         positions = [*cast_positions(precision, flat, among=arrays)]
-        positions += [len(flat.leaves) + position for position in cast_positions(precision, consts, 1)]
+        positions += [len(flat.leaves) + position for position in cast_consts]
         casts = dict.fromkeys(positions, precision.compute)
     trainable = trainable_positions(flat, rules.rule_from("frozen", options.get("frozen")))
     ways = buffer_ways(flat, buffer_rules_from(options.get("buffers")))

@@ -46,11 +46,10 @@ def all_gather_weights(context: StepContext) -> None:
     A placeholder has the full shape and no data. It is all-gathered when forward or backward uses it.
     """
     weights, objective = context.weights, context.inputs.objective
+    # Sharded consts, such as a teacher's weights, are gathered on use at every stage.
+    on_use = weights.table.keys() if objective.config.stage == 3 else weights.const_positions
     with context.rank.checker.committed():
-        if objective.config.stage == 3:
-            weights.use_placeholders(weights.leaves)
-        else:
-            weights.use_placeholders(weights.const_positions)  # such as a teacher's weights
+        weights.use_placeholders(on_use, objective.config.keep_gathered)
         weights.all_gather_the_rest()
         weights.require_grads(objective.trainable)
 
@@ -83,14 +82,6 @@ def forward_backward(
 
     all_gather_weights(context)
 
-    def reduce_scatter(full_grads: Mapping[int, Tensor], factor: Tensor | None) -> None:
-        """Called during backward with each layer's gradients, so that their transfer overlaps the next layer."""
-        gradients.accumulate(full_grads, factor)
-        if context.is_last_microbatch:
-            gradients.reduce_scatter(full_grads)
-        elif config.stage >= 2:
-            gradients.reduce_scatter([position for position in full_grads if gradients.is_sharded(position)])
-
     param_buffers = [position for position in weights.buffers if position not in weights.const_positions]
     buffers = Buffers(rank, weights, param_buffers, objective.buffer_ways or {})
     backward = BackwardTwice(context) if inputs.tangents else Backward(context)
@@ -102,7 +93,8 @@ def forward_backward(
             loss = checked_loss(context.forward(objective.fn, microbatch), microbatch.rows)
             weight = metrics.add(loss, microbatch.rows)
             buffers.read_back(weight, microbatch.rows or 1)
-            backward.run(loss.value, weight, microbatch.rows or 1, cotangent, on_gradients=reduce_scatter)
+            # Backward starts each layer's reduce-scatter as soon as it has made that layer's gradients.
+            backward.run(loss.value, weight, microbatch.rows or 1, cotangent, reduce_scatter=_due_now(context))
             del loss  # with what is left of its graph
 
     reports = context.close(metrics.report(backward.foreign_params))
@@ -110,6 +102,16 @@ def forward_backward(
         grad_shards = gradients.finish(context.unreduced)
         buffer_shards = buffers.combine(refuses=objective.buffer_ways is not None and objective.findings.refuses)
     return metrics.finish(reports, grad_shards, buffer_shards, cotangent)
+
+
+def _due_now(context: StepContext) -> set[int]:
+    """The leaves whose gradients this microbatch reduce-scatters. The others add up in full, for a later one."""
+    objective = context.inputs.objective
+    if context.is_last_microbatch:
+        return set(objective.trainable)
+    if objective.config.stage >= 2:
+        return context.gradients.sharded()
+    return set()
 
 
 def clip_and_update(

@@ -4,32 +4,29 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
-
 from fzero import tree as trees
-from fzero.runtime.backend.collective_check import Request, UserCollectives, digest
-from fzero.runtime.backend.prefetch import GATHER, REDUCE, Prefetcher
-from fzero.runtime.backend.transport import Pending
+from fzero.runtime.backend.collective_check import UserCollectives, digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, identity, require_usable
 from fzero.training.axes import batch_axes
 from fzero.training.batch.randomness import seed_microbatch
 from fzero.training.batch.split import LocalBatch, Microbatch, global_size
+from fzero.training.collectives.prefetch import Prefetcher
+from fzero.training.collectives.zeropp import ZeroPlusPlus
 from fzero.training.combine.findings import Findings
 from fzero.training.config import Config
 from fzero.training.grads.per_example import ExampleGradients
-from fzero.training.grads.reduce import Gradients
+from fzero.training.grads.reduce import GradientReducer
+from fzero.training.grads.sums import Gradients
 from fzero.training.module_state.watch import BoundModules
 from fzero.training.params.compiling import Compilation, prepare_compiler
+from fzero.training.params.table import ParamTable, step_leaves, step_table
 from fzero.training.params.weights import Weights
-from fzero.training.precision import MixedPrecision, at_least_fp32
+from fzero.training.precision import MixedPrecision
 from fzero.training.quantize import Quantize
 from fzero.tree import Flat
 
 T = TypeVar("T")
-
-_FORWARD, _PRE_BACKWARD, _BACKWARD = range(3)
 
 
 class Objective(NamedTuple):
@@ -84,65 +81,65 @@ class StepContext:
     has_time_first: bool  # whether it used a module with batch_first=False
     has_compiled: bool
 
-    def __init__(self, inputs: StepInputs, title: str) -> None:
-        """`title` says what is being done with the function, and is the same from step to step."""
-        rank, objective, config = inputs.rank, inputs.objective, inputs.objective.config
+    def __init__(self, inputs: StepInputs, title: str, *, per_example: bool = False) -> None:
+        """`title` says what is being done with the function, and is the same from step to step.
+
+        With `per_example`, a gradient is exchanged for each example, and none is summed.
+        """
+        rank, params, config = inputs.rank, inputs.params, inputs.objective.config
         self.rank, self.inputs = rank, inputs
         consts = trees.flatten(inputs.consts)
-        tangents = trees.flatten({inputs.params.names[p]: tangent for p, tangent in inputs.tangents.items()})
-        require_usable(rank, inputs.params, "params")
+        tangents = trees.flatten({params.names[p]: tangent for p, tangent in inputs.tangents.items()})
+        require_usable(rank, params, "params")
         require_usable(rank, consts, "consts")
         require_usable(rank, tangents, "tangents")
-
-        self.weights = Weights(rank, config, inputs.params, consts, inputs.tangents, self._gather)
-        rank.cleanup.callback(self._forget)
-        rank.transport.name_leaves(self.weights.name)
         rank.call_state(MixedPrecision).is_on = config.precision is not None
         prepare_compiler(rank, config.compile)
-        grad_dtypes = {position: self._grad_dtype(position) for position in objective.trainable}
-        self.gradients = Gradients(rank, self.weights.zeropp, grad_dtypes, self._reduce, config.offload.optimizer)
 
-        self._description = self._describe(title, consts, tangents)
-        self._history_key = self._key_of_history(title)
-        self._prefetcher = Prefetcher(rank.checker, self._start, self.weights.expect, rank.recall(self._history_key))
-        self._index, self._phase = 0, _FORWARD
+        table = step_table(rank, config, params, consts, inputs.tangents)
+        rank.transport.name_leaves(lambda position: table[position].name)
+        self._description = self._describe(title, table, consts, tangents)
+        self._history_key = self._key_of_history(title, table)
+
+        # Each of these calls only those before it.
+        self._zeropp = ZeroPlusPlus(rank, table, step_leaves(params, consts, inputs.tangents))
+        self.gradients = self._new_gradients(per_example)
+        self._prefetcher = Prefetcher(rank.checker, self._zeropp, self.gradients, rank.recall(self._history_key) or {})
+        self.reducer = GradientReducer(self.gradients, self._prefetcher)
+        self.weights = Weights(rank, params, consts, self._zeropp, self._prefetcher, self.reducer)
+        rank.cleanup.callback(self._forget)
+
+        self._index = 0  # of the running microbatch
         self._called_collectives = False
 
-    def _grad_dtype(self, position: int) -> torch.dtype:
-        precision = self.inputs.objective.config.precision
-        if precision is not None and position in self.weights.cast:
-            return precision.grads
-        return at_least_fp32(self.weights.leaves[position].dtype)
-
-    def _describe(self, title: str, consts: Flat, tangents: Flat) -> str:
+    def _describe(self, title: str, table: ParamTable, consts: Flat, tangents: Flat) -> str:
         """Text that must be equal on all ranks."""
         config = self.inputs.objective.config
         text = f"{title} on {identity(self.inputs.params)} and consts {identity(consts)}"
         if tangents.leaves:
             text += f" along {identity(tangents)}"
         if config.precision is not None:
-            text += f" in {config.precision.compute}, {config.precision.grads} #{digest(sorted(self.weights.cast)):x}"
+            cast = [position for position, param in table.items() if param.is_cast]
+            text += f" in {config.precision.compute}, {config.precision.grads} #{digest(cast):x}"
         if config.hpz or config.quantize != Quantize():
             text += f" with hpz={config.hpz} and {config.quantize}"
         return text
 
-    def _key_of_history(self, title: str) -> Any:
-        """Equal for calls that can use one another's prefetch order, which names leaves by their positions."""
-        objective, weights = self.inputs.objective, self.weights
-        leaves = tuple(weights.layouts.items()), tuple(weights.dtypes.values()), tuple(objective.trainable)
-        config = objective.config
+    def _key_of_history(self, title: str, table: ParamTable) -> Any:
+        """A key that is equal for calls that can use one another's prefetch order, which names leaves by position."""
+        objective, config = self.inputs.objective, self.inputs.objective.config
+        leaves = tuple((position, param.layout, param.compute_dtype) for position, param in table.items())
         options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize
-        return title, getattr(objective.fn, "__qualname__", ""), leaves, options
+        return title, getattr(objective.fn, "__qualname__", ""), leaves, tuple(objective.trainable), options
 
-    def keep_examples_apart(self) -> None:
-        """Exchange a gradient for each example, instead of summing them. Call this before `open`."""
-        rank, prefetcher = self.rank, self._prefetcher
+    def _new_gradients(self, per_example: bool) -> Gradients:
+        rank, objective = self.rank, self.inputs.objective
+        if not per_example:
+            return Gradients(rank, self._zeropp, objective.trainable, objective.config.offload.optimizer)
         own_rows = [microbatch.rows or 0 for microbatch in self.inputs.local_batch.microbatches]
         everyone = rank.checker.barrier(self._description, own_rows)
         rows = [everyone[peer] for peer in rank.peers(batch_axes(rank.grid))]
-        self.gradients = ExampleGradients(
-            rank, self.weights.zeropp, self.gradients.dtypes, self._reduce, rows, lambda: prefetcher.in_backward
-        )
+        return ExampleGradients(rank, self._zeropp, objective.trainable, rows)
 
     def open(self, description: str) -> None:
         """Wait for the other ranks, which must give the same `description`, and learn the size of the batch."""
@@ -156,7 +153,8 @@ class StepContext:
     def begin_forward(self, index: int, seed: Any) -> None:
         """Start this rank's microbatch number `index`."""
         rank = self.rank
-        self._index, self._phase = index, _FORWARD
+        self._index = index
+        self._prefetcher.begin_forward(index)
         rank.collectives = UserCollectives(phase=f" in microbatch {index}")
         seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
 
@@ -169,8 +167,7 @@ class StepContext:
     def begin_backward(self, graph: int, weight: float) -> None:
         """Wait for the ranks that are still in this microbatch's forward. `graph` digests what backward will do."""
         (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
-        self._prefetcher.pre_backward(self._index, graph, (self._index, _PRE_BACKWARD), level)
-        self._phase = _BACKWARD
+        self._prefetcher.pre_backward(graph, level)
 
     @property
     def is_last_microbatch(self) -> bool:
@@ -192,7 +189,7 @@ class StepContext:
         modules = rank.call_state(BoundModules)
         watch = modules.observer
         ending = _Ending(
-            unreduced=self.gradients.unreduced(),
+            unreduced=self.gradients.unreduced(self.inputs.objective.trainable),
             has_collectives=self._called_collectives,
             has_time_first=modules.has_time_first,
             has_compiled=rank.call_state(Compilation).has_compiled,
@@ -209,33 +206,11 @@ class StepContext:
             watch.needs_check = any(ending.has_changed_attributes for ending in endings)
 
         rank.checker.server, rank.collectives.phase = None, ""
-        self.weights.zeropp.forget()
+        self._zeropp.free_secondary()
         rank.remember(self._history_key, self._prefetcher.recorded)
         return [detail for detail, _ in everyone]
 
     def _forget(self) -> None:
-        """Break the cycles through this object, so that memory is freed now and not by the collector."""
+        """Free the step's memory now, though a traceback or a placeholder that the user kept may refer to this."""
         self.weights.forget()
         vars(self).clear()
-
-    def _gather(self, positions: tuple[int, ...]) -> dict[int, Tensor]:
-        pending = self._prefetcher.want(Request(GATHER, positions), self._priority(positions, is_reduction=False))
-        with self.rank.checker.committed():
-            return pending.wait()
-
-    def _reduce(self, positions: tuple[int, ...]) -> None:
-        self._prefetcher.want(Request(REDUCE, positions), self._priority(positions, is_reduction=True))
-
-    def _priority(self, positions: tuple[int, ...], *, is_reduction: bool) -> tuple[int, ...]:
-        """Sorts the requests of different ranks, so that those of a rank that is behind come first.
-
-        It depends on this step alone. Otherwise the grouping of a gradient's sum, and so its rounding, would depend on
-        the steps before.
-        """
-        place = min(self.weights.places[position] for position in positions)
-        return self._index, self._phase, place if self._phase == _FORWARD else -place, int(is_reduction)
-
-    def _start(self, request: Request) -> Pending[Any]:
-        if request.kind == GATHER:
-            return self.weights.start_gather(request.items)
-        return self.gradients.start_reduce(request.items)

@@ -11,7 +11,7 @@ from fzero import tree as trees
 from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError, require_int, require_number
 from fzero.runtime.rank import current_rank
-from fzero.sharding.sharded import Mark, distinct, mark_of
+from fzero.sharding.sharded import Mark, mark_of
 from fzero.tree import Flat
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -91,10 +91,8 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def cast_positions(
-    precision: Precision | None, flat: Flat, skip: int = 0, among: Iterable[int] | None = None
-) -> Collection[int]:
-    """Which leaves are cast to the compute dtype, `among` the sharded ones by default.
+def cast_positions(precision: Precision | None, flat: Flat, among: Iterable[int], skip: int = 0) -> Collection[int]:
+    """Which of the leaves `among` are cast to the compute dtype.
 
     Rules see paths without their first `skip` keys.
     """
@@ -104,13 +102,11 @@ def cast_positions(
     kept = {flat.first_places[position] for position in rules.select(precision.keep_fp32, names, flat.leaves)}
     # BatchNorm's kernels need its weights in the dtype of its statistics.
     norms = {name.removesuffix("running_mean") for name in names if name.rpartition(".")[2] == "running_mean"}
-    kept |= {
-        p for p, name in enumerate(names) if norms and {name.removesuffix("weight"), name.removesuffix("bias")} & norms
-    }
-    leaves = {position: flat.leaves[position] for position in (distinct(flat) if among is None else among)}
-    return {
-        p for p, leaf in leaves.items() if holds_numbers(leaf) and not mark_of(leaf).forbids(precision.compute)
-    } - kept
+    for position, name in enumerate(names):
+        if name.removesuffix("weight") in norms or name.removesuffix("bias") in norms:
+            kept.add(position)
+    castable = {p for p in among if holds_numbers(flat.leaves[p])}
+    return {p for p in castable - kept if not mark_of(flat.leaves[p]).forbids(precision.compute)}
 
 
 def holds_numbers(leaf: Any) -> bool:
@@ -120,12 +116,14 @@ def holds_numbers(leaf: Any) -> bool:
 
 
 def scale_in_use(precision: Precision | None, saved: LossScale | None) -> LossScale | None:
+    """The loss scale of a step whose state has `saved`. Only fp16 has one."""
     if precision is None or precision.compute != torch.float16:
         return None
     return LossScale(precision.loss_scale, 0) if saved is None or precision.growth_interval is None else saved
 
 
 def next_scale(precision: Precision, used: LossScale, overflowed: bool) -> LossScale:
+    """The loss scale for the step after one that `used` this."""
     if precision.growth_interval is None:
         return used
     if overflowed and used.forgiven + 1 < precision.hysteresis:

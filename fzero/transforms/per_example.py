@@ -1,7 +1,7 @@
 """The gradient of each row of a batch, sharded like the parameters."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -113,8 +113,7 @@ def _rows_of(microbatch: Microbatch) -> list[Microbatch]:
 def _attempt(inputs: StepInputs, loss_scale: float) -> _Attempt:
     """A stage 3 forward and backward, in which each example's gradient is sent on its own."""
     rank, objective, seed = inputs.rank, inputs.objective, inputs.objective.config.seed
-    context = StepContext(inputs, _NAME)
-    context.keep_examples_apart()
+    context = StepContext(inputs, _NAME, per_example=True)
     context.open(f"with seed {seed} and loss scale {loss_scale}, training #{digest(objective.trainable):x}")
     all_gather_weights(context)
     backward, losses = Backward(context), []
@@ -127,7 +126,7 @@ def _attempt(inputs: StepInputs, loss_scale: float) -> _Attempt:
                 loss = checked_loss(context.forward(objective.fn, microbatch), 1)
                 _refuse_coupling(rank)
                 counts = float(as_number(Weighing(by_labels=True).weight_of(loss, 1)) > 0)
-                backward.run(loss.value, counts, 1, loss_scale, on_gradients=functools.partial(_send, context))
+                backward.run(loss.value, counts, 1, loss_scale, reduce_scatter=set(objective.trainable))
                 value = loss.value.detach() if counts else torch.zeros(())
                 del loss
             losses.append(MicrobatchLoss(value, 1.0, True))
@@ -166,13 +165,13 @@ def _together(context: StepContext, loss_scale: float, params: Tree, batch: Tree
         value, pull, weight = torch.func.vjp(loss_of, trained, has_aux=True)  # type: ignore[misc]
         _refuse_coupling(rank)
         _Unmapped.apply(functools.partial(_begin_backward, context), mapped, weight)
-        with torch.no_grad():
+        with torch.no_grad(), context.reducer.receiving(due=trained.keys()):
             pull(torch.full_like(value, loss_scale), retain_graph=False)
         return value.detach().where(weight > 0, 0)
 
     with plain_attention():
         values = torch.func.vmap(one_example, randomness="different")(cut)
-    context.gradients.flush()
+    context.reducer.flush()
     return values.sum()
 
 
@@ -185,12 +184,7 @@ def _begin_backward(context: StepContext, weights: Tensor) -> None:
 
 def _add(context: StepContext, position: int, grads: Tensor, weights: Tensor) -> None:
     counted = grads.where((weights > 0).view(-1, *[1] * (grads.ndim - 1)), 0)
-    _send(context, {position: counted}, None)
-
-
-def _send(context: StepContext, grads: Mapping[int, Tensor], factor: Tensor | None) -> None:
-    context.gradients.accumulate(grads, factor)
-    context.gradients.reduce_scatter(grads)
+    context.reducer.reduce_scatter({position: counted})
 
 
 def _refuse_coupling(rank: Rank) -> None:

@@ -29,7 +29,7 @@ def nothing_moves(mesh):
 
     def watch(rank):
         rank.moved, launched = [], rank.transport._after
-        rank.transport._after = lambda works, result: rank.moved.extend(works) or launched(works, result)
+        rank.transport._after = lambda works, *rest: rank.moved.extend(works) or launched(works, *rest)
 
     run(mesh, "a test", watch)
     try:

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from fzero.comm.primitives import Psum, Pvary
 from fzero.errors import UsageError
-from fzero.sharding.sharded import layout_of_leaf
+from fzero.sharding.specs import axes_of
 from fzero.training.params.weights import Weights
 
 
@@ -51,5 +51,5 @@ def require_typed(loss: Tensor, axis: str, weights: Weights, positions: Mapping[
         elif some_hidden and isinstance(node, FunctionCtx):  # a collective may be inside it
             continue
         elif (position := positions.get(id(getattr(node, "variable", None)))) is not None:
-            expect(axis in layout_of_leaf(weights.leaves[position]).axes, varying, weights.name(position))
+            expect(axis in axes_of(weights.table[position].storage.spec), varying, weights.name(position))
         waiting.extend((following, number, varying) for following, number in inputs)

@@ -1,7 +1,8 @@
 """One microbatch's backward pass. It is plain autograd, on leaves that only this step can see."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -19,8 +20,6 @@ from fzero.training.loss import Weight
 from fzero.training.params.autocast import autocast
 from fzero.training.precision import Precision
 
-OnGradients = Callable[[Mapping[int, Tensor], Tensor | None], None]
-
 
 def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
     """What backward starts from: 1, unless the loss is scaled.
@@ -33,9 +32,11 @@ def first_cotangent(precision: Precision | None, loss_scale: float, microbatches
 
 
 class Backward:
+    """Runs the backward pass of each microbatch, and hands the gradients to the step's reducer."""
+
     def __init__(self, context: StepContext) -> None:
         self._rank, self._context = context.rank, context
-        self._positions = {}
+        self._positions = {}  # of each trainable leaf, by the id of its tensor
         self.foreign_params: set[str] = set()  # parameters that the loss reached, and that are not the step's
         for position in context.inputs.objective.trainable:
             leaf = context.weights.copies[position]
@@ -43,21 +44,18 @@ class Backward:
             hook = leaf.register_post_accumulate_grad_hook(functools.partial(self._accumulated, position))
             self._rank.cleanup.callback(hook.remove)
 
-    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float, on_gradients: OnGradients) -> None:
-        """Differentiate `loss`, and call `on_gradients(grads, factor)` for each layer as backward finishes it.
+    def run(self, loss: Tensor, weight: Weight, rows: int, cotangent: float, reduce_scatter: Container[int]) -> None:
+        """Add the gradient of `loss`, times `cotangent * weight / context.unit_weight`, to the step's.
 
-        `grads * factor` is the gradient times `cotangent * weight / context.unit_weight`. A factor of None means 1.
-
-        The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
-        router's penalty, has its true size.
+        The leaves at the positions `reduce_scatter` are summed over the ranks as backward finishes each layer.
         """
         rank, context = self._rank, self._context
-        axes, known_weight = batch_axes(rank.grid), rows if isinstance(weight, Tensor) else weight
+        known_weight = rows if isinstance(weight, Tensor) else weight  # reading a tensor would stall a GPU
         # A microbatch of weight 0 still owes the other ranks the backward pass of its collectives.
-        feeds_others = not rank.collectives.axes.isdisjoint(axes)
         if not loss.requires_grad or not (known_weight or rank.collectives.axes):
             context.begin_backward(0, 0)
             return
+        feeds_others = not rank.collectives.axes.isdisjoint(batch_axes(rank.grid))
         if feeds_others and not known_weight and not loss.isfinite():
             raise UsageError(
                 "A microbatch of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
@@ -69,45 +67,58 @@ class Backward:
         self.foreign_params.update(describe(leaf) for leaf in foreign_leaves if isinstance(leaf, torch.nn.Parameter))
         counts = bool(known_weight) or feeds_others
         context.begin_backward(digest((graph, counts, context.is_last_microbatch)), known_weight)
-        share = weight / context.unit_weight
-        factor = share if isinstance(share, Tensor) else None
-        if not isinstance(share, Tensor) and feeds_others:  # gradients cross ranks, and must be weighted by then
-            cotangent *= share
-        elif not isinstance(share, Tensor) and share != 1:
-            factor = torch.full((), share, dtype=torch.float64, device=rank.device)
 
+        # The weight multiplies the gradients and not the cotangent, so that one which a custom backward adds, as for a
+        # router's penalty, has its true size.
+        relative_weight = weight / context.unit_weight
+        factor = None
+        if isinstance(relative_weight, Tensor):
+            factor = relative_weight
+        elif feeds_others:  # gradients cross ranks, and must be weighted by then
+            cotangent *= relative_weight
+        elif relative_weight != 1:
+            factor = torch.full((), relative_weight, dtype=torch.float64, device=rank.device)
+
+        with (
+            context.reducer.receiving(reduce_scatter, factor, counts),
+            self._as_steps_backward(foreign_leaves),
+            autocast(),  # for the checkpoints that recompute
+        ):
+            self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
+        context.reducer.flush()
+
+    @contextlib.contextmanager
+    def _as_steps_backward(self, foreign_leaves: list[Tensor]) -> Iterator[None]:
+        """Tell the collectives whose backward pass this is, and leave the `.grad` of the user's tensors as it was."""
+        step_backward = self._rank.call_state(StepBackward)
         saved = [foreign.grad for foreign in foreign_leaves]
-        context.weights.collect = lambda grads: on_gradients(grads, factor) if counts else None
-        rank.call_state(StepBackward).varying = axes
+        step_backward.varying = batch_axes(self._rank.grid)
         try:
             for foreign in foreign_leaves:
                 foreign.grad = None
-            with autocast():  # for the checkpoints that recompute
-                self._pull(loss, torch.full_like(loss, cotangent, dtype=torch.float64).to(loss.dtype))
+            yield
         finally:
-            context.weights.collect = None
-            rank.call_state(StepBackward).varying = ()
+            step_backward.varying = ()
             for foreign, grad in zip(foreign_leaves, saved, strict=True):
                 foreign.grad = grad
-        context.gradients.flush()
 
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
         interruptible(loss.backward, cotangent)
 
     @torch_private.without_function_modes
     def _accumulated(self, position: int, leaf: Tensor) -> None:
+        """Take a gradient that autograd has put in `.grad`. Those of a gathered layer come through its all-gather."""
         grad, leaf.grad = leaf.grad, None
-        collect = self._context.weights.collect
-        if collect is None:
+        if not self._context.reducer.is_receiving:
             raise UsageError(
                 f"The loss_fn called .backward(), which reached {self._context.weights.name(position)}. Return the "
                 "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
             )
         if grad is not None:
-            collect({position: grad})
+            self._context.reducer.reduce_scatter({position: grad})
 
     def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:
-        """The parameters that the graph reaches, in order, and the other leaves, whose `.grad` is not ours."""
+        """Walk the graph, and list the parameters that it reaches, in order, and the leaves that are not the step's."""
         reached, foreign_leaves = [], []
         waiting, seen = [torch.autograd.graph.get_gradient_edge(loss).node], set()
         while waiting:

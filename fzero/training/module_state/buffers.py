@@ -135,7 +135,7 @@ class Buffers:
             self._require_equal_integers(parts, rows, microbatches, counts)
         ranks = rank.grid.size(axes)
         return {
-            p: shard_from(rank, _combined(ways[p], parts[p], old, counts[0], ranks), self._weights.layouts[p])
+            p: shard_from(rank, _combined(ways[p], parts[p], old, counts[0], ranks), self._weights.table[p].layout)
             for p, old in self._initial.items()
         }
 

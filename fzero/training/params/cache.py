@@ -14,7 +14,7 @@ RUNS_KEPT = 4  # a loss may go through several lists at once, such as weights an
 
 
 class WeightCache:
-    """It holds the latest gather, which is often needed again at once, and up to `budget` bytes of earlier ones."""
+    """Gathered weights: the latest gather, which is often needed again at once, and `budget` bytes of earlier ones."""
 
     pairs_tangents = False  # whether a leaf at p and its tangent at ~p come and go together
 
@@ -43,25 +43,22 @@ class WeightCache:
         self._claims[position] += 1
 
     def settle_claim(self, position: int) -> None:
-        """After its last use a leaf goes, budget permitting, so that a unit's gradients take its weights' place."""
+        """Note one use by backward. After the last, the leaf is freed unless the budget has room for it.
+
+        So a unit's gradients take the place of its weights.
+        """
         self._claims[position] -= 1
         if not self._claims[position] and self._held > self._budget and position in self._full_tensors:
-            del self._full_tensors[position]
-            self._held -= self._sizes[position]
+            self._free(position)
 
     def make_room(self, positions: Iterable[int]) -> set[int]:
-        """Let go of what the budget has no room for, and return what to gather so as to have `positions`."""
-        if self.pairs_tangents:
-            positions = {max(position, ~position) for position in positions}
-        wanted = {other for position in positions for other in self._together.get(position, [position])}
-        for run in dict.fromkeys(
-            self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._full_tensors
-        ):
-            self._recent_runs.append(run)
-            wanted.update(run)
+        """Free what the budget has no room for, and return the leaves to gather so as to have `positions`."""
+        wanted = self._with_companions(positions)
         spared = wanted.union(*self._recent_runs)
-        for group in (wanted, spared) if self.pairs_tangents else ():
-            group.update([~position for position in group if ~position in self._sizes])
+        if self.pairs_tangents:
+            wanted |= self._tangents_of(wanted)
+            spared |= self._tangents_of(spared)
+
         excess = self._held - sum(self._sizes[p] for p in spared if p in self._full_tensors) - self._budget
         leaving = []
         for position in self._full_tensors:
@@ -71,9 +68,26 @@ class WeightCache:
                 leaving.append(position)
                 excess -= self._sizes[position]
         for position in leaving:
-            del self._full_tensors[position]
-            self._held -= self._sizes[position]
+            self._free(position)
         return {position for position in wanted if position in self._sizes and position not in self._full_tensors}
+
+    def _with_companions(self, positions: Iterable[int]) -> set[int]:
+        """These leaves, with those that are kept together with them, and the runs of the small ones."""
+        if self.pairs_tangents:
+            positions = {max(position, ~position) for position in positions}
+        wanted = {other for position in positions for other in self._together.get(position, [position])}
+        runs = [self._runs[p] for p in sorted(wanted) if p in self._runs and p not in self._full_tensors]
+        for run in dict.fromkeys(runs):
+            self._recent_runs.append(run)
+            wanted.update(run)
+        return wanted
+
+    def _tangents_of(self, positions: set[int]) -> set[int]:
+        return {~position for position in positions if ~position in self._sizes}
+
+    def _free(self, position: int) -> None:
+        del self._full_tensors[position]
+        self._held -= self._sizes[position]
 
     def put(self, position: int, full: Tensor) -> None:
         self._full_tensors[position] = full

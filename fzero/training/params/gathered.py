@@ -1,7 +1,7 @@
-"""Gathering a function's weights together, and letting go of them until backward needs them again."""
+"""Stage 3's unit: a function whose weights are all-gathered together, and freed until backward needs them again."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
@@ -47,20 +47,67 @@ def _call_compiled(f: Callable[..., T], args: Any, kwargs: Any) -> T:
 
 
 def call_gathered(f: Callable[..., T], args: Any, kwargs: Any) -> T:
-    found = list(_placeholders((args, kwargs)))
-    if not found:
+    """Call `f`, with the placeholders among its arguments all-gathered as one unit."""
+    placeholders = list({id(found): found for found in _placeholders((args, kwargs))}.values())
+    if not placeholders:
         return f(*args, **kwargs)
-    for placeholder in found:
+    for placeholder in placeholders:
         placeholder.source.require_open(placeholder.position)
-    weights = cast(Weights, found[0].source)
-    positions = {placeholder.position for placeholder in found}
-    with weights.pinned(positions) as full_tensors:
-        # A transform's graph cannot be reached from here, so let it save placeholders.
-        if torch_private.in_transform() or torch_private.in_dual_level() or weights.has_tangents:
+    weights = cast(Weights, placeholders[0].source)
+    positions = {placeholder.position for placeholder in placeholders}
+
+    # A transform's graph cannot be reached from here, so let it save placeholders.
+    if torch_private.in_transform() or torch_private.in_dual_level() or weights.has_tangents:
+        with weights.pinned(positions):
             weights.cache.keep_together(positions)
             return f(*args, **kwargs)
-        lazy = list({id(placeholder): placeholder for placeholder in found}.values())
-        return _call_with_real(f, args, kwargs, weights, lazy, full_tensors)
+
+    first_node = torch_private.next_node_number()
+    defers_casts = is_autocasting(placeholders[0].device) and not is_compiling()
+    tensors = _AllGatherUnit.apply(weights, positions, defers_casts, *placeholders)
+    with weights.pinned(positions) as full_tensors:
+        if defers_casts:
+            weights.cache.keep_together(positions)
+        result = _call_replacing(f, args, kwargs, placeholders, tensors)
+        roots = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
+        _reshard(nodes_since(first_node, roots), weights, full_tensors)
+    return result
+
+
+class _AllGatherUnit(torch.autograd.Function):
+    """Forward all-gathers a unit's weights, and backward starts the reduce-scatter of their gradients."""
+
+    @staticmethod
+    @torch_private.without_function_modes
+    def forward(
+        ctx: Any, weights: Weights, positions: set[int], defers_casts: bool, *placeholders: Placeholder
+    ) -> tuple[Tensor, ...]:
+        full_tensors = weights.fetch(positions)
+        with torch_private.plain_operations():
+            if defers_casts:
+                tensors: list[Tensor] = [Lent.of(x, full_tensors[x.position]) for x in placeholders]
+            else:
+                tensors = [guarded(x.within(full_tensors[x.position])) for x in placeholders]
+
+        ctx.weights = weights
+        # The gradient of a view, or of a leaf with a hook, must first go on through autograd.
+        ctx.positions = [
+            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None
+            for x in placeholders
+        ]
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t, x in zip(tensors, placeholders, strict=True) if not x.requires_grad))
+        return tuple(tensors)
+
+    @staticmethod
+    @torch_private.without_function_modes
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not ctx.weights.in_steps_backward or not torch_private.backward_accumulates():
+            return None, None, None, *grads
+        # Left to autograd, a leaf that two forward passes use would hold a full gradient between them.
+        pairs = list(zip(ctx.positions, grads, strict=True))
+        ctx.weights.reducer.reduce_scatter({p: grad for p, grad in pairs if p is not None and grad is not None})
+        return None, None, None, *(grad if position is None else None for position, grad in pairs)
 
 
 def _placeholders(tree: Any) -> Iterator[Placeholder]:
@@ -70,59 +117,28 @@ def _placeholders(tree: Any) -> Iterator[Placeholder]:
             yield inner
 
 
-def _call_with_real(
-    f: Callable[..., T], args: Any, kwargs: Any, weights: Weights, lazy: list[Placeholder], full_tensors: FullTensors
+def _call_replacing(
+    f: Callable[..., T], args: Any, kwargs: Any, placeholders: list[Placeholder], tensors: Sequence[Tensor]
 ) -> T:
-    first_node = torch_private.next_node_number()
-    defers_casts = is_autocasting(lazy[0].device) and not is_compiling()
-    if defers_casts:
-        weights.cache.keep_together(list(full_tensors))
-    real = dict(zip(map(id, lazy), _AllGatherOnUse.apply(weights, full_tensors, defers_casts, *lazy), strict=True))
-    versions = [torch_private.version(weight) for weight in real.values()]
+    """Call `f` with `tensors` in place of the `placeholders`, and raise if it writes to one."""
+    by_id = dict(zip(map(id, placeholders), tensors, strict=True))
+    versions = [torch_private.version(tensor) for tensor in tensors]
 
-    def with_real(argument: Any) -> Any:
-        # An argument without weights stays the same object: `f` may be filling it, as with a cache.
+    def replaced(argument: Any) -> Any:
         flat = trees.flatten(argument)
-        return flat.rebuild(real.get(id(x), x) for x in flat.leaves) if real.keys() & map(id, flat.leaves) else argument
+        if by_id.keys().isdisjoint(map(id, flat.leaves)):
+            return argument  # the same object, since `f` may be filling it, as with a cache
+        return flat.rebuild(by_id.get(id(leaf), leaf) for leaf in flat.leaves)
 
-    result = f(*map(with_real, args), **{name: with_real(value) for name, value in kwargs.items()})
-    if changed := [x for x, was in zip(lazy, versions, strict=True) if torch_private.version(real[id(x)]) != was]:
-        raise changed_in_place(", ".join(weights.name(x.position) for x in changed))
-    made = [leaf.grad_fn for leaf in trees.flatten(result).leaves if isinstance(leaf, Tensor)]
-    _unsave(nodes_since(first_node, made), weights, full_tensors)
+    result = f(*map(replaced, args), **{name: replaced(value) for name, value in kwargs.items()})
+    changed = [
+        placeholder.source.name(placeholder.position)
+        for placeholder, tensor, version in zip(placeholders, tensors, versions, strict=True)
+        if torch_private.version(tensor) != version
+    ]
+    if changed:
+        raise changed_in_place(", ".join(changed))
     return result
-
-
-class _AllGatherOnUse(torch.autograd.Function):
-    """Forward: placeholders become their values. Backward: the gradients go to be reduced, as one unit."""
-
-    @staticmethod
-    @torch_private.without_function_modes
-    def forward(
-        ctx: Any, weights: Weights, full_tensors: FullTensors, defers_casts: bool, *lazy: Placeholder
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.weights = weights
-        ctx.positions = [
-            x.position if x is weights.copies[x.position] and not torch_private.has_hooks(x) else None for x in lazy
-        ]
-        with torch_private.plain_operations():
-            if defers_casts:
-                real: tuple[Tensor, ...] = tuple(Lent.of(x, full_tensors[x.position]) for x in lazy)
-            else:
-                real = tuple(guarded(x.within(full_tensors[x.position])) for x in lazy)
-        ctx.mark_non_differentiable(*(r for r, x in zip(real, lazy, strict=True) if not x.requires_grad))
-        return real
-
-    @staticmethod
-    @torch_private.without_function_modes
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        # Left to autograd, a leaf that two forward passes use would hold a full gradient between them.
-        if ctx.weights.collect is None or not torch_private.backward_accumulates():
-            return None, None, None, *grads
-        pairs = list(zip(ctx.positions, grads, strict=True))
-        ctx.weights.collect({p: grad for p, grad in pairs if p is not None and grad is not None})
-        return None, None, None, *(grad if position is None else None for position, grad in pairs)
 
 
 def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]:
@@ -137,8 +153,8 @@ def nodes_since(first_node: int, roots: Iterable[Node | None]) -> Iterator[Node]
 
 
 @torch_private.without_function_modes
-def _unsave(nodes: Iterator[Node], weights: Weights, full_tensors: FullTensors) -> None:
-    """Swap each weight that autograd has saved for a way to gather it again.
+def _reshard(nodes: Iterator[Node], weights: Weights, full_tensors: FullTensors) -> None:
+    """Swap each weight that autograd has saved for a placeholder, so that it is freed until backward needs it.
 
     Hooks around the call would do the same, but torch.func refuses to run under them, and they would displace
     those of an enclosing checkpoint.

@@ -18,10 +18,12 @@ def is_autocasting(device: torch.device) -> bool:
 
 
 class Derived(Placeholder):
-    """It stands for something other than a leaf as the step hands it out, so `gathered` leaves it alone."""
+    """A placeholder for something made from a leaf. `gathered` leaves it alone."""
 
 
 class Cast(Derived):
+    """A weight's cast, which is made again at each use."""
+
     source: "_CastSource"
 
     @classmethod
@@ -50,7 +52,7 @@ class _CastSource(Source):
         self._kept: Tensor | None = None
 
     def keep(self) -> Tensor:
-        """From now on the cast has memory of its own, as it would in plain PyTorch."""
+        """Give the cast memory of its own from now on, as it would have in plain PyTorch."""
         self._kept = self.fetch([self._position])[self._position]
         return self._kept
 

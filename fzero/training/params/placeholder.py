@@ -23,9 +23,14 @@ class Source(Protocol):
 
     writable: bool
 
-    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]: ...
-    def outline(self, position: int) -> Tensor: ...
-    def name(self, position: int) -> str: ...
+    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
+        """Each leaf's full tensor."""
+
+    def outline(self, position: int) -> Tensor:
+        """A meta tensor like the full leaf."""
+
+    def name(self, position: int) -> str:
+        """The leaf's path, for messages."""
 
     def require_open(self, position: int) -> None:
         """Raise if the values are gone."""
@@ -52,6 +57,7 @@ class Placeholder(Guarded):
         pass
 
     def within(self, full: Tensor) -> Tensor:
+        """The view of the `full` leaf that this placeholder stands for."""
         return full.as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
@@ -89,10 +95,11 @@ class Placeholder(Guarded):
             raise changed_in_place(self.source.name(self.position))
 
     def _prepare_alias(self) -> None:
-        """Before a real tensor becomes a view of this one's values."""
+        """Called before a real tensor becomes a view of this one's values."""
 
     def _deferred_cast(self, options: dict[str, Any]) -> Tensor | None:
-        """Only a view of the full leaf has the strides that its cast would have."""
+        """A placeholder for a cast of this one, or None to make the cast now."""
+        # Only a view of the full leaf has the strides that its cast would have.
         is_full = self.numel() == self.source.outline(self.position).numel() and 0 not in self.stride()
         changes_dtype = options.keys() == {"dtype"} and options["dtype"] != self.dtype
         return self.source.deferred_cast(self, options["dtype"]) if is_full and changes_dtype else None
@@ -151,7 +158,7 @@ class Placeholder(Guarded):
 
 @contextlib.contextmanager
 def explaining_memory() -> Iterator[None]:
-    """Native code that asks a placeholder for its address gets an error of torch's, which speaks of the compiler."""
+    """Explain torch's error for native code that asks a placeholder for its address. It speaks of the compiler."""
     try:
         yield
     except RuntimeError as error:
