@@ -22,7 +22,7 @@ K = TypeVar("K")
 
 PACK_BELOW_BYTES = 512 * 1024  # below this, a collective of its own costs a leaf more than a copy does
 BUCKET_BYTES = 16 * 1024**2  # bounds the temporary memory of moving a whole tree
-MOST_TURNS = 128  # of streaming a tree; each may cost time for every leaf
+MOST_BUCKETS = 128  # of streaming a tree; each may cost time for every leaf
 
 
 def gather(
@@ -182,18 +182,18 @@ def streamed(rank: Rank, rows: dict[K, Sequence[Shard]], *, bounded: bool = Fals
 
     If none is offloaded they come all at once, unless what is made from them must be `bounded` too.
     """
-    groups = turns(rows, bounded)
+    groups = stream_buckets(rows, bounded)
     for group, following in zip(groups, [*groups[1:], []], strict=False):
         prefetch(rank, (shard for key in (*group, *following) for shard in rows[key]))
         yield (tensors := {key: list(map(loaded, rows.pop(key))) for key in group})
         tensors.clear()
 
 
-def turns(rows: Mapping[K, Sequence[Shard]], bounded: bool) -> list[list[K]]:
+def stream_buckets(rows: Mapping[K, Sequence[Shard]], bounded: bool) -> list[list[K]]:
     """The keys that `streamed` yields together."""
     if bounded or any(isinstance(shard, OffloadedShard) for row in rows.values() for shard in row):
         sizes = {key: sum(shard.nbytes for shard in row) for key, row in rows.items()}
-        return list(buckets(sizes, at_least=sum(sizes.values()) // MOST_TURNS))
+        return list(buckets(sizes, at_least=sum(sizes.values()) // MOST_BUCKETS))
     return [list(rows)] if rows else []
 
 

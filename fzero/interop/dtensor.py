@@ -141,7 +141,7 @@ def _require_launched(mesh: Mesh, name: str) -> None:
     if own_rank(mesh) is None:
         raise UsageError(
             f"{name} needs a launcher, since a DTensor lives in a process that is a rank, and the ranks of {grid} are "
-            "local workers. Start the program with torchrun, or move whole tensors with fz.unshard and fz.shard."
+            "local workers. Start the program with torchrun, or move full tensors with fz.unshard and fz.shard."
         )
 
 

@@ -178,7 +178,7 @@ class Apply:
         return self._fill(params)[0]
 
     def train(self, mode: bool = True) -> "Apply":
-        """A twin in training mode."""
+        """A copy of this function in training mode."""
         twin = copy.copy(self)
         twin._mode = mode
         if self in _originals:
@@ -186,7 +186,7 @@ class Apply:
         return twin
 
     def eval(self) -> "Apply":
-        """A twin in evaluation mode."""
+        """A copy of this function in evaluation mode."""
         return self.train(False)
 
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:

@@ -81,7 +81,7 @@ class Mesh:
     def close(self) -> None:
         """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""
         try:
-            signals.send_owed()
+            signals.deliver_deferred()
             background.finish(self, together=True)
         finally:
             self._ranks.close("close() was called, or its `with` block ended.")

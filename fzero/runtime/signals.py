@@ -69,7 +69,7 @@ class _Return(NamedTuple):
 _hold: _Hold | None = None
 _stop: tuple[int, BaseException] | None = None  # a signal that is stopping the call, and what its handler raised
 # Signals deferred to the next call, each with its arrival time, or None if it is due then. Whoever pops one sends it.
-_owed: dict[int, float | None] = {}
+_deferred: dict[int, float | None] = {}
 _being_sent: set[int] = set()
 _returned: _Return | None = None
 
@@ -134,15 +134,17 @@ def held(*, donates: bool = False, saves: bool = False) -> Iterator[None]:
         return
     _returned, now = None, time.monotonic()
     if not saves:  # a handler that exits would cost the save, which may be the program's last act
-        send_owed([number for number, since in list(_owed.items()) if since is None or now - since > SPREAD_SECONDS])
+        deliver_deferred(
+            [number for number, since in list(_deferred.items()) if since is None or now - since > SPREAD_SECONDS]
+        )
     _being_sent.clear()
     hold = _Hold(saves)
     has_failed = True
     _wrap_handlers()
     _hold = hold
-    for number in list(_owed):
-        if number in _owed:
-            hold.waiting[number] = _owed.pop(number, None) or now
+    for number in list(_deferred):
+        if number in _deferred:
+            hold.waiting[number] = _deferred.pop(number, None) or now
     try:
         yield
         has_failed = False
@@ -293,21 +295,21 @@ def _raise(error: BaseException) -> None:
 
 def _defer(number: int, returned: _Return, since: float | None) -> None:
     """Keep a signal for the next call. If none comes soon, a timer sends it, or else the program's exit does."""
-    _owed[number] = since if returned.delay(number) == SPREAD_SECONDS else None
+    _deferred[number] = since if returned.delay(number) == SPREAD_SECONDS else None
     _after(returned.delay(number), _send_if_no_call_follows, number, returned)
-    atexit.unregister(send_owed)
-    atexit.register(send_owed)  # last, so that it runs before the mesh closes
+    atexit.unregister(deliver_deferred)
+    atexit.register(deliver_deferred)  # last, so that it runs before the mesh closes
 
 
 def _send_if_no_call_follows(number: int, returned: _Return) -> None:
     if _returned is returned:
-        send_owed([number])
+        deliver_deferred([number])
 
 
-def send_owed(numbers: list[int] | None = None) -> None:
+def deliver_deferred(numbers: list[int] | None = None) -> None:
     """Send again the signals that were deferred to the next call, or only `numbers`, so that their handlers run."""
-    for number in list(_owed) if numbers is None else numbers:
-        if _owed.pop(number, False) is not False:
+    for number in list(_deferred) if numbers is None else numbers:
+        if _deferred.pop(number, False) is not False:
             _being_sent.add(number)
             _send(number)
 
@@ -353,7 +355,7 @@ def _reset_in_child() -> None:
     """Undo all signal handling after a fork: the child is in no call, and multiprocessing ends it with SIGTERM."""
     global _hold, _stop, _returned
     _hold = _stop = _returned = None
-    _owed.clear()
+    _deferred.clear()
     for number in _HELD:
         if isinstance(handler := signal.getsignal(number), _Wrapper):
             signal.signal(number, handler.handler)

@@ -20,7 +20,7 @@ def local(x: Tree) -> Local:
     """Mark a batch, a const or a value to save as this process's own, as from a loader with a `DistributedSampler`.
 
     The global batch is then the processes' batches, in rank order; their sizes may differ. Where one process
-    runs the program, as in a notebook, its own batch is the full tensor.
+    runs the program, as in a notebook, its own batch is the global one.
 
     >>> fz.evaluate(lambda w, x: w * x)(fz.shard(torch.tensor(2), fz.P(), mesh), fz.local(torch.arange(3)))
     tensor([0, 2, 4])

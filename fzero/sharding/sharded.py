@@ -83,7 +83,7 @@ class Sharded(Resident):
         return math.prod(self._layout.shape)
 
     def __repr__(self) -> str:
-        return f"Sharded({describe(self)}, {self.spec}{whereabouts(self)})"
+        return f"Sharded({describe(self)}, {self.spec}{describe_location(self)})"
 
     def _repr_html_(self) -> str:
         return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
@@ -92,7 +92,7 @@ class Sharded(Resident):
         return _make, (self._layout, self.dtype, self._mark, self._location, None)
 
     def _release(self) -> None:
-        give_up(self)
+        mark_donated(self)
 
     def __deepcopy__(self, memo: Any) -> "Sharded":
         return run(self.mesh, "copy.deepcopy", _copy, self)
@@ -164,14 +164,14 @@ def location_of(leaf: Any) -> Location:
     return leaf._location if isinstance(leaf, Sharded) else None
 
 
-def whereabouts(leaf: Sharded) -> str:
+def describe_location(leaf: Sharded) -> str:
     """Where an offloaded leaf lives, for a repr. It leaves out the folder's name, which may differ between ranks."""
     if leaf._location is None:
         return ""
     return ", in host memory" if leaf._location == "cpu" else ", on disk"
 
 
-def give_up(leaf: Sharded) -> None:
+def mark_donated(leaf: Sharded) -> None:
     """Drop a leaf's shard, as donation does. Any later use of the leaf raises."""
     leaf._shard = None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from fzero import tree as trees
 from fzero.sharding.pictures import picture_of
-from fzero.sharding.sharded import Sharded, describe, distinct, layout_of_leaf, mark_of, whereabouts
+from fzero.sharding.sharded import Sharded, describe, describe_location, distinct, layout_of_leaf, mark_of
 from fzero.sharding.specs import is_array
 from fzero.tables import Table, in_units
 from fzero.tree import Tree
@@ -67,5 +67,5 @@ def _facts(leaf: Any) -> tuple[str, str]:
     if not is_array(leaf):
         return repr(leaf)[:40], ""
     marks = "".join(f", {str(mark.name).lower().replace('_', ' ')}" for mark in mark_of(leaf))
-    placement = f"{leaf.spec}{whereabouts(leaf)}" if isinstance(leaf, Sharded) else "not sharded"
+    placement = f"{leaf.spec}{describe_location(leaf)}" if isinstance(leaf, Sharded) else "not sharded"
     return describe(leaf) + marks, placement

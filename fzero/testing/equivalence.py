@@ -69,7 +69,7 @@ def assert_equivalent(
 
     Args:
         consts: passed to the loss_fn after the batch.
-        optimizer: also compare its first update with the one that it makes on whole tensors, to 5%.
+        optimizer: also compare its first update with the one that it makes on full tensors, to 5%.
         by_piece: compare with the weighted mean over the microbatches instead, as dropout and BatchNorm need. The
             aux is then not compared, and nor is it for several `fz.microbatches`.
         tolerance: on each element, relative to its leaf's largest plus a tenth of the largest in any leaf.

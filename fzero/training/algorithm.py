@@ -63,7 +63,7 @@ def each_microbatch(context: StepContext, buffers: Buffers, seed: Any) -> Iterat
     for index, microbatch in enumerate(context.inputs.local_batch.microbatches):
         if microbatch.rows != 0:
             context.begin_forward(index, seed)
-            buffers.hand_out()
+            buffers.make_fresh_copies()
             yield microbatch
 
 

@@ -11,9 +11,9 @@ from fzero.sharding.sharded import (
     Sharded,
     copy_of,
     distinct,
-    give_up,
     identity,
     location_of,
+    mark_donated,
     private_copy,
     require_usable,
     shard_of,
@@ -51,7 +51,7 @@ def init(rank: Rank, updater: Updater, placed: Tree, trainable: list[int], donat
     rank.read()
     rank.checker.barrier("the new state")
     for leaf in donated:
-        give_up(leaf)
+        mark_donated(leaf)
     return State(params, opt_state, 0, scale_in_use(precision, None))
 
 

@@ -49,7 +49,7 @@ class Monitor:
                 waits, self._waits_marked = self._waits_marked, transport.waits
                 self._is_reached = self.mark() if waits != self._waits_marked else None
                 marked_at = time.monotonic()
-            if watchdog.is_hopeless(since=marked_at):
+            if watchdog.should_stop_waiting(since=marked_at):
                 watchdog.poll_ranks("")
                 groups.abort()
             elif transport.launches.is_stranded():

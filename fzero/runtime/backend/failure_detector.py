@@ -1,8 +1,8 @@
-"""Idle connections between ranks, which carry news when something goes wrong, and nothing otherwise.
+"""Idle connections between ranks, which carry a notice when something goes wrong, and nothing otherwise.
 
 The kernel closes a dead process's sockets, and keeps a slow one's open. A heartbeat could not tell the two apart,
 since a long call that holds the GIL silences it; and a store would die with the rank that hosts it.
-Ranks that are a power of two apart, in a ring, are linked, so news goes around a few that are stuck.
+Ranks that are a power of two apart, in a ring, are linked, so a notice goes around a few that are stuck.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ _LONGEST_BACKLOG = 2**20
 DIED = "died"
 
 
-class News(NamedTuple):
+class Notice(NamedTuple):
     """A message about one rank, which is passed on until all ranks have it."""
 
     rank: int
@@ -48,15 +48,15 @@ class FailureDetector:
         self._dialled: dict[socket.socket, int] = {}
         self._accepted: dict[socket.socket, bytes] = {}  # with what has arrived of the next line
         self._stop, self._stopped = socket.socketpair()
-        self._news: dict[tuple[int, str], News] = {}
+        self._notices: dict[tuple[int, str], Notice] = {}
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         _open.add(self)
 
-    def connect(self, peers: Mapping[int, tuple[str, int]], token: str, react: Callable[[News], None]) -> list[int]:
+    def connect(self, peers: Mapping[int, tuple[str, int]], token: str, react: Callable[[Notice], None]) -> list[int]:
         """Dial `peers`, start listening, and return the peers that cannot be reached.
 
-        `react` is called with all news, mostly on another thread.
+        `react` is called with each notice, mostly on another thread.
         """
         gone = []
         for peer, place in peers.items():
@@ -72,25 +72,25 @@ class FailureDetector:
         arguments = len(peers), token.encode(), react
         self._thread = threading.Thread(target=self._listen, args=arguments, name="fzero failure detector", daemon=True)
         self._thread.start()
-        for news in (News(peer, DIED) for peer in gone):
-            if self.spread(news):
-                react(news)
+        for notice in (Notice(peer, DIED) for peer in gone):
+            if self.spread(notice):
+                react(notice)
         return [peer for peer in peers if peer not in gone and peer not in self._dialled.values()]
 
-    def spread(self, news: News) -> bool:
-        """Pass on news, and return whether it was new. Only the first news of each kind about a rank counts."""
+    def spread(self, notice: Notice) -> bool:
+        """Pass on a notice, and return whether it was new. Only the first notice of each kind about a rank counts."""
         with self._lock:
-            if self._news.setdefault((news.rank, news.kind), news) is not news:
+            if self._notices.setdefault((notice.rank, notice.kind), notice) is not notice:
                 return False
             for link in self._dialled:
                 with contextlib.suppress(OSError):  # it has died, or has long stopped reading
-                    link.send(json.dumps(news).encode() + b"\n")
+                    link.send(json.dumps(notice).encode() + b"\n")
         return True
 
     def heard(self, kind: str) -> dict[int, str]:
-        """The text of each news of this kind so far, by rank."""
+        """The text of each notice of this kind so far, by rank."""
         with self._lock:
-            return {news.rank: news.text for news in sorted(self._news.values()) if news.kind == kind}
+            return {notice.rank: notice.text for notice in sorted(self._notices.values()) if notice.kind == kind}
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -104,8 +104,8 @@ class FailureDetector:
         for each in (self._listener, self._stop, self._stopped, *self._dialled, *self._accepted):
             each.close()
 
-    def _listen(self, expected: int, token: bytes, react: Callable[[News], None]) -> None:
-        """Accept the neighbours' links and pass on their news. A dialled link that closes means that its rank died."""
+    def _listen(self, expected: int, token: bytes, react: Callable[[Notice], None]) -> None:
+        """Accept the neighbours' links and pass on their notices. If a dialled link closes, its rank died."""
         trusted: set[socket.socket] = set()
         with selectors.PollSelector() as selector:
             for each in (self._stopped, self._listener, *self._dialled):
@@ -128,12 +128,12 @@ class FailureDetector:
                     trusted.add(link)
                 if lines is None or (lines and link not in trusted):  # closed, or without the job's token
                     selector.unregister(link)
-                    lines = [json.dumps(News(self._dialled[link], DIED)).encode()] if link in self._dialled else []
+                    lines = [json.dumps(Notice(self._dialled[link], DIED)).encode()] if link in self._dialled else []
                 for line in lines:
                     with contextlib.suppress(ValueError, TypeError):  # the token, or a line that a full buffer cut
-                        news = News(*json.loads(line))
-                        if self.spread(news):
-                            react(news)
+                        notice = Notice(*json.loads(line))
+                        if self.spread(notice):
+                            react(notice)
 
     def _read(self, link: socket.socket) -> list[bytes] | None:
         """The lines that have arrived, or None once the link has closed."""

@@ -14,7 +14,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from fzero.errors import MeshError
-from fzero.runtime.backend.failure_detector import DIED, FailureDetector, News
+from fzero.runtime.backend.failure_detector import DIED, FailureDetector, Notice
 from fzero.runtime.grid import by_value, name_ranks
 from fzero.runtime.user_frames import call_site
 
@@ -82,10 +82,10 @@ class Watchdog:
     def check(self) -> None:
         """Raise a `MeshError` if the current wait should be given up."""
         assert self._waiting_since is not None
-        if self.is_hopeless(self._waiting_since):
+        if self.should_stop_waiting(self._waiting_since):
             raise self._report("")
 
-    def is_hopeless(self, since: float) -> bool:
+    def should_stop_waiting(self, since: float) -> bool:
         """Whether to give up a wait that began at `since`: a rank is lost, an alarm was raised, or time is up."""
         now = time.monotonic()
         lost = self._first_loss is not None and now - self._first_loss > _LAST_HEADER_SECONDS
@@ -102,26 +102,26 @@ class Watchdog:
 
     def announce_stop(self, failure: int, tally: Any) -> None:
         """Send this failed rank's launch counts to the others. See Note [Stranded ranks]."""
-        self._detector.spread(News(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
+        self._detector.spread(Notice(self._rank, f"{STOPPED} {failure}", json.dumps(tally)))
 
     def poll_ranks(self, backend_error: str) -> None:
         """Raise the alarm, at which every rank says where it is."""
         if not self._answered:
-            self._detector.spread(News(self._rank, ALARM, backend_error))
+            self._detector.spread(Notice(self._rank, ALARM, backend_error))
             self._answer()
 
-    def react(self, news: News) -> None:
-        """Take in news of another rank. This runs on the failure detector's thread."""
-        if news.kind in (DIED, LEFT) and self._first_loss is None:
+    def react(self, notice: Notice) -> None:
+        """Take in a notice about another rank. This runs on the failure detector's thread."""
+        if notice.kind in (DIED, LEFT) and self._first_loss is None:
             self._first_loss = time.monotonic()
-        if news.kind.startswith(STOPPED):
-            self.stopped.setdefault(int(news.kind.removeprefix(STOPPED)), {})[news.rank] = json.loads(news.text)
-        if news.kind == ALARM:
+        if notice.kind.startswith(STOPPED):
+            self.stopped.setdefault(int(notice.kind.removeprefix(STOPPED)), {})[notice.rank] = json.loads(notice.text)
+        if notice.kind == ALARM:
             self._answer()
 
     def leave(self, farewell: str) -> None:
         """Tell the other ranks that this one is leaving and why, so that they do not take it for dead."""
-        self._detector.spread(News(self._rank, LEFT, farewell[-_LONGEST_REASON:]))
+        self._detector.spread(Notice(self._rank, LEFT, farewell[-_LONGEST_REASON:]))
         self._detector.close()
 
     def _answer(self) -> None:
@@ -132,7 +132,7 @@ class Watchdog:
             site = call_site(frame) if frame else ""
             place = ", ".join(filter(None, [self._call and f"in {self._call}", site and f"at {site}"]))
             is_waiting = self._waiting_since is not None or self.device_waits
-            self._detector.spread(News(self._rank, WAITING if is_waiting else RUNNING, place))
+            self._detector.spread(Notice(self._rank, WAITING if is_waiting else RUNNING, place))
 
     def _report(self, backend_error: str) -> MeshError:
         """Poll the ranks, and make from their answers the error that closes the mesh."""

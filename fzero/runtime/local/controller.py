@@ -180,7 +180,7 @@ class Workers:
                 else:
                     reply = pickling.loads(data, resolve)
                     if isinstance(reply, Printed | Warned):
-                        printer.hear(rank, reply)
+                        printer.receive(rank, reply)
                         continue
                     if isinstance(reply, stdin.LineWanted):
                         asking.add(rank, reply.prompt)

@@ -68,7 +68,7 @@ class LogForwarder:
         self._send = send
         self._lock = threading.RLock()
         self._filters: list[Filter] | None = None  # during a call, the program's
-        self._streams = _Stream("stdout", sys.stdout, self.say), _Stream("stderr", sys.stderr, self.say)
+        self._streams = _Stream("stdout", sys.stdout, self.send), _Stream("stderr", sys.stderr, self.send)
         sys.stdout, sys.stderr = self._streams
         self._show = warnings.showwarning
         warnings.showwarning = self._warn  # type: ignore[assignment]
@@ -86,7 +86,7 @@ class LogForwarder:
         with self._lock:
             self._filters = None
 
-    def say(self, said: Any) -> bool:
+    def send(self, said: Any) -> bool:
         """Send a message to the program if a call is running, and return whether it was sent."""
         with self._lock:
             if self._filters is not None:
@@ -103,7 +103,7 @@ class LogForwarder:
         # Raised here, it stops the call before any update. Raised by the program, it would lose the call's result.
         if next(actions, None) == "error":
             raise message
-        if not self.say(warned):
+        if not self.send(warned):
             self._show(message, category, filename, line, *rest)
 
 
@@ -169,7 +169,7 @@ class LogPrinter:
         self._waiting: list[deque[tuple[Printed, float]]] = [deque() for _ in range(ranks)]
         self._warned: dict[Warned, set[int]] = {}
 
-    def hear(self, rank: int, said: Printed | Warned) -> None:
+    def receive(self, rank: int, said: Printed | Warned) -> None:
         """Take one message from a worker. Text is printed as soon as all ranks have sent the same."""
         if isinstance(said, Warned):
             self._warned.setdefault(said, set()).add(rank)

@@ -47,7 +47,7 @@ def main(server: int, channel: int, stdout: int, stderr: int, listener: int | No
 
     def ask(wanted: stdin.LineWanted) -> str | None:
         sys.stdout.flush()
-        worker.logs.say(wanted)
+        worker.logs.send(wanted)
         return parent.recv()
 
     try:
@@ -161,7 +161,7 @@ class Worker:
             if call.is_check:
                 self.rank.transport.recorder = recorder
             if snapshot is not None and self.rank.closed_by is None and (report := snapshot.report(self.rank.reports)):
-                self.logs.say(report)
+                self.logs.send(report)
             snapshot = None
             namespaces.end_call()
             self.logs.end()

@@ -66,7 +66,7 @@ def for_sending(rank: Rank, outputs: list[Output]) -> list[Output]:
     return _map_tensors(rank.transport.to_host, outputs)
 
 
-def on_their_way(outputs: list[Output]) -> list[Output]:
+def start_copy_to_host(outputs: list[Output]) -> list[Output]:
     """Start copying the outputs to the host, without waiting for a GPU. Use them only after the rank's next read."""
     return _map_tensors(lambda tensor: tensor.to("cpu", non_blocking=True) if tensor.is_cuda else tensor, outputs)
 

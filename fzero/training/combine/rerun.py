@@ -92,7 +92,7 @@ class Rerun:
         return None
 
     def _run_once(self, microbatch: Microbatch) -> Tree:
-        self._buffers.hand_out()
+        self._buffers.make_fresh_copies()
         seed_rng(self._rank.device, 0)  # so that a random factor is the same for all microbatches
         tracer, noiseless = Tracer(keeps_values=True), Noiseless()
 

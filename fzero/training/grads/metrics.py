@@ -9,7 +9,7 @@ from torch import Tensor
 from fzero.errors import UsageError
 from fzero.sharding.offload import Shard
 from fzero.training.axes import batch_axes
-from fzero.training.batch.results import Output, in_batch_order, kept_copy, on_their_way
+from fzero.training.batch.results import Output, in_batch_order, kept_copy, start_copy_to_host
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.weighing import Form, Weighed, Weighing
 from fzero.training.context import StepContext
@@ -103,7 +103,7 @@ class MetricsAccumulator:
         """Sum over the ranks, and work out the factor that turns `grads` into the gradient of the batch's loss."""
         rank, context = self._rank, self._context
         params, objective = context.inputs.params, context.inputs.objective
-        own_outputs = on_their_way(self._outputs)
+        own_outputs = start_copy_to_host(self._outputs)
         checks_buffers = objective.buffer_ways is not None and bool(batch_axes(rank.grid))
         watched = self._buffers.unknown if checks_buffers else []
         changed = self._buffers.have_changed() if watched else []

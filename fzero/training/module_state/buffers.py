@@ -77,7 +77,7 @@ class Buffers:
             if position not in ways and weights.name(position).rpartition(".")[2] not in _BATCH_NORM_BUFFERS
         ]
 
-    def hand_out(self) -> None:
+    def make_fresh_copies(self) -> None:
         """Give the next microbatch its own copy of each buffer."""
         self._weights.copies.update({p: nn.Buffer(kept.detach().clone()) for p, kept in self._kept.items()})
 

@@ -179,7 +179,7 @@ class _StateCheck:
                 prepare()
                 return self._loss_fn(*arguments)
 
-        self._buffers.hand_out()
+        self._buffers.make_fresh_copies()
         seed_rng(rank.device, seed)
         rank.call_state(BoundModules).observer = recorder
         try:

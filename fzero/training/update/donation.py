@@ -43,7 +43,7 @@ def _working_bytes(rows: Rows, offload: Offload) -> int:
     casts = max((2 * weight.nbytes for grad, weight, *_ in rows.values() if grad.dtype != weight.dtype), default=0)
     if offload == Offload():
         return casts
-    buckets = bucketing.turns(rows, bounded=True)
+    buckets = bucketing.stream_buckets(rows, bounded=True)
     loaded = [
         sum(shard.nbytes for i in keys for shard in rows[i] if isinstance(shard, OffloadedShard)) for keys in buckets
     ]

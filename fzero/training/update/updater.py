@@ -19,7 +19,7 @@ from fzero.optim.transform import Fused, Transform, note, noting
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Location, Shard
-from fzero.sharding.sharded import Sharded, copy_of, distinct, give_up, location_of, stored, with_shard_at
+from fzero.sharding.sharded import Sharded, copy_of, distinct, location_of, mark_donated, stored, with_shard_at
 from fzero.training.config import Config
 from fzero.training.offload import Offload
 from fzero.training.state import State
@@ -57,7 +57,7 @@ class Updater(NamedTuple):
         successors |= others
         if self.config.donate:
             for leaf in [*(params.leaves[p] for p in (*trained, *buffers)), *distinct(opt_state).values()]:
-                give_up(leaf)
+                mark_donated(leaf)
         return state._replace(params=params.replacing(successors), opt_state=new_opt_state, step=state.step + 1)
 
     def _fused(
@@ -91,7 +91,7 @@ class Updater(NamedTuple):
         self._check_ranks_agree(rank, used)
         if self.config.donate:
             for leaf in itertools.chain(*old):
-                give_up(leaf)  # now, so that on a disk each new shard can take an old one's place
+                mark_donated(leaf)  # now, so that on a disk each new shard can take an old one's place
 
         successors = {}
         new_state = list(trees.flatten(counted).leaves)
