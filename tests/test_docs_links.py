@@ -40,3 +40,11 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_the_readme_links_to_every_page():
     linked = {target for target, _ in relative_links(ROOT / "README.md")}
     assert [page.name for page in ROOT.glob("docs/*.md") if page.resolve() not in linked] == []
+
+
+def test_every_source_file_that_the_contributors_pages_name_exists():
+    sources = [path.as_posix() for folder in ("fzero", "tests", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
+    text = "".join((ROOT / page).read_text() for page in ("docs/internals.md", "docs/testing.md", "CONTRIBUTING.md"))
+    named = set(re.findall(r"[\w/]+\.py\b", text))
+    assert len(named) > 30
+    assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
