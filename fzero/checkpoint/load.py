@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from fzero import rules
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf, Manifest
+from fzero.checkpoint.reading import ShardToRead, mesh_of_like, raising_on_all_ranks, read_shards
 from fzero.checkpoint.save import settled
 from fzero.checkpoint.structure import Stored
 from fzero.errors import CheckpointError, MismatchError, UsageError
@@ -22,9 +23,7 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.launch.env import read_launch
 from fzero.runtime.mesh import Mesh, run
 from fzero.runtime.rank import Rank
-from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Location
-from fzero.sharding.sharded import Mark, Sharded, describe, from_shard, layout_of_leaf, location_of, mark_of, marked
+from fzero.sharding.sharded import Sharded, describe, marked
 from fzero.tree import Tree
 
 T = TypeVar("T")
@@ -47,10 +46,7 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     {'w': Sharded(int64[3], P('data')), 'epoch': 2}
     """
     folder = settled(path)
-    meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
-    if len(meshes) > 1:
-        raise UsageError("like has leaves on several meshes. Load once for each.")
-    mesh = meshes[0] if meshes else None
+    mesh = mesh_of_like(like)
     if like is None:
         like = Ellipsis
     return _repeated_if_replaced(folder, mesh, lambda: _load(folder, like, mesh))
@@ -83,7 +79,7 @@ def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
 
 def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
     """One try at `load`: this process reads the plain tensors, and then each rank reads its shards."""
-    try:
+    with raising_on_all_ranks(mesh, "fz.load"):
         reader, flat = _open(folder, like)
         wanted = {p: x for p, x in enumerate(flat.leaves) if isinstance(x, Stored)}
         # Ties are those of `like`, and where it has `...`, the checkpoint's.
@@ -98,16 +94,8 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
                 for p, x in distinct.items()
                 if not isinstance(x.like, Sharded)
             }
-    except CheckpointError as error:
-        if mesh is not None and mesh.process_count > 1:  # the other processes may see no fault, and be waiting
-            run(mesh, "fz.load", _fail, error)
-        raise
     if mesh is not None:
-        targets = {
-            p: _LoadTarget(x.index, layout_of_leaf(x.like), mark_of(x.like), location_of(x.like))
-            for p, x in distinct.items()
-            if p not in loaded
-        }
+        targets = {p: ShardToRead.like(x.like, x.index) for p, x in distinct.items() if p not in loaded}
         shards = run(mesh, "fz.load", _read_shards, reader, targets)
         if shards is None:
             raise _DifferentCheckpoints
@@ -234,31 +222,13 @@ def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
     return reader, flat
 
 
-class _LoadTarget(NamedTuple):
-    """A stored tensor, by its index, and the sharded value to make of it."""
-
-    index: int  # type: ignore[assignment]
-    layout: Layout
-    mark: Mark
-    location: Location
-
-
-def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, _LoadTarget]) -> dict[int, Sharded] | None:
+def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, ShardToRead]) -> dict[int, Sharded] | None:
     """Read this rank's shard of each target. None if the ranks have read different manifests."""
     names = rank.checker.barrier("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:
         return None
     rank.checker.barrier(
-        f"fz.load of #{digest([(t.index, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
+        f"fz.load of #{digest([(t.source, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
     )
-    loaded = {}
     with contextlib.closing(reader):
-        for key, (index, layout, mark, location) in targets.items():
-            shard = reader.region(reader.leaves[index], layout.slices(rank.index))
-            loaded[key] = from_shard(rank, shard.to(rank.device), layout, mark, location)
-    return loaded
-
-
-def _fail(rank: Rank, error: Exception) -> None:
-    """Raise inside a call, so that all ranks hear of `error`."""
-    raise error
+        return read_shards(rank, targets, lambda index, region, dtype: reader.region(reader.leaves[index], region))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private, transformers_private
+from fzero.checkpoint.reading import Region, ShardToRead, read_shards
 from fzero.comm.placement import shard_at
 from fzero.errors import CheckpointError, Error, UsageError, is_out_of_memory, require_callable
 from fzero.interop.huggingface.weight_files import StoredTensor, WeightReader, is_mappable
@@ -20,9 +21,8 @@ from fzero.nn.meta_init.initialise import initialise_in_place
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import Rank
-from fzero.sharding.layout import Layout, layout_of
-from fzero.sharding.offload import Location
-from fzero.sharding.sharded import Mark, Sharded, from_shard, mark_of, marked
+from fzero.sharding.layout import layout_of
+from fzero.sharding.sharded import Sharded, mark_of, marked
 from fzero.sharding.specs import partition
 from fzero.training.offload import Offload, offload_from
 from fzero.training.params.placeholder import Placeholder, Source
@@ -74,11 +74,11 @@ def from_pretrained(
     stored = {key: x for key, x in params.items() if isinstance(x, Placeholder)}
     mappable = set(filter(is_mappable, paths))
     targets = {
-        key: _WeightToRead(source, layout_of(x.shape, specs[key], grid), x.dtype, mark_of(x))
+        key: ShardToRead(source, layout_of(x.shape, specs[key], grid), x.dtype, mark_of(x), location)
         for key, x in stored.items()
         if isinstance(source := store.sources[x.position], StoredTensor) and source.file in mappable
     }
-    loaded = run(mesh, "fz.from_pretrained", _read_shards, targets, location)
+    loaded = run(mesh, "fz.from_pretrained", _read_shards, targets)
     # What transformers converts, or cannot be read in parts, passes through this process in full, file by file.
     for key in sorted(stored.keys() - loaded.keys(), key=lambda key: (store.file(stored[key].position), key)):
         position = stored[key].position
@@ -250,21 +250,13 @@ class _Unread(Placeholder):
         return nn.Parameter(real, self.requires_grad) if isinstance(self, nn.Parameter) else real
 
 
-class _WeightToRead(NamedTuple):
-    """What a rank needs to read its own shard of one weight."""
-
-    source: StoredTensor
-    layout: Layout
-    dtype: torch.dtype
-    mark: Mark
-
-
-def _read_shards(rank: Rank, targets: dict[str, _WeightToRead], location: Location) -> dict[str, Sharded]:
+def _read_shards(rank: Rank, targets: dict[str, ShardToRead]) -> dict[str, Sharded]:
     facts = [(key, target.layout.shape, target.dtype, target.mark) for key, target in targets.items()]
     rank.checker.barrier(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
-    reader, leaves = WeightReader(), {}
-    for key, (source, layout, dtype, mark) in sorted(targets.items(), key=lambda item: item[1].source.file):
-        mapped = reader.read(source)[layout.slices(rank.index)]
-        shard = mapped.to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)
-        leaves[key] = from_shard(rank, shard, layout, mark, location)
-    return leaves
+    reader = WeightReader()
+
+    def read(source: StoredTensor, region: Region, dtype: torch.dtype) -> Tensor:
+        return reader.read(source)[region].to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    by_file = dict(sorted(targets.items(), key=lambda item: item[1].source.file))
+    return read_shards(rank, by_file, read)

@@ -1,5 +1,6 @@
 """`load_deepspeed`. Each rank reads its own shards from whichever of DeepSpeed's partitions hold them."""
 
+import functools
 import os
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
-from fzero.errors import CheckpointError, UsageError
+from fzero.checkpoint.reading import ShardToRead, mesh_of_like, raising_on_all_ranks, read_shards
 from fzero.interop.deepspeed.checkpoint.contents import read_contents
 from fzero.interop.deepspeed.checkpoint.matching import Wanted, matched
 from fzero.interop.deepspeed.checkpoint.pickles import PartitionedTensor, PartitionReader
@@ -15,7 +16,7 @@ from fzero.paths import as_path
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
-from fzero.sharding.sharded import Sharded, layout_of_leaf, marked, with_shard
+from fzero.sharding.sharded import Sharded, marked
 from fzero.training.state import State
 from fzero.tree import Tree
 
@@ -43,10 +44,8 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     """
     folder = as_path(path)
     reader = PartitionReader()
-    meshes = list(dict.fromkeys(leaf.mesh for leaf in trees.flatten(like).leaves if isinstance(leaf, Sharded)))
-    if len(meshes) > 1:
-        raise UsageError("like has leaves on several meshes. Load once for each.")
-    try:
+    mesh = mesh_of_like(like)
+    with raising_on_all_ranks(mesh, _NAME):
         contents = read_contents(folder)
         flat = trees.flatten(matched(State(_ALL, _ALL, 0, _ALL) if like is None else like, contents))
         wanted = {p: flat.leaves[p] for p in flat.first_places if isinstance(flat.leaves[p], Wanted)}
@@ -55,13 +54,9 @@ def load_deepspeed(path: str | os.PathLike[str], like: Tree = None) -> Tree:
             for p, x in wanted.items()
             if not isinstance(x.like, Sharded)
         }
-    except CheckpointError as error:
-        if meshes and meshes[0].process_count > 1:  # the other processes may see no fault, and be waiting
-            run(meshes[0], _NAME, _fail, error)
-        raise
-    if meshes:
-        targets = {p: (x.spread, x.like) for p, x in wanted.items() if p not in loaded}
-        loaded |= run(meshes[0], _NAME, _read_shards, f"{contents.folder.name} at step {contents.step}", targets)
+    if mesh is not None:
+        targets = {p: ShardToRead.like(x.like, x.spread) for p, x in wanted.items() if p not in loaded}
+        loaded |= run(mesh, _NAME, _read_shards, f"{contents.folder.name} at step {contents.step}", targets)
     return flat.replacing(loaded)
 
 
@@ -78,19 +73,11 @@ def _read(
     return reader.region(spread, cuts, dtype)
 
 
-def _read_shards(
-    rank: Rank, save: str, targets: dict[int, tuple[PartitionedTensor | None, Sharded]]
-) -> dict[int, Sharded]:
-    facts = [(spread and spread._replace(files=()), repr(like)) for spread, like in targets.values()]
+def _read_shards(rank: Rank, save: str, targets: dict[int, ShardToRead]) -> dict[int, Sharded]:
+    facts = [
+        (t.source and t.source._replace(files=()), t.layout.shape, t.layout.spec, t.dtype) for t in targets.values()
+    ]
     rank.checker.barrier(
         f"{_NAME} of {save} #{digest(facts):x}", hint=f"All ranks must call {_NAME} with one like, on one checkpoint."
     )
-    reader, loaded = PartitionReader(), {}
-    for position, (spread, like) in targets.items():
-        shard = _read(reader, spread, layout_of_leaf(like).slices(rank.index), like.dtype)
-        loaded[position] = with_shard(rank, like, shard.to(rank.device))
-    return loaded
-
-
-def _fail(rank: Rank, error: Exception) -> None:
-    raise error
+    return read_shards(rank, targets, functools.partial(_read, PartitionReader()))
