@@ -213,4 +213,5 @@ class StepContext:
     def _forget(self) -> None:
         """Free the step's memory now, though a traceback or a placeholder that the user kept may refer to this."""
         self.weights.forget()
+        self._zeropp.free_secondary()
         vars(self).clear()

@@ -3,6 +3,8 @@
 The strict backend is used because Gloo's own threads let go of a buffer at no fixed moment.
 """
 
+import gc
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,8 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fzero as fz
 from fzero.demo.gpt import GPT, next_token_loss
 from fzero.sharding.sharded import shard_of
+from fzero.training.collectives.zeropp import ZeroPlusPlus
 from tests.support import models
 from tests.support.compiler import fresh_compiler
+from tests.support.launcher import launch
 from tests.support.meshes import each_rank, shared_mesh
 from tests.support.storages import peaks_of
 
@@ -167,3 +171,17 @@ def test_a_state_holds_its_share_and_donation_reuses_it(stage):
     assert memory(trainer.step(state, models.regression())[0]) == before
     whole = 3 * sum(leaf.nbytes for leaf in params.values())
     assert [sum(size for _, size in held) for held in before] == [whole // 2 if stage else whole] * 2
+
+
+@pytest.mark.long
+def test_a_kept_exception_holds_no_copy_of_the_weights_under_hpz():
+    def program(number):
+        def loss_fn(w, x):
+            return (x @ w).sum().item() / 0
+
+        trainer = fz.zero(loss_fn, fz.optim.sgd(), fz.Mesh(replica=2, data=2, device="cpu"), hpz=True)
+        with pytest.raises(fz.RankError, match="ZeroDivisionError") as kept:
+            trainer.step(trainer.init(torch.ones(8, 8)), torch.ones(4, 8))
+        return kept is not None and [len(x._secondary) for x in gc.get_objects() if type(x) is ZeroPlusPlus]
+
+    assert launch(program, 4) == [[0]] * 4

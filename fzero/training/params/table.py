@@ -139,7 +139,7 @@ def _table_of_sharded(rank: Rank, config: Config, flat: Flat, *, is_const: bool)
     if not leaves:
         return {}
     options = config.precision, config.hpz, config.quantize, is_const
-    kinds = tuple((layout_of_leaf(x), x.dtype, location_of(x), mark_of(x)) for x in leaves.values())
+    kinds = tuple((p, layout_of_leaf(x), x.dtype, location_of(x), mark_of(x)) for p, x in leaves.items())
     key = Param, options, kinds, tuple(flat.names), tuple(flat.first_places), tuple(trees.written_order(flat))
     # A function may answer otherwise next time.
     can_reuse = config.precision is None or not callable(config.precision.keep_fp32)
