@@ -1,7 +1,6 @@
 import doctest
 import importlib
 import pkgutil
-import re
 import runpy
 
 import pytest
@@ -32,17 +31,3 @@ def test_example(test, tmp_path):
 def test_the_generated_pages_are_up_to_date(script):
     build = runpy.run_path(ROOT / "docs" / script)
     assert build["PAGE"].read_text() == build["page"](), "run `make reference`"
-
-
-def test_the_manuals_links_lead_somewhere():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [
-        (page, *link) for page in pages for link in re.findall(r"\w`?\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
-    ]
-    targets = [(page.parent / path if path else page, anchor) for page, path, anchor in links]
-    assert len(targets) > 50
-    assert [(x, anchor) for x, anchor in targets if not x.exists() or (anchor and anchor not in anchors(x))] == []

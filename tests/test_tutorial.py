@@ -80,6 +80,14 @@ def test_the_finished_script_starts_alone_and_resumes_under_torchrun(tmp_path):
     assert losses == pytest.approx(run(plain)["plain_losses"], abs=1e-5)
 
 
+def test_the_manuals_elementwise_optimizer_is_sign_descent():
+    [block] = [block for block in code_blocks("optimizers.md") if "signum" in block]
+    signum = run("import torch, fzero as fz", block)["signum"]
+    trainer = fz.zero(lambda p, x: (p["w"] * p["b"] * x).mean(), signum, shared_mesh(data=2), frozen="b")
+    state, _ = trainer.step(trainer.init({"w": torch.zeros(3), "b": torch.tensor([2.0, -3, 0])}), torch.ones(4, 3))
+    assert_close(fz.unshard(state.params["w"]), torch.tensor([-0.01, 0.01, 0]))
+
+
 class SignalledRows(torch.utils.data.Dataset):
     """Raises SIGTERM in this process when it is read for the `at`th time."""
 

@@ -129,6 +129,8 @@ def sync_folder(folder: Path) -> None:
 
 def make_folder(folder: Path) -> None:
     """Make a folder and its missing parents, and sync each new entry."""
+    if os.path.isfile(folder):
+        raise CheckpointError(f"Cannot make the folder {folder}: a file has that name. Choose another, or remove it.")
     with explaining("make the folder", folder):
         new = [each for each in (folder, *folder.parents) if not each.exists()]
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import enum
 import html
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -85,6 +85,12 @@ class Sharded(Resident):
     def __repr__(self) -> str:
         return f"Sharded({describe(self)}, {self.spec}{describe_location(self)})"
 
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name: str) -> NoReturn:
+            hint = " It is not a tensor: fz.unshard(tree) gives tensors." if hasattr(Tensor, name) else ""
+            raise AttributeError(f"A Sharded has no attribute {name!r}.{hint}")
+
     def _repr_html_(self) -> str:
         return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
 
@@ -101,7 +107,7 @@ class Sharded(Resident):
         return self
 
     def __reduce__(self) -> NoReturn:
-        raise UsageError(f"{self!r} lives on its mesh and cannot be pickled. Save fz.unshard(tree) instead.")
+        raise UsageError(f"{self!r} lives on its mesh and cannot be pickled. Use fz.save, or fz.unshard it first.")
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import UserCollectives, digest
 from fzero.runtime.rank import Rank
@@ -27,6 +29,11 @@ from fzero.training.quantize import Quantize
 from fzero.tree import Flat
 
 T = TypeVar("T")
+
+_CONST_WITH_ROWS = (
+    "An argument after the batch has as many rows as the batch, but such arguments are never split. "
+    "If it has a row for each example, put it in the batch: trainer.step(state, (x, y))."
+)
 
 
 class Objective(NamedTuple):
@@ -160,9 +167,20 @@ class StepContext:
 
     def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
         """`fn(params, batch, *consts)` for one microbatch."""
-        result = self.weights.call(fn, microbatch.on(self.rank.device))
+        try:
+            result = self.weights.call(fn, microbatch.on(self.rank.device))
+        except (RuntimeError, ValueError, IndexError) as error:
+            if self._has_const_with_rows(microbatch) and not self.rank.checker.must_raise(error):
+                error.add_note(_CONST_WITH_ROWS)
+            raise
         self._called_collectives |= self.rank.collectives.count > 0
         return result
+
+    def _has_const_with_rows(self, microbatch: Microbatch) -> bool:
+        """Whether a const looks like a part of the batch, as `y` does in `trainer.step(state, x, y)`."""
+        rows = self.inputs.local_batch.info.rows
+        consts = trees.flatten(self.inputs.consts).leaves
+        return microbatch.rows != rows and any(isinstance(x, Tensor) and x.shape[:1] == (rows,) for x in consts)
 
     def begin_backward(self, graph: int, weight: float) -> None:
         """Wait for the ranks that are still in this microbatch's forward. `graph` digests what backward will do."""

@@ -113,6 +113,22 @@ def test_losses(mesh, stage, loss_fn, message):
     assert_equal(fz.unshard(state.params), {"w": torch.ones(3)})
 
 
+def test_labels_passed_after_the_batch_get_a_hint(mesh):
+    trainer = fz.zero(lambda w, x, y: (x @ w - y).square().mean(), fz.optim.sgd(), mesh)
+    state, x = trainer.init(torch.ones(2)), torch.ones(6, 2)
+    with pytest.raises(fz.RankError, match=r"(?s)must match the size.*trainer.step\(state, \(x, y\)\)"):
+        trainer.step(state, x, torch.ones(6))
+    with pytest.raises(fz.RankError, match="must match the size") as other:
+        trainer.step(state, x, torch.ones(5))
+    assert "never split" not in str(other.value)
+
+
+def test_loading_sharded_weights_into_a_module_says_to_unshard(mesh):
+    model = torch.nn.Linear(2, 3)
+    with pytest.raises((AttributeError, RuntimeError), match=r"fz\.unshard"):
+        model.load_state_dict(fz.shard(model.state_dict(), fz.P("data"), mesh))
+
+
 def test_a_loss_that_closes_over_sharded_weights(mesh):
     teacher = fz.shard(torch.ones(3), fz.P("data"), mesh)
     trainer = fz.zero(lambda w, x: torch.dot(w, teacher), fz.optim.sgd(), mesh)

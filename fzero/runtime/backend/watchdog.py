@@ -153,7 +153,10 @@ class Watchdog:
             fix = "See its own output. A silent end often means that memory ran out."
         elif left:
             cause = f"{name_ranks(left)} left while others still needed it"
-            fix = "All ranks must make the same calls. One whose data has ended can step on an empty fz.local batch."
+            fix = (
+                "All ranks must make the same calls: move fz.unshard, fz.save and their like out of `if rank == 0`. "
+                "A rank whose data has ended can step on an empty fz.local batch."
+            )
         elif late and not failure:
             cause = f"timed out after {self.timeout:g} s, waiting for {name_ranks(late)}"
             fix = "If it was only slow, raise Mesh(timeout=)."

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
-    """`f`, with its sharded arguments gathered in one request and freed when it returns.
+    """`f`, with its sharded arguments gathered in one request, and freed by the next one.
 
     Without this, each stage 3 leaf is gathered by the operation that uses it. Inside `f` they are real tensors,
     which custom kernels can read; under a torch.func transform they stay placeholders. Backward gathers again

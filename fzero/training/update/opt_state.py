@@ -70,8 +70,8 @@ def _probe(part: Transform, params: Tree) -> Flat:
         state = trees.flatten(part.init(flat.rebuild(probes)))
     except Exception as error:
         raise UsageError(
-            f"The optimizer's init raised {error!r}. An elementwise init must also work on meta tensors, "
-            "and on a tree that has None for frozen leaves."
+            f"The optimizer's init raised {error!r}. An elementwise init gets the whole tree, so map over it with "
+            "fz.tree_map. It must also work on meta tensors, and with None for frozen leaves."
         ) from error
     known = {(), *shapes}
     refuse(
