@@ -237,6 +237,10 @@ def _has_own_folder(rank: Rank, folder: Path) -> bool:
     return len(set(folders)) == len(folders)
 
 
+class _Unwritten(dict[str, Shard]):
+    """The shards that a save has yet to write. Unlike a plain dict, it can be weakly referenced."""
+
+
 _writers: dict[str, Writer] = {}  # of the saves in the background
 
 
@@ -265,11 +269,11 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
 
     node, leaves, arrays = _describe(tree, rank.grid, values_by_process)
     plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
-    shards = _shards(plan, arrays)
+    shards = _Unwritten(_shards(plan, arrays))
     if background:  # training goes on meanwhile, and may overwrite the shards
         for key, shard in shards.items():
             if isinstance(shard, OffloadedShard):  # it is never overwritten, so it needs no copy
-                shard.is_shared = True
+                shard.holders[id(shards)] = shards
             else:
                 shards[key] = shard.to("cpu", copy=True)
     try:

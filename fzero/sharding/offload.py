@@ -38,12 +38,13 @@ class OffloadedShard:
     """A shard that is kept off its device, in host memory or on disk."""
 
     is_meta = False
-    is_shared = False  # by two leaves, or with a save: donating it may free nothing
 
     def __init__(self, shard: Tensor, location: Location) -> None:
         self.location, self.device, self.shape, self.dtype = location, shard.device, shard.shape, shard.dtype
         self.nbytes, self.itemsize = shard.nbytes, shard.itemsize
         self.arriving: Callable[[], Tensor] | None = None
+        # The leaves and the background saves that hold it, by id. With several, donating one frees nothing.
+        self.holders = weakref.WeakValueDictionary[int, Any]()
 
     def start_loading(self) -> Callable[[], Tensor]:
         """Start a copy to the device, and return the function that waits for it."""

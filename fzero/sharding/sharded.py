@@ -16,7 +16,7 @@ from fzero.runtime.mesh import Mesh, run
 from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.pickling import Key, Resident
 from fzero.sharding.layout import Layout
-from fzero.sharding.offload import Location, Shard, loaded, move_to
+from fzero.sharding.offload import Location, OffloadedShard, Shard, loaded, move_to
 from fzero.sharding.pictures import picture_of
 from fzero.sharding.specs import P
 from fzero.tree import Flat
@@ -123,6 +123,8 @@ def _make(
     leaf = object.__new__(Sharded)
     leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
     leaf._layout, leaf._mark, leaf._location, leaf._shard = layout, mark, location, shard
+    if isinstance(shard, OffloadedShard):
+        shard.holders[id(leaf)] = leaf
     return leaf
 
 
@@ -143,11 +145,8 @@ def with_shard_at(rank: Rank, leaf: Sharded, shard: Shard, location: Location) -
 
 def copy_of(rank: Rank, leaf: Sharded, location: Location) -> Sharded:
     """A copy of `leaf` at `location`, which outlives the donation of `leaf`."""
-    shard = stored(leaf)
-    if isinstance(shard, Tensor):
-        return with_shard_at(rank, leaf, private_copy(shard), location)
-    shard.is_shared = True
-    return with_shard_at(rank, leaf, shard, location)
+    shard = stored(leaf)  # an offloaded one never changes, so it needs no copy
+    return with_shard_at(rank, leaf, private_copy(shard) if isinstance(shard, Tensor) else shard, location)
 
 
 def shard_of(leaf: Sharded) -> Tensor:
@@ -179,6 +178,8 @@ def describe_location(leaf: Sharded) -> str:
 
 def mark_donated(leaf: Sharded) -> None:
     """Drop a leaf's shard, as donation does. Any later use of the leaf raises."""
+    if isinstance(leaf._shard, OffloadedShard):
+        leaf._shard.holders.pop(id(leaf), None)
     leaf._shard = None
 
 

@@ -1,6 +1,7 @@
 """Offload. Its results are in the equivalence property too; here are its bits, memory, files and failures."""
 
 import contextlib
+import copy
 import functools
 import gc
 import os
@@ -144,6 +145,21 @@ def test_the_room_that_plan_gives_is_enough_and_half_of_it_is_not(tmp_path, opti
             assert trained(trainer, trainer.init(params), 1).step == 1
         with full_disk(mesh, [0], room // 2), pytest.raises(fz.CheckpointError, match="Make room"):
             trained(trainer, trainer.init(params), 1)
+
+
+def test_a_donating_step_reserves_room_only_for_copies_that_still_exist(tmp_path):
+    mesh, params, optimizer = shared_mesh(data=2), models.mlp(8, 30), fz.optim.adamw()
+    options = {"offload": fz.Offload(tmp_path, tmp_path), "donate": True}
+    room = int(1.15 * fz.plan(params, optimizer, ranks=mesh, **options).offloaded_bytes[str(tmp_path)])
+    trainer = fz.zero(layered, optimizer, mesh, **options)
+    state = trainer.init(params)
+    fz.save(tmp_path / "saved", state, background=True).wait()
+    kept = copy.deepcopy(state)
+    with bucket_bytes(mesh, 64), full_disk(mesh, [0], room):
+        with pytest.raises(fz.CheckpointError, match="Make room"):
+            trained(trainer, state, 1)
+        del kept
+        assert trained(trainer, state, 1).step == 1
 
 
 @pytest.mark.parametrize("folder", ["file", "file/scratch"])

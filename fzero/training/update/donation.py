@@ -58,7 +58,7 @@ def _bytes_on_disk(rows: Rows, offload: Offload) -> dict[Path, int]:
     for _, weight, *moments in rows.values():
         for shard, location in [(weight, offload.params), *((moment, offload.optimizer) for moment in moments)]:
             if isinstance(location, Path):
-                is_freed = isinstance(shard, OffloadedShard) and shard.location == location and not shard.is_shared
+                is_freed = isinstance(shard, OffloadedShard) and shard.location == location and len(shard.holders) < 2
                 added[location] += 0 if is_freed and uses[id(shard)] == 1 else shard.nbytes
                 largest[location] = max(largest[location], shard.nbytes)
     return {folder: added[folder] + largest[folder] for folder in largest}  # one may be written before it is freed
