@@ -1,5 +1,6 @@
 """One test for each private torch API, so that an upgrade which changes one fails here first."""
 
+import ast
 import contextvars
 import importlib.util
 import inspect
@@ -402,10 +403,14 @@ def test_a_process_group_made_by_hand():
     assert all(hasattr(group, name) for name in torch_private.FLAT_COLLECTIVES)
 
 
-def test_torch_groups_its_own_aborts_in_the_same_way():
-    """A build without CUDA has no NCCL backend to call."""
-    ours, torchs = map(inspect.getsource, (torch_private.one_nccl_call, dist.distributed_c10d._abort_process_group))
-    assert all(call in ours and call in torchs for call in ("backend._group_start()", "backend._group_end()"))
+def test_the_nccl_backend_has_the_methods_that_group_its_calls():
+    """A build without CUDA has no NCCL backend to call, but its type stubs describe one."""
+    stubs = ast.parse((Path(torch.__file__).parent / "_C/_distributed_c10d.pyi").read_text())
+    [backend] = [node for node in stubs.body if getattr(node, "name", "") == "ProcessGroupNCCL"]
+    for name in ("_group_start", "_group_end"):
+        assert f"backend.{name}()" in inspect.getsource(torch_private.one_nccl_call)
+        assert name in [getattr(node, "name", "") for node in backend.body]
+        assert not dist.is_nccl_available() or hasattr(dist.ProcessGroupNCCL, name)
 
 
 def test_a_hook_runs_before_a_functional_collective():
