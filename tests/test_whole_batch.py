@@ -103,6 +103,9 @@ def as_given(batch, form, edges, mesh):
             "microbatches": st.integers(1, 3),
             "donate": st.booleans(),
             "offload": st.none() | st.builds(fz.Offload, homes, homes),
+            "hpz": st.booleans(),
+            "keep_gathered": st.sampled_from([0, math.inf]),
+            "clip_norm": st.sampled_from([None, 0.1]),
         }
     ),
     strict=st.booleans(),
@@ -112,6 +115,7 @@ def as_given(batch, form, edges, mesh):
 )
 def test_training_equals_one_run_of_the_whole_batch(axes, name, form, options, strict, sizes, seed, data):
     torch.manual_seed(seed)
+    options = options | {"hpz": options["hpz"] and "replica" in axes}
     # A running mean advances once for each microbatch, and not at all in one of weight 0.
     keeps_mean = options["microbatches"] == 1 and form in ("tensors", "rows") and name in ("sum", "rows")
     model = nn.Sequential(Router(keeps_mean), Router(keeps_mean), nn.Linear(WIDTH, WIDTH))
@@ -137,6 +141,8 @@ def test_training_equals_one_run_of_the_whole_batch(axes, name, form, options, s
             {key: grads[key] for key, _ in model.named_parameters()}, {k: p.grad for k, p in model.named_parameters()}
         )
         state, metrics = trainer.step(state, given)
+        if options["clip_norm"] is not None:
+            nn.utils.clip_grad_norm_(model.parameters(), options["clip_norm"])
         oracle.step()
         assert_close((metrics.loss, metrics.aux), (loss.item(), [hits.item(), *(x.detach() for x in aux)]))
         assert_close(fz.unshard(state.params), dict(model.state_dict()))
