@@ -26,6 +26,7 @@ LAYERS = [
     "debug",
     "nn",
     "interop",
+    "loop",
     "testing",
 ]
 

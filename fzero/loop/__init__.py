@@ -1,0 +1,1 @@
+"""What surrounds a step: loading data, checkpoints, pre-emption and tuning. It is built on public names."""
