@@ -14,6 +14,7 @@ LAYERS = [
     "paths",
     "tables",
     "tree",
+    "records",
     "rules",
     "kernels",
     "runtime",

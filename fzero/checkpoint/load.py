@@ -212,7 +212,9 @@ def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
                 # `range.index` raises for an index that is negative or too large.
                 entry = reader.entry(range(len(reader.leaves)).index(leaf.index))
                 if leaf.like is not None and (leaf.like.dtype, tuple(leaf.like.shape)) != entry:
-                    problems.append(f"{name}: {describe(leaf.like)}, but the checkpoint has {describe(entry)}")
+                    if leaf.must_match:
+                        problems.append(f"{name}: {describe(leaf.like)}, but the checkpoint has {describe(entry)}")
+                    leaf.like = None
                 first, index = firsts.setdefault(id(leaf if leaf.like is None else leaf.like), (name, leaf.index))
                 if index != leaf.index and isinstance(leaf.like, Sharded):
                     problems.append(f"{name}: tied to {first}, but not in the checkpoint")

@@ -4,32 +4,18 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from fzero import tree as trees
 from fzero.checkpoint.renames import stored_paths
 from fzero.errors import refuse
+from fzero.records import KNOWN_RECORDS, OPEN_RECORDS
 from fzero.sharding.local import Local
 from fzero.sharding.specs import is_array
 from fzero.tree import Path, Tree
 
-T = TypeVar("T", bound=type)
-
 Node = Any  # a JSON scalar, or an object with one of the keys below
 Process = tuple[int, int]  # this one's index, and how many there are
-
-_known_records: dict[tuple[str, ...], type] = {}
-
-
-def known_record(cls: T) -> T:
-    """Let a named tuple come back as its own class. Any other comes back as a new one with the same fields.
-
-    It may gain fields that have defaults: a checkpoint from before then gives those.
-    """
-    record: Any = cls
-    for added in range(len(record._field_defaults) + 1):
-        _known_records[cls.__name__, *record._fields[: len(record._fields) - added]] = cls
-    return cls
 
 
 def encode(tree: Tree, array: Callable[[Path, Any], Node], local: Callable[[Path, Local], Node], at: Path = ()) -> Node:
@@ -90,6 +76,7 @@ class Stored:
 
     def __init__(self, index: int, like: Any = None) -> None:
         self.index, self.like = index, like
+        self.must_match = True  # else a tensor that differs from `like` is read as a plain one
 
 
 def decode(node: Node, process: Process) -> Tree:
@@ -115,7 +102,7 @@ def decode(node: Node, process: Process) -> Tree:
             return {decode(key, process): decode(item, process) for key, item in pairs}
         case {"record": list(pairs), "name": str(name)}:
             fields = [field for field, _ in pairs]
-            cls = _known_records.get((name, *fields)) or collections.namedtuple(name, fields)
+            cls = KNOWN_RECORDS.get((name, *fields)) or collections.namedtuple(name, fields)
             return cls(*(decode(item, process) for _, item in pairs))
         case None | bool() | int() | float() | str():
             return node
@@ -146,6 +133,8 @@ class _TreeMatcher:
             node = self._own_node(node["local"], path)
         if is_array(like):
             return self._match_tensor(like, node, path)
+        if type(like) in OPEN_RECORDS and type(record := decode(node, self._process)) is type(like):
+            return _with_likes(record, like)
 
         wanted = _children(like)
         stored = _stored_children(node, self._process)
@@ -193,7 +182,7 @@ class _TreeMatcher:
         if isinstance(like, Mapping):
             stored = _with_renames(stored, like)
         # A known record may have gained fields since it was saved.
-        defaults = like._field_defaults if stored and type(like) in _known_records.values() else {}
+        defaults = like._field_defaults if stored and type(like) in KNOWN_RECORDS.values() else {}
 
         flat = trees.flatten(like, lambda each: each is not like, none_is_leaf=True)
         children = []
@@ -210,6 +199,16 @@ class _TreeMatcher:
 
     def _report(self, path: Path, problem: str) -> None:
         self._problems.append(f"{trees.dotted(path)}: {problem}")
+
+
+def _with_likes(decoded: Tree, like: Tree) -> Tree:
+    """`decoded`, in which each tensor is to be read like the one at its path in `like`, if there is one."""
+    flat, given = trees.flatten(decoded), trees.flatten(like)
+    likes = dict(zip(given.paths, given.leaves, strict=True))
+    for path, leaf in zip(flat.paths, flat.leaves, strict=True):
+        if isinstance(leaf, Stored) and is_array(likes.get(path)):
+            leaf.like, leaf.must_match = likes[path], False
+    return decoded
 
 
 def _is_plain(like: Tree) -> bool:

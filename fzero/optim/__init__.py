@@ -12,6 +12,7 @@ from fzero.optim.schedules import (
     warmup_cosine_decay_schedule,
     warmup_stable_decay_schedule,
 )
+from fzero.optim.torch_optim.adapter import from_torch
 from fzero.optim.transform import Transform, apply_updates, per_leaf
 from fzero.optim.updates import add_decayed_weights, scale, scale_by_adam, scale_by_learning_rate, trace
 
@@ -26,6 +27,7 @@ __all__ = [
     "chain",
     "cosine_decay_schedule",
     "ema",
+    "from_torch",
     "join_schedules",
     "lamb",
     "linear_schedule",

@@ -1,5 +1,6 @@
 """Exponential moving averages, of the updates and of the parameters."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -8,14 +9,18 @@ from fzero import tree as trees
 from fzero.errors import UsageError, require_number
 from fzero.optim.many import map_many
 from fzero.optim.transform import Transform, Trusted, note
+from fzero.optim.updates import ages
+from fzero.records import known_record
 from fzero.tree import Tree, map_leaves, zip_leaves
 
 
+@known_record
 class EmaState(NamedTuple):
     """The state of `ema`: the number of updates so far, and their moving average before debiasing."""
 
     count: int  # type: ignore[assignment]
     ema: Tree
+    starts: Mapping[str, int] | None = None  # see `ages`
 
 
 class ParamsEmaState(NamedTuple):
@@ -32,8 +37,10 @@ def ema(decay: float, debias: bool = True) -> Transform:
         note(ema=decay)
         count = state.count + 1
         mean = map_many(lambda u, m: m.lerp(u, 1 - decay), updates, state.ema)
-        smoothed = map_leaves(lambda m: m / (1 - decay**count), mean) if debias else mean
-        return smoothed, EmaState(count, mean)
+        smoothed = mean
+        if debias:
+            smoothed = map_many(lambda m, age: m / (1 - decay**age), mean, numbers=ages(count, state.starts, mean))
+        return smoothed, EmaState(count, mean, state.starts)
 
     return Trusted(lambda params: EmaState(0, map_leaves(torch.zeros_like, params)), update)
 

@@ -1,6 +1,6 @@
 """Elementwise arithmetic on many leaves at once, so that a GPU does not need a kernel launch for each leaf."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -49,17 +49,21 @@ class Many:
     __add__, __rmul__ = add, __mul__
 
 
-def map_many(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
-    """`zip_leaves`, a batch of leaves at a time. `fn` must work on a `Many` as it does on a tensor."""
+def map_many(fn: Callable[..., Any], tree: Tree, *others: Tree, numbers: Sequence[float] | None = None) -> Tree:
+    """`zip_leaves`, a batch of leaves at a time. `fn` must work on a `Many` as it does on a tensor.
+
+    `numbers` has one for each leaf, which `fn` gets last. The leaves of a batch share theirs.
+    """
     flat = trees.flatten(tree)
     rows = list(zip(flat.leaves, *map(flat.structure.flatten_up_to, others), strict=True))
+    extras = [()] * len(rows) if numbers is None else [(number,) for number in numbers]
     # torch.func has no rules for the foreach operations.
     if torch_private.in_transform() or torch_private.in_dual_level() or not all(map(_is_plain, rows)):
-        return flat.rebuild([fn(*row) for row in rows])
+        return flat.rebuild([fn(*row, *extra) for row, extra in zip(rows, extras, strict=True)])
     results: dict[int, Tensor] = {}
-    for batch in _batches(flat.leaves):
+    for batch in _batches(flat.leaves, extras):
         columns = zip(*(rows[i] for i in batch), strict=True)
-        results.update(zip(batch, fn(*map(Many, columns)).tensors, strict=True))
+        results.update(zip(batch, fn(*map(Many, columns), *extras[batch[0]]).tensors, strict=True))
     return flat.rebuild([results[i] for i in range(len(rows))])
 
 
@@ -72,14 +76,14 @@ def _is_plain(row: Sequence[Any]) -> bool:
     return are_ordinary and not has_torch_function(row)
 
 
-def _batches(leaves: Sequence[Tensor]) -> Iterator[list[int]]:
-    """The leaves' positions, in batches of about `_BATCH_BYTES`.
+def _batches(leaves: Sequence[Tensor], keys: Sequence[Hashable]) -> Iterator[list[int]]:
+    """The leaves' positions, in batches of about `_BATCH_BYTES` whose leaves have one key.
 
     Torch uses a single launch only for tensors of one dtype and device, of which none is empty.
     """
     kinds: dict[Any, list[int]] = {}
     for position, leaf in enumerate(leaves):
-        kinds.setdefault((leaf.dtype, leaf.device, not leaf.numel()), []).append(position)
+        kinds.setdefault((leaf.dtype, leaf.device, not leaf.numel(), keys[position]), []).append(position)
     for positions in kinds.values():
         batch, filled = [], 0
         for position in positions:

@@ -11,9 +11,11 @@ from fzero import rules
 from fzero.errors import UsageError, require_int, require_number
 from fzero.optim import recipes
 from fzero.optim.combine import chain, masked, partition
+from fzero.optim.lr_scale import LrScale, given_factors
 from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Transform, note, per_leaf, with_notes
 from fzero.optim.updates import add_decayed_weights, pair_of, scale, scale_by_adam, scale_by_learning_rate, trace
+from fzero.records import known_record
 
 # By `adjust_lr_fn`, the factor by which Muon scales the update of a matrix of this shape.
 _GAINS = {
@@ -25,7 +27,7 @@ _GAINS = {
 
 def muon(
     lr: Rate = 1e-3,
-    weight_decay: float = 0.1,
+    weight_decay: Rate = 0.1,
     momentum: float = 0.95,
     nesterov: bool = True,
     ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
@@ -35,6 +37,7 @@ def muon(
     *,
     mask: rules.Selector = None,
     rest: Transform | None = None,
+    lr_scale: LrScale = None,
 ) -> Transform:
     """`torch.optim.Muon` on the matrices, and `rest` on the other leaves: by default `adamw`, with this rate and decay.
 
@@ -63,11 +66,11 @@ def muon(
         scale(1 - momentum),  # torch keeps a mean, and not a sum
         with_notes(per_leaf(lambda param: (), orthogonalise, uses_params=False), note_hyperparameters),
         add_decayed_weights(weight_decay),
-        scale_by_learning_rate(lr),
+        scale_by_learning_rate(lr, lr_scale),
         masked(chain(), rule),  # which refuses a pattern that matches nothing
     )
     return partition(
-        {"muon": matrices, "rest": rest or recipes.adamw(lr, weight_decay=weight_decay)},
+        {"muon": matrices, "rest": rest or recipes.adamw(lr, weight_decay=weight_decay, lr_scale=lr_scale)},
         lambda path, leaf: "muon" if leaf.ndim == 2 and rules.select(rule, [path], [leaf]) else "rest",
     )
 
@@ -88,9 +91,10 @@ def lamb(
     lr: Rate = 1e-3,
     betas: Sequence[float] = (0.9, 0.999),
     eps: float = 1e-6,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
     *,
     mask: rules.Selector = None,
+    lr_scale: LrScale = None,
 ) -> Transform:
     """AdamW's direction for each leaf, rescaled to that leaf's norm. `mask` chooses the leaves that decay."""
 
@@ -102,15 +106,20 @@ def lamb(
         scale_by_adam(*pair_of("betas", betas), eps),
         add_decayed_weights(weight_decay, mask),
         with_notes(per_leaf(lambda param: (), scale_by_trust_ratio), lambda state: None),
-        scale_by_learning_rate(lr),
+        scale_by_learning_rate(lr, lr_scale),
     )
 
 
+@known_record
 class FactoredState(NamedTuple):
     """Adafactor's state for one leaf."""
 
     count: int  # type: ignore[assignment]
     squares: tuple[Tensor, ...]  # running means of the squared gradient: by row and by column, or of a vector in full
+    start: int = 0  # the count at which the leaf began to train
+
+    def starting_at(self, count: int) -> "FactoredState":
+        return self._replace(count=count, start=count)
 
 
 def adafactor(
@@ -118,14 +127,16 @@ def adafactor(
     beta2_decay: float = -0.8,
     eps: tuple[float | None, float] = (None, 1e-3),
     d: float = 1.0,
-    weight_decay: float = 0.0,
+    weight_decay: Rate = 0.0,
+    *,
+    lr_scale: LrScale = None,
 ) -> Transform:
     """`torch.optim.Adafactor`: for a matrix it keeps one number a row and one a column."""
     require_rate(lr)
     eps1, eps2 = pair_of("eps", eps)  # floors under the root mean squares of the gradient and of the parameter
     require_number("Minus beta2_decay", -beta2_decay)
     require_number("d", d, positive=True)
-    require_number("weight_decay", weight_decay)
+    require_rate(weight_decay, "weight_decay")
 
     def mean_squares(x: Tensor) -> tuple[Tensor, ...]:
         return (x * x,) if x.ndim < 2 else ((x * x).mean(-1, keepdim=True), (x * x).mean(-2, keepdim=True))
@@ -133,26 +144,29 @@ def adafactor(
     def init(param: Tensor) -> FactoredState:
         return FactoredState(0, tuple(map(torch.zeros_like, mean_squares(param))))
 
-    def update(grad: Tensor, state: FactoredState, param: Tensor) -> tuple[Tensor, FactoredState]:
+    def update(grad: Tensor, state: FactoredState, given: tuple[Tensor, float]) -> tuple[Tensor, FactoredState]:
+        param, factor = given
         count = state.count + 1
-        rate = rate_at(lr, state.count)
+        age = count - state.start
+        rate, decay = factor * rate_at(lr, state.count), rate_at(weight_decay, state.count, "weight decay")
         if not grad.numel():
             return grad, state._replace(count=count)
         floor = torch.finfo(param.dtype).eps if eps1 is None else eps1
         pairs = zip(state.squares, mean_squares(grad), strict=True)
-        squares = tuple(old.lerp(new, count**beta2_decay) for old, new in pairs)
+        squares = tuple(old.lerp(new, age**beta2_decay) for old, new in pairs)
         variance = squares[0]
         if grad.ndim > 1:
             variance = squares[0] * squares[1] / squares[0].mean(-2, keepdim=True).clamp(min=floor)
         direction = grad / variance.clamp(min=floor * floor).sqrt()
-        size = _rms(param).clamp(min=eps2) * min(rate, count**-0.5) / (_rms(direction) / d).clamp(min=1)
-        return -size * direction - rate * weight_decay * param, FactoredState(count, squares)
+        size = _rms(param).clamp(min=eps2) * min(rate, age**-0.5) / (_rms(direction) / d).clamp(min=1)
+        return -size * direction - rate * decay * param, FactoredState(count, squares, state.start)
 
     def note_hyperparameters(state: FactoredState) -> None:
-        note(lr=rate_at(lr, state.count), beta2_decay=beta2_decay, d=d, weight_decay=weight_decay)
+        note(lr=rate_at(lr, state.count), beta2_decay=beta2_decay, d=d)
+        note(weight_decay=rate_at(weight_decay, state.count, "weight decay"))
         note(eps1=math.nan if eps1 is None else eps1, eps2=eps2)
 
-    return with_notes(per_leaf(init, update), note_hyperparameters)
+    return given_factors(with_notes(per_leaf(init, update), note_hyperparameters), lr_scale, with_params=True)
 
 
 def _rms(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Learning-rate schedules: functions of the number of updates applied so far."""
+"""Schedules, for a learning rate or a weight decay: functions of the number of updates applied so far."""
 
 import bisect
 import math
@@ -10,16 +10,16 @@ Schedule = Callable[[int], float]
 Rate = float | Schedule
 
 
-def require_rate(rate: Rate) -> None:
+def require_rate(rate: Rate, name: str = "lr") -> None:
     if not callable(rate):
-        require_number("lr", rate)
+        require_number(name, rate)
 
 
-def rate_at(rate: Rate, count: int) -> float:
-    """The learning rate after `count` updates, whether `rate` is a number or a schedule."""
+def rate_at(rate: Rate, count: int, name: str = "rate") -> float:
+    """The value after `count` updates, whether `rate` is a number or a schedule."""
     if not callable(rate):
         return rate
-    return require_number(f"The schedule's rate at update {count}", float(rate(count)))
+    return require_number(f"The schedule's {name} at update {count}", float(rate(count)))
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:

@@ -3,15 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable
+from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rng import keeping_rng, seed_rng
 from fzero.tree import Flat, Tree
+
+ADOPT_OR_INIT = "If `frozen` has changed, use trainer.adopt(state), or start anew with trainer.init(state.params)."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +111,7 @@ class PerLeaf(Transform):
         refuse(
             "The optimizer has no state for these leaves",
             [name for name, state in zip(updates.names, states, strict=True) if state is None],
-            "Keep the frozen leaves as they were, or start anew with trainer.init(state.params).",
+            ADOPT_OR_INIT,
         )
         if self.uses_params and params is not None:
             return states, updates.structure.flatten_up_to(params)
@@ -158,7 +163,8 @@ def with_notes(transform: Transform, note_hyperparameters: Callable[[Tree], None
     return dataclasses.replace(transform, note_hyperparameters=note_hyperparameters)
 
 
-_noted: ContextVar[dict[str, None] | None] = ContextVar("noted", default=None)
+Notes = dict[tuple[str, float], None]  # an ordered set of names with their values
+_noted: ContextVar[Notes | None] = ContextVar("noted", default=None)
 
 
 def note(**hyperparameters: float) -> None:
@@ -167,13 +173,13 @@ def note(**hyperparameters: float) -> None:
     Under a launcher each rank builds its own optimizer, so the ranks must check that these agree.
     """
     if (noted := _noted.get()) is not None:
-        noted.update({f"{name}={float(value):.10g}": None for name, value in hyperparameters.items()})
+        noted.update({(name, float(value)): None for name, value in hyperparameters.items()})
 
 
 @contextlib.contextmanager
-def noting() -> Iterator[Collection[str]]:
-    """A context that collects each hyperparameter that is passed to `note`, as "name=value"."""
-    noted: dict[str, None] = {}  # an ordered set
+def noting() -> Iterator[Notes]:
+    """A context that collects each hyperparameter that is passed to `note`."""
+    noted: Notes = {}
     token = _noted.set(noted)
     try:
         yield noted
@@ -181,11 +187,24 @@ def noting() -> Iterator[Collection[str]]:
         _noted.reset(token)
 
 
+@contextlib.contextmanager
+def working_alone(device: torch.device, seed: Any, name: str) -> Iterator[None]:
+    """A context for one rank's work: its random numbers are the same on any rank, and its notes are dropped."""
+    with keeping_rng(device), noting():
+        seed_rng(device, digest((seed, name)))
+        yield
+
+
 def require_transform(name: str, value: Any) -> None:
-    if not isinstance(value, Transform):
+    if isinstance(value, Transform):
+        return
+    cls = value if isinstance(value, type) else type(value)
+    if issubclass(cls, torch.optim.Optimizer):
         raise UsageError(
-            f"{name} must be a fz.optim.Transform, such as fz.optim.adamw(3e-4), not {type(value).__name__}."
+            f"{name} is torch's kind of optimizer, which holds its parameters. Pass its class and its arguments "
+            f"instead, as in fz.optim.from_torch({cls.__name__}, lr=1e-3). It must be a fz.optim.Transform."
         )
+    raise UsageError(f"{name} must be a fz.optim.Transform, such as fz.optim.adamw(3e-4), not {type(value).__name__}.")
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:

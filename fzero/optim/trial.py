@@ -35,7 +35,7 @@ def operations_of(update: Callable[..., Any], calls: Sequence[tuple[Tree, ...]])
     try:
         with without_side_effects(update) as captured:
             arguments = trees.map_leaves(_on_meta, calls)
-            with _OperationLog() as recorder:
+            with OperationLog() as recorder:
                 for each in arguments:
                     update(*each)
             return None if captured.has_changed() else recorder.operations
@@ -62,7 +62,7 @@ def _on_meta(leaf: Any) -> Any:
     return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Sharded) else leaf
 
 
-class _OperationLog(torch_private.DispatchMode):
+class OperationLog(torch_private.DispatchMode):
     """Logs each operation on meta tensors. One that reads a value, which they lack, gets 1."""
 
     def __init__(self) -> None:

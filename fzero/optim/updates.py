@@ -1,6 +1,6 @@
 """The small transforms from which optimizers are chained."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +8,12 @@ import torch
 from fzero import rules
 from fzero.errors import UsageError, require_number
 from fzero.optim.combine import masked
+from fzero.optim.lr_scale import LrScale, given_factors
 from fzero.optim.many import map_many
 from fzero.optim.schedules import Rate, rate_at, require_rate
 from fzero.optim.transform import Transform, Trusted, note
-from fzero.tree import Tree, map_leaves
+from fzero.records import known_record
+from fzero.tree import Tree, flatten, map_leaves
 
 
 class ScheduleState(NamedTuple):
@@ -26,12 +28,23 @@ class TraceState(NamedTuple):
     trace: Tree
 
 
+@known_record
 class AdamState(NamedTuple):
     """The number of updates applied so far, and Adam's first and second moments."""
 
     count: int  # type: ignore[assignment]
     mu: Tree
     nu: Tree
+    starts: Mapping[str, int] | None = None  # see `ages`
+
+
+def ages(count: int, starts: Mapping[str, int] | None, tree: Tree) -> list[int]:
+    """How many of `count` updates each leaf has had, by which its running means are debiased.
+
+    `starts` has, by name, the count at which `trainer.adopt` let a leaf begin to train.
+    """
+    names = flatten(tree).names
+    return [count - starts.get(name, 0) for name in names] if starts else [count] * len(names)
 
 
 def scale(step_size: float) -> Transform:
@@ -44,31 +57,43 @@ def scale(step_size: float) -> Transform:
     return Trusted(lambda params: (), update)
 
 
-def scale_by_learning_rate(learning_rate: Rate) -> Transform:
-    """Multiply by minus the rate: a number, or a schedule `f(updates applied so far)`."""
+def scale_by_learning_rate(learning_rate: Rate, lr_scale: LrScale = None) -> Transform:
+    """Multiply by minus the rate: a number, or a schedule `f(updates applied so far)`.
+
+    `lr_scale` gives leaves a factor on the rate. It maps globs to factors, of which the first match counts, or is
+    `f(path, leaf) -> float`. Any other leaf has the factor 1.
+
+    >>> descend = fz.optim.scale_by_learning_rate(0.5, {"body.*": 0.1})
+    >>> grads = {"body.w": torch.ones(1), "head.w": torch.ones(1)}
+    >>> descend.update(grads, descend.init(grads))[0]
+    {'body.w': tensor([-0.0500]), 'head.w': tensor([-0.5000])}
+    """
     require_rate(learning_rate)
 
-    def update(updates: Tree, state: ScheduleState, params: Tree = None) -> tuple[Tree, Tree]:
+    def update(updates: Tree, state: ScheduleState, factors: Tree) -> tuple[Tree, Tree]:
         rate = rate_at(learning_rate, state.count)
         note(lr=rate)
-        return map_many(lambda u: u * -rate, updates), ScheduleState(state.count + 1)
+        scaled = map_many(lambda u, factor: u * (-rate * factor), updates, numbers=flatten(factors).leaves)
+        return scaled, ScheduleState(state.count + 1)
 
-    return Trusted(lambda params: ScheduleState(0), update)
+    return given_factors(Trusted(lambda params: ScheduleState(0), update), lr_scale, with_params=False)
 
 
-def add_decayed_weights(weight_decay: float = 0.0, mask: rules.Selector = None) -> Transform:
-    """Add `weight_decay * params`, to the leaves that `mask` chooses if there is one."""
+def add_decayed_weights(weight_decay: Rate = 0.0, mask: rules.Selector = None) -> Transform:
+    """Add `weight_decay * params`, to the leaves that `mask` chooses if there is one. The decay may be a schedule."""
     if mask is not None:
         return masked(add_decayed_weights(weight_decay), mask)
-    require_number("weight_decay", weight_decay)
+    require_rate(weight_decay, "weight_decay")
+    is_scheduled = callable(weight_decay)
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
-        if weight_decay:
-            note(weight_decay=weight_decay)
-            updates = map_many(lambda u, p: u.add(p, alpha=weight_decay), updates, params)
-        return updates, state
+        decay = rate_at(weight_decay, state.count if is_scheduled else 0, "weight decay")
+        if decay:
+            note(weight_decay=decay)
+            updates = map_many(lambda u, p: u.add(p, alpha=decay), updates, params)
+        return updates, ScheduleState(state.count + 1) if is_scheduled else state
 
-    return Trusted(lambda params: (), update)
+    return Trusted(lambda params: ScheduleState(0) if is_scheduled else (), update)
 
 
 def trace(decay: float, nesterov: bool = False) -> Transform:
@@ -98,8 +123,13 @@ def scale_by_adam(b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Tran
         count = state.count + 1
         mu = map_many(lambda u, m: b1 * m + (1 - b1) * u, updates, state.mu)
         nu = map_many(lambda u, v: b2 * v + (1 - b2) * u * u, updates, state.nu)
-        scaled = map_many(lambda m, v: m / (1 - b1**count) / ((v / (1 - b2**count)).sqrt() + eps), mu, nu)
-        return scaled, AdamState(count, mu, nu)
+        scaled = map_many(
+            lambda m, v, age: m / (1 - b1**age) / ((v / (1 - b2**age)).sqrt() + eps),
+            mu,
+            nu,
+            numbers=ages(count, state.starts, mu),
+        )
+        return scaled, AdamState(count, mu, nu, state.starts)
 
     return Trusted(init, update)
 

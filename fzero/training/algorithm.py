@@ -27,8 +27,8 @@ from torch import Tensor
 
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
+from fzero.runtime.rng import keeping_rng
 from fzero.sharding.offload import Shard
-from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.split import Microbatch
 from fzero.training.context import StepContext, StepInputs
 from fzero.training.grads.backward import Backward, first_cotangent
@@ -124,8 +124,8 @@ def clip_and_update(
     scale: float,
     norm: float,
     buffers: Mapping[int, Tensor],
-) -> State:
-    """The next state, given that the gradient is `scale * grads` and its global norm is `norm`.
+) -> tuple[State, float | None]:
+    """The next state and the rate applied, given that the gradient is `scale * grads` and its global norm is `norm`.
 
     Each rank updates only its own shards. The next step's all-gather brings the new weights to the others.
     """

@@ -8,8 +8,8 @@ import torch
 
 from fzero import rules
 from fzero import tree as trees
-from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError, require_int, require_number
+from fzero.records import known_record
 from fzero.runtime.rank import current_rank
 from fzero.sharding.sharded import Mark, mark_of
 from fzero.tree import Flat

@@ -1,9 +1,10 @@
 """What a trainer takes and returns."""
 
+import math
 from typing import Any, NamedTuple
 
-from fzero.checkpoint.structure import known_record
 from fzero.errors import UsageError
+from fzero.records import known_record
 from fzero.sharding.views import summary_of, table_of
 from fzero.training.precision import LossScale
 from fzero.tree import Tree
@@ -37,6 +38,7 @@ class State(NamedTuple):
         return table_of(self.params, title, f"Optimizer state: {summary_of(self.opt_state)}.").html()
 
 
+@known_record
 class Metrics(NamedTuple):
     """Python numbers, equal on all ranks."""
 
@@ -48,3 +50,7 @@ class Metrics(NamedTuple):
     """Whether the gradient was not finite, which leaves all but the loss scale as it was."""
     aux: Tree = None
     """From `Loss.aux`, for the whole batch: scalars are averaged, rows are concatenated, and a `Sum` is added up."""
+    lr: float | None = None
+    """The rate applied, before any `lr_scale`: 0 if the update was skipped, and None if there are several or none."""
+    weight: float = math.nan
+    """What the loss is a mean over: the batch's rows, its labels, or its summed `Loss.weight`. It is 1 for a `Sum`."""

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
@@ -25,6 +27,7 @@ from fzero.training.algorithm import clip_and_update
 from fzero.training.batch.split import LocalBatch
 from fzero.training.checks import checked_gradients
 from fzero.training.combine.findings import Findings
+from fzero.training.config import Config
 from fzero.training.context import Objective, StepInputs
 from fzero.training.grads.diagnostics import GradStatistics, stats_of
 from fzero.training.grads.metrics import GradientResult
@@ -36,34 +39,51 @@ from fzero.tree import Flat, Tree
 
 
 def init(rank: Rank, updater: Updater, placed: Tree, trainable: list[int], donated: list[Sharded]) -> State:
-    given, precision = trees.flatten(placed), updater.config.precision
+    given = trees.flatten(placed)
     require_usable(rank, given, "params", abstract=True)
     rank.checker.barrier(f"trainer.init on {identity(given)}, training #{digest(trainable):x}")
-    masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if precision is not None}
-    location, leaves = updater.config.offload.params, distinct(given)
-    widened = {
-        p: with_shard_at(rank, x, shard_of(x).to(masters[p]), location)
-        for p, x in leaves.items()
-        if masters.get(p, x.dtype) != x.dtype
-    }
-    params = given.replacing({p: widened.get(p) or copy_of(rank, leaf, location) for p, leaf in leaves.items()})
+    params = _master_weights(rank, updater.config, given, trainable)
     opt_state = updater.init(rank, trees.flatten(params), trainable)
     rank.read()
     rank.checker.barrier("the new state")
     for leaf in donated:
         mark_donated(leaf)
-    return State(params, opt_state, 0, scale_in_use(precision, None))
+    return State(params, opt_state, 0, scale_in_use(updater.config.precision, None))
+
+
+def adopt(rank: Rank, updater: Updater, state: State, trainable: list[int]) -> State:
+    flat = trees.flatten(state)
+    require_usable(rank, flat, "The state", abstract=True)
+    rank.checker.barrier(f"trainer.adopt on {identity(flat)}, training #{digest(trainable):x}")
+    params = _master_weights(rank, updater.config, trees.flatten(state.params), trainable)
+    opt_state = updater.adopt(rank, state._replace(params=params), trainable)
+    rank.read()
+    rank.checker.barrier("the new state")
+    return state._replace(params=params, opt_state=opt_state)
+
+
+def _master_weights(rank: Rank, config: Config, given: Flat, trainable: list[int]) -> Tree:
+    """A copy of the parameters. Under mixed precision, those that train are at least float32."""
+    masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if config.precision is not None}
+    location, leaves = config.offload.params, distinct(given)
+    widened = {
+        p: with_shard_at(rank, x, shard_of(x).to(masters[p]), location)
+        for p, x in leaves.items()
+        if masters.get(p, x.dtype) != x.dtype
+    }
+    return given.replacing({p: widened.get(p) or copy_of(rank, leaf, location) for p, leaf in leaves.items()})
 
 
 def step(
     rank: Rank, local_batch: LocalBatch, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, GradStatistics, Findings]:
     state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
+    rate: float | None = 0.0
     if not metrics.skipped:
-        state = clip_and_update(
+        state, rate = clip_and_update(
             rank, updater, state, result.grads, scale=result.scale, norm=result.grad_norm, buffers=result.buffers
         )
-    return state, metrics, result.stats, result.findings
+    return state, metrics._replace(lr=rate), result.stats, result.findings
 
 
 def gradients(
@@ -100,9 +120,21 @@ def apply_gradients(
     totals = read_totals(rank, params, shards)
     norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
+    rate: float | None = 0.0
     if not metrics.skipped:
-        state = clip_and_update(rank, updater, state, shards, scale=1.0, norm=norm, buffers={})
-    return state, metrics, stats_of(params, totals, has_loss=False)
+        state, rate = clip_and_update(rank, updater, state, shards, scale=1.0, norm=norm, buffers={})
+    return state, metrics._replace(lr=rate), stats_of(params, totals, has_loss=False)
+
+
+def eval_params(rank: Rank, updater: Updater, state: State, trainable: list[int]) -> Tree:
+    """The weights after an update with no gradient, by an optimizer that only switches to its evaluation weights."""
+    flat, params = trees.flatten(state), trees.flatten(state.params)
+    require_usable(rank, flat, "The state")
+    rank.checker.barrier(f"trainer.eval_params on {identity(flat)}")
+    location = updater.config.offload.optimizer
+    zeros = {p: move_to(rank, torch.zeros_like(shard_of(params.leaves[p])), location) for p in trainable}
+    switched, _ = updater.apply(rank, state, zeros, 1.0, {})
+    return _master_weights(rank, updater.config, trees.flatten(switched.params), trainable)  # with its own buffers
 
 
 def _scaled_gradients(
@@ -120,4 +152,4 @@ def _scaled_gradients(
         state = state._replace(loss_scale=following)
         searching = (following.scale < used.scale or following.forgiven > used.forgiven) and math.isfinite(result.loss)
         result = result._replace(stats=result.stats._replace(finding_scale=searching))
-    return state, result, Metrics(result.loss, result.grad_norm, skipped, result.aux)
+    return state, result, Metrics(result.loss, result.grad_norm, skipped, result.aux, weight=result.weight)

@@ -8,6 +8,7 @@ from fzero import tree as trees
 from fzero.comm.equality import compare_consts
 from fzero.comm.placement import place
 from fzero.errors import RankError, UsageError, refuse, require_callable, require_int
+from fzero.optim.torch_optim.adapter import evaluating
 from fzero.optim.transform import Transform, require_transform
 from fzero.runtime import signals
 from fzero.runtime.mesh import Mesh, grid_of, own_rank, run
@@ -149,6 +150,27 @@ class Trainer:
         with signals.held(donates=donate):
             return run(self._mesh, "trainer.init", steps.init, *arguments, donated, less_memory=self._less_memory)
 
+    def adopt(self, state: State) -> State:
+        """Take over a state from a trainer whose `frozen` was different, as in gradual unfreezing.
+
+        The step, the schedule and the moments of the leaves that still train are kept. A leaf that begins to train
+        starts fresh, as it does in torch.optim. The given state stays usable.
+
+        >>> def trainer_with(frozen):
+        ...     return fz.zero(lambda w, x: (w["body"] * w["head"]).sum(), fz.optim.adamw(), mesh, frozen=frozen)
+        >>> first, second = trainer_with("body"), trainer_with(None)
+        >>> state, _ = first.step(first.init({"body": torch.ones(2), "head": torch.ones(2)}), torch.ones(2))
+        >>> second.step(second.adopt(state), torch.ones(2))[0].step
+        2
+        """
+        state = _checked_state(state, "trainer.adopt")
+        given = trees.flatten(state.params)
+        trainable = placing.trainable_positions(given, self._frozen)
+        placed = state._replace(params=self._place_params(given, "trainer.adopt"))
+        arguments = self._updater, placed, trainable
+        adopted = run(self._mesh, "trainer.adopt", steps.adopt, *arguments, less_memory=self._less_memory)
+        return self._prepare(adopted, "trainer.adopt")[0]
+
     def step(self, state: State, batch: Tree, *consts: Any) -> tuple[State, Metrics]:
         """One update on the global `batch`. `consts` reach the loss_fn whole, and get no gradient."""
         with signals.held(donates=self._config.donate):
@@ -190,6 +212,15 @@ class Trainer:
             self._diagnostics.note(stats, state, measured=False, skipped=metrics.skipped)
             return state, metrics
 
+    def eval_params(self, state: State) -> Tree:
+        """The weights to evaluate or to publish, for a schedule-free optimizer: those that its `eval()` gives.
+
+        `state.params` has the weights at which it takes its gradients. The state stays as it is.
+        """
+        state, objective = self._prepare(state, "trainer.eval_params")
+        updater = Updater(evaluating(self._updater.optimizer), self._config._replace(donate=False))
+        return run(self._mesh, "trainer.eval_params", steps.eval_params, updater, state, objective.trainable)
+
     def _run_loss(self, name: str, fn: Callable[..., T], batch: Tree, objective: Objective, *arguments: Any) -> T:
         """Call `fn(rank, local_batch, objective, *arguments)` on every rank.
 
@@ -224,9 +255,7 @@ class Trainer:
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""
-        if not isinstance(state, State):
-            raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
-        state = state._replace(step=require_int("state.step", state.step, 0))
+        state = _checked_state(state, name)
         if self._latest is not None and self._latest[0] == self._fingerprint(state):
             return state, self._latest[1]._replace(findings=self._findings)
         given = trees.flatten(state.params)
@@ -237,7 +266,7 @@ class Trainer:
         refuse(
             "With precision=, the master weights must be float32, but these are not",
             [given.names[p] for p in trainable if self._config.precision and given.leaves[p].dtype.itemsize < 4],
-            "Make the state with this trainer's init.",
+            "Make the state with this trainer's init, or with its adopt.",
         )
         placed_state = place(opt_state, specs, self._mesh, name, location=self._config.offload.optimizer)
         ways = buffer_ways(given, self._buffer_rules)
@@ -249,7 +278,7 @@ class Trainer:
         flat = trees.flatten((state.params, state.opt_state))
         keys = [x._key if isinstance(x, Sharded) and x.mesh is self._mesh else type(x) for x in flat.leaves]
         others = {key for key in keys if type(key) is not tuple}
-        return (flat.structure, keys) if others <= {int, float} else object()
+        return (flat.structure, keys) if others <= {int, float, bool, str} else object()
 
     def _place_params(self, params: Flat, name: str) -> Tree:
         specs = placing.param_specs(params, self._specs, self._config, grid_of(self._mesh))
@@ -263,6 +292,12 @@ class Trainer:
         if self._probed is None or self._probed[0] != kind:
             self._probed = kind, expected_state(self._updater.optimizer, params, trainable)
         return self._probed[1]
+
+
+def _checked_state(state: State, name: str) -> State:
+    if not isinstance(state, State):
+        raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
+    return state._replace(step=require_int("state.step", state.step, 0))
 
 
 def prepare_consts(consts: tuple[Any, ...], mesh: Mesh) -> tuple[Any, ...]:

@@ -14,10 +14,10 @@ from fzero.errors import UsageError
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank, running_rank
+from fzero.runtime.rng import keeping_rng
 from fzero.sharding.sharded import Sharded
 from fzero.training.algorithm import all_gather_weights, each_microbatch
 from fzero.training.batch.consts import check_consts, with_const_shapes
-from fzero.training.batch.randomness import keeping_rng
 from fzero.training.batch.results import Output, Traced, for_sending, in_batch_order, kept_copy
 from fzero.training.batch.split import LocalBatch
 from fzero.training.checks import checked_gradients

@@ -24,6 +24,16 @@ OPTIMIZERS = {
     # With a smaller eps, Adam would turn the rounding of a zero gradient into a visible step.
     "adamw": (torch.optim.AdamW, fz.optim.adamw, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
     "lamb": (optimizers.Lamb, fz.optim.lamb, {"lr": 0.01, "eps": 1e-4, "weight_decay": 0.1}),
+    # Through from_torch: one that is known to be elementwise, one that is checked, one of leaves and one of the tree.
+    **{
+        f"torch {cls.__name__}": (cls, functools.partial(fz.optim.from_torch, cls), {"lr": 0.01} | options)
+        for cls, options in [
+            (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+            (optimizers.Momentum, {}),
+            (optimizers.ClippedByLeaf, {}),
+            (optimizers.ClippedByTree, {}),
+        ]
+    },
 }
 
 homes = st.sampled_from([tempfile.gettempdir(), "cpu", None])

@@ -35,3 +35,22 @@ class Lion(Reference):
         m = state.get("m", 0)
         state["m"] = b2 * m + (1 - b2) * g
         return torch.sign(b1 * m + (1 - b1) * g) + group["weight_decay"] * p
+
+
+class Momentum(Reference):
+    def direction(self, p, g, state, group):
+        state["m"] = 0.9 * state.get("m", 0) + g
+        return state["m"] / state["t"]
+
+
+class ClippedByLeaf(Momentum):
+    def direction(self, p, g, state, group):
+        return super().direction(p, g / (1 + g.norm()), state, group)
+
+
+class ClippedByTree(Momentum):
+    """Couples the leaves through a Python number, which no state shows."""
+
+    def direction(self, p, g, state, group):
+        squares = sum(each.grad.double().square().sum().item() for each in group["params"])
+        return super().direction(p, g / (1 + squares**0.5), state, group)

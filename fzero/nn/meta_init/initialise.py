@@ -14,10 +14,10 @@ from fzero.nn.names import named_tensors
 from fzero.nn.skeleton import Skeleton
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
+from fzero.runtime.rng import keeping_rng
 from fzero.sharding.layout import Layout
 from fzero.sharding.offload import Location, Shard, loaded, move_to
 from fzero.sharding.sharded import Mark, Sharded, from_shard
-from fzero.training.batch.randomness import keeping_rng
 from fzero.training.params.placeholder import Placeholder, Source
 
 _CPU = torch.device("cpu")

@@ -41,7 +41,7 @@ def without_side_effects(*roots: Any) -> Iterator["Captured"]:
     """Undo, on exit, what the block did to the Python state that `roots` can reach, and keep the block silent.
 
     A check uses this to call the user's function an extra time. The global random number generators are not
-    covered: see `training.batch.randomness.keeping_rng`.
+    covered: see `runtime.rng.keeping_rng`.
 
     Raises:
         CannotRestore: on entry, if `roots` reach an iterator.

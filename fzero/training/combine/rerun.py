@@ -8,10 +8,11 @@ import torch
 
 from fzero import tree as trees
 from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rng import keeping_rng, seed_rng
 from fzero.runtime.serialization.captured import without_side_effects
 from fzero.training.algorithm import all_gather_weights
 from fzero.training.axes import user_axes
-from fzero.training.batch.randomness import keeping_rng, python_rng_fingerprint, seed_rng
+from fzero.training.batch.randomness import python_rng_fingerprint
 from fzero.training.batch.split import Microbatch
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless

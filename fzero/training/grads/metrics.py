@@ -26,6 +26,7 @@ class GradientResult(NamedTuple):
     """What forward and backward produce, for the update. All but the shards are the same on every rank."""
 
     loss: float
+    weight: float
     grad_norm: float
     grads: dict[int, Shard]  # this rank's shards, still to be multiplied by `scale`
     scale: float
@@ -122,7 +123,8 @@ class MetricsAccumulator:
             idle_ranks=context.idle_ranks,
             is_one_sequence=context.rows == 1 and context.inputs.local_batch.info.has_sequences,
         )
-        result = GradientResult(loss, totals.grad_norm * scale, grads, scale, buffers, stats, objective.findings)
+        norm = totals.grad_norm * scale
+        result = GradientResult(loss, total_weight, norm, grads, scale, buffers, stats, objective.findings)
         observed = Observed(
             weighed=weighed,
             outputs=outputs,

@@ -1,13 +1,16 @@
 """What an optimizer's state must look like, and where its leaves belong."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
+from fzero.optim.torch_optim.adapter import FromTorch, TorchState
 from fzero.optim.transform import PerLeaf, Transform, with_parts
 from fzero.sharding.layout import Shape
 from fzero.sharding.specs import P, is_array
@@ -26,7 +29,13 @@ class Slot:
 
 
 class Free:
-    """A subtree of the state whose optimizer sees full tensors, and which may hold anything."""
+    """A subtree of the state whose optimizer sees full tensors, and which may hold anything.
+
+    Its tensors that are shaped like the parameter at `position` are split as that is.
+    """
+
+    def __init__(self, position: int | None = None) -> None:
+        self.position = position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +43,7 @@ class ExpectedState:
     """An optimizer's state in outline: the parameter that each leaf is shaped like, and the `Free` subtrees."""
 
     owners: Mapping[Path, int | None]
-    free: frozenset[Path]
+    free: Mapping[Path, int | None]
 
 
 def expected_state(optimizer: Transform, params: Flat, trainable: list[int]) -> ExpectedState:
@@ -42,6 +51,14 @@ def expected_state(optimizer: Transform, params: Flat, trainable: list[int]) -> 
 
     def describe(part: Transform) -> Transform:
         def init(slots: Tree) -> Tree:
+            if isinstance(part, FromTorch):
+                fields: list[Any] = [
+                    Slot(None),
+                    Slot(None),
+                    trees.map_leaves(lambda x: Free(x.position), slots),
+                    Free(),
+                ]
+                return TorchState(*fields)
             if not part.elementwise:
                 return trees.map_leaves(lambda slot: Free(), slots) if isinstance(part, PerLeaf) else Free()
             leaves, state = trees.flatten(slots).leaves, _probe(part, slots)
@@ -53,7 +70,7 @@ def expected_state(optimizer: Transform, params: Flat, trainable: list[int]) -> 
     flat = trees.flatten(with_parts(optimizer, describe).init(params.only(slots)))
     found = dict(zip(flat.paths, flat.leaves, strict=True))
     owners = {path: leaf.position for path, leaf in found.items() if isinstance(leaf, Slot)}
-    return ExpectedState(owners, frozenset(found.keys() - owners.keys()))
+    return ExpectedState(owners, {path: leaf.position for path, leaf in found.items() if isinstance(leaf, Free)})
 
 
 def owners_by_probe(part: Transform, params: Tree) -> dict[Path, int | None]:
@@ -93,22 +110,37 @@ def _owners(state: Flat) -> dict[Path, int | None]:
     }
 
 
+def free_spec(shape: Shape, config: Config, param: tuple[Shape, P] | None = None) -> P:
+    """The spec of a tensor in a `Free` subtree. `param` is the shape and the spec of the parameter that it follows."""
+    if param is not None and shape == param[0]:
+        return param[1]
+    return P() if math.prod(shape) == 1 else default_spec(len(shape), config)
+
+
 def state_specs(
     opt_state: Flat, expected: ExpectedState, params: Flat, param_specs: Mapping[int, P], config: Config
 ) -> dict[int, P]:
     """The spec of each array in an optimizer's state. Refuse a state that does not match `expected`."""
 
-    def is_free(path: Path) -> bool:
-        return any(path[:depth] in expected.free for depth in range(len(path) + 1))
+    def free_root(path: Path) -> Path | None:
+        return next((path[:depth] for depth in range(len(path) + 1) if path[:depth] in expected.free), None)
 
-    bound = [path for path in opt_state.paths if not (expected.free and is_free(path))]
+    # A state may gain plain numbers, as Adam's does for each leaf that begins to train late.
+    bound = [
+        path
+        for path, leaf in zip(opt_state.paths, opt_state.leaves, strict=True)
+        if path in expected.owners or (is_array(leaf) and free_root(path) is None)
+    ]
     problems = trees.differences(expected.owners, bound)
     specs = {}
     for position, (path, leaf) in enumerate(zip(opt_state.paths, opt_state.leaves, strict=True)):
         if not is_array(leaf):
             continue
         if path not in expected.owners:
-            specs[position] = default_spec(leaf.ndim, config)
+            root = free_root(path)
+            owner = None if root is None else expected.free[root]
+            like = None if owner is None else (tuple(params.leaves[owner].shape), param_specs[owner])
+            specs[position] = free_spec(tuple(leaf.shape), config, like)
             continue
         owner = expected.owners[path]
         shape = () if owner is None else params.leaves[owner].shape
@@ -118,6 +150,7 @@ def state_specs(
     refuse(
         "state.opt_state does not belong to this optimizer and these trainable leaves",
         problems,
-        "Keep the kind of optimizer, the shapes and the frozen leaves, or start anew with trainer.init(state.params).",
+        "If only the frozen leaves have changed, use trainer.adopt(state). Otherwise keep the kind of optimizer and "
+        "the shapes, or start anew with trainer.init(state.params).",
     )
     return specs

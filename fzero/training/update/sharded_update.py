@@ -17,8 +17,8 @@ from fzero.comm import bucketing
 from fzero.comm.owners import Job, run_once
 from fzero.errors import UsageError, is_out_of_memory, refuse
 from fzero.optim import trial
-from fzero.optim.transform import PerLeaf, Transform, Trusted, note, noting, with_parts
-from fzero.runtime.backend.collective_check import digest
+from fzero.optim.torch_optim.adapter import FromTorch
+from fzero.optim.transform import PerLeaf, Transform, Trusted, note, with_parts, working_alone
 from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
 from fzero.sharding.elementwise import call_on_shards
@@ -26,10 +26,9 @@ from fzero.sharding.layout import Layout, Shape, layout_of
 from fzero.sharding.offload import Location, Shard, move_to
 from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, location_of, private_copy, shard_of, stored
 from fzero.sharding.specs import P
-from fzero.training.batch.randomness import keeping_rng, seed_rng
 from fzero.training.config import Config
-from fzero.training.params.placing import default_spec
-from fzero.training.update.opt_state import owners_by_probe
+from fzero.training.update.opt_state import free_spec, owners_by_probe
+from fzero.training.update.torch_update import TorchUpdate
 from fzero.tree import Flat, Path, Tree
 
 Owners = Mapping[Path, int | None]  # which parameter each leaf is shaped like
@@ -39,7 +38,13 @@ def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location
     """`optimizer` as a transform of `Sharded` leaves. The shards that it makes are kept at `location`."""
 
     def shard_part(part: Transform) -> Transform:
-        sharded = _OnShards(part, rank, location) if part.elementwise else _OnOwners(part, rank, config, location, seed)
+        sharded: TorchUpdate | _OnShards | _OnOwners
+        if isinstance(part, FromTorch):
+            sharded = TorchUpdate(part, rank, config, location, seed)
+        elif part.elementwise:
+            sharded = _OnShards(part, rank, location)
+        else:
+            sharded = _OnOwners(part, rank, config, location, seed)
         return Transform(sharded.init, sharded.update)
 
     return with_parts(optimizer, shard_part)
@@ -203,7 +208,7 @@ class _OnOwners:
     def _compare_by_trial(self, update: Any, calls: list[tuple[Tree, ...]]) -> None:
         """Check that all processes would update alike. One rank alone updates a leaf, so nothing else would show it."""
         if self._rank.mesh.process_count > 1 and trial.is_due(self._seed[1]):
-            with self._alone("a trial"):
+            with working_alone(self._rank.device, self._seed, "a trial"):
                 operations = trial.operations_of(update, calls)
             trial.require_same(self._rank, operations)
 
@@ -219,19 +224,10 @@ class _OnOwners:
 
     def _job(self, name: str, fn: Any, args: tuple[Tree, ...], specs: Mapping[Path, P]) -> Job:
         def work(full_tensors: tuple[Tree, ...]) -> Tree:
-            with self._alone(name):
+            with working_alone(self._rank.device, self._seed, name):
                 return interruptible(fn, *full_tensors)
 
-        return Job(
-            args, work, lambda path, shape: specs.get(path, default_spec(len(shape), self._config)), self._location
-        )
-
-    @contextlib.contextmanager
-    def _alone(self, name: str) -> Iterator[None]:
-        """A context for one rank's work: its random numbers are the same on any rank, and its notes are dropped."""
-        with keeping_rng(self._rank.device), noting():
-            seed_rng(self._rank.device, digest((self._seed, name)))
-            yield
+        return Job(args, work, lambda path, shape: specs.get(path, free_spec(shape, self._config)), self._location)
 
 
 def _layouts_by_path(tree: Tree) -> dict[Path, Layout]:

@@ -1,7 +1,7 @@
 """The optimizer's half of a step: each rank updates the shards that it owns."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +11,9 @@ from fzero import torch_private
 from fzero import tree as trees
 from fzero.comm import bucketing
 from fzero.comm.equality import checksum
+from fzero.optim.adoption import adopted_state
 from fzero.optim.many import map_many
-from fzero.optim.transform import Fused, Transform, note, noting
+from fzero.optim.transform import Fused, Notes, Transform, note, noting
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Location, Shard
@@ -35,10 +36,26 @@ class Updater(NamedTuple):
         with torch.no_grad():
             return self._sharded_optimizer(rank, "init").init(params.only({p: params.leaves[p] for p in trainable}))
 
+    def adopt(self, rank: Rank, state: State, trainable: list[int]) -> Tree:
+        """The optimizer's state for these trainable leaves, which keeps what `state` has for them."""
+        params, old = trees.flatten(state.params), trees.flatten(state.opt_state)
+        location = self.config.offload.optimizer
+        copies = old.replacing({position: copy_of(rank, leaf, location) for position, leaf in distinct(old).items()})
+
+        def init_part(part: Transform, joining: Tree) -> Tree:
+            return self._replace(optimizer=part)._sharded_optimizer(rank, ("init", state.step)).init(joining)
+
+        with torch.no_grad():
+            trained = params.only({position: params.leaves[position] for position in trainable})
+            return adopted_state(self.optimizer, init_part, copies, trained, state.step)
+
     def apply(
         self, rank: Rank, state: State, grads: dict[int, Shard], scale: float, buffers: Mapping[int, Tensor]
-    ) -> State:
-        """The state after an update with the gradient `scale * grads`. This uses up `grads`."""
+    ) -> tuple[State, float | None]:
+        """The state after an update with the gradient `scale * grads`, and its rate if it has just one.
+
+        This uses up `grads`.
+        """
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         # First, since nothing should be left to fail once a donated state has been touched.
         location = self.config.offload.params
@@ -64,7 +81,9 @@ class Updater(NamedTuple):
                 if isinstance(leaf, Sharded):
                     mark_donated(leaf)
         new_params = params.replacing(successors | others)
-        return state._replace(params=new_params, opt_state=new_opt_state, step=state.step + 1)
+        rates = [value for name, value in used if name == "lr"]
+        new_state = state._replace(params=new_params, opt_state=new_opt_state, step=state.step + 1)
+        return new_state, rates[0] if len(rates) == 1 else None
 
     def _generic(
         self, rank: Rank, params: Flat, state: State, grads: dict[int, Sharded]
@@ -96,9 +115,10 @@ class Updater(NamedTuple):
             self.optimizer, rank, self.config, self.config.offload.optimizer, (self.config.seed, moment)
         )
 
-    def _check_ranks_agree(self, rank: Rank, hyperparameters: Collection[str]) -> None:
+    def _check_ranks_agree(self, rank: Rank, hyperparameters: Notes) -> None:
         """A checked barrier: if any rank has failed, or would update differently, none touches a donated state."""
-        options = [*hyperparameters, f"clip_norm={self.config.clip_norm}", f"donate={self.config.donate}"]
+        options = [f"{name}={value:.10g}" for name, value in hyperparameters]
+        options += [f"clip_norm={self.config.clip_norm}", f"donate={self.config.donate}"]
         rank.checker.barrier(
             f"an update with {', '.join(options)}",
             hint="Give every process the same optimizer. A schedule must not depend on a process's own data.",

@@ -1,0 +1,1 @@
+"""`from_torch`: a `torch.optim.Optimizer` class as a pure transform."""
