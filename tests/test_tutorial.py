@@ -80,6 +80,20 @@ def test_the_finished_script_starts_alone_and_resumes_under_torchrun(tmp_path):
     assert losses == pytest.approx(run(plain)["plain_losses"], abs=1e-5)
 
 
+def test_the_manuals_rate_falls_on_a_plateau_and_can_be_saved(tmp_path):
+    [block] = [block for block in code_blocks("optimizers.md") if "on_plateau" in block]
+    names = run("import torch, fzero as fz", block)
+    trainer = fz.zero(lambda w, x: w.sum(), names["on_plateau"], shared_mesh(data=2))
+    state, rates = trainer.init(torch.zeros(2)), []
+    for _ in range(4):
+        state, metrics = trainer.step(state, torch.ones(2))
+        names["plateau"].step(0.9)
+        rates.append(metrics.lr)
+    assert rates == pytest.approx([1e-4, 1e-4, 1e-4, 1e-5])
+    fz.save(tmp_path, saved := [names["holder"].state_dict(), names["plateau"].state_dict()])
+    assert fz.load(tmp_path) == saved
+
+
 def test_the_manuals_elementwise_optimizer_is_sign_descent():
     [block] = [block for block in code_blocks("optimizers.md") if "signum" in block]
     signum = run("import torch, fzero as fz", block)["signum"]

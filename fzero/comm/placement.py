@@ -104,11 +104,17 @@ class Target(NamedTuple):
 
 
 def place(
-    flat: Flat, specs: Mapping[int, P], mesh: Mesh, name: str, *, must_match: bool = False, location: Location = None
+    flat: Flat,
+    specs: Mapping[int, P],
+    mesh: Mesh,
+    name: str,
+    *,
+    must_match: bool = False,
+    location: Location | Mapping[int, Location] = None,
 ) -> Tree:
     """The tree with its arrays in these specs. A leaf that is already there is not copied.
 
-    Leaves that move go to `location`, if one is given, and otherwise stay at their own.
+    Leaves that move go to `location`, which may be given by position, or else stay at their own.
     `must_match` refuses plain tensors that differ between launched processes, instead of using rank 0's.
     """
     _require_dense(flat, name)
@@ -120,9 +126,9 @@ def place(
         if not (isinstance(leaf, Sharded) and leaf.mesh is mesh and leaf.spec == spec):
             destination[position] = seen.setdefault((id(leaf), spec), position)
             layout = layout_of(leaf.shape, spec, grid_of(mesh))
+            wanted = location[position] if isinstance(location, Mapping) else location
             targets.setdefault(
-                destination[position],
-                Target(flat.names[position], layout, mark_of(leaf), location or location_of(leaf)),
+                destination[position], Target(flat.names[position], layout, mark_of(leaf), wanted or location_of(leaf))
             )
     if not targets:
         return flat.rebuild(flat.leaves)

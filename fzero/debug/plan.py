@@ -148,13 +148,13 @@ def plan(
 
 def _storages(params: Flat, specs: Mapping[int, P], trainable: set[int], config: Config) -> dict[int, Storage]:
     """How `trainer.init` would keep each leaf. A tied one is listed once."""
-    storages = {}
+    storages, locations = {}, config.locations(specs, trainable)
     for position, spec in specs.items():
         if params.first_places[position] == position:
             dtype = params.leaves[position].dtype
             if config.precision is not None and position in trainable:
                 dtype = at_least_fp32(dtype)
-            storages[position] = Storage(spec, dtype, config.offload.params)
+            storages[position] = Storage(spec, dtype, locations[position])
     return storages
 
 
@@ -185,6 +185,8 @@ class _MemoryEstimate:
     def _copy_bytes(self, param: Param) -> int:
         if not _is_gathered_on_use(param, self._config):
             return _compute_bytes(param) if param.needs_copy else 0
+        if param.keeps_cast_shard:
+            return param.layout.row_length * param.compute_dtype.itemsize
         if param.two_hops:  # hpZ's copy within the host
             return param.layout.grid.size(INTER_NODE) * _weight_row_bytes(param)
         # The ZeRO paper's 16-bit shard. A step makes it for each gather, and does not keep it.

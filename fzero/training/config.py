@@ -1,10 +1,12 @@
 """The options that `zero`, `plan` and the transforms share, checked once."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fzero.errors import UsageError, require_int, require_number
 from fzero.runtime.grid import Axes, Grid
+from fzero.sharding.offload import Location
 from fzero.training.axes import REPLICA_AXIS, STATE_AXIS
 from fzero.training.offload import Offload, offload_from
 from fzero.training.precision import Precision, precision_from
@@ -31,6 +33,15 @@ class Config(NamedTuple):
         """The axes over which the master weights and the optimizer's state are sharded, from stage 1."""
         # In this order, the shards that first cross the hosts to a rank are neighbours, and gather into place.
         return (STATE_AXIS, REPLICA_AXIS) if self.hpz else (STATE_AXIS,)
+
+    @property
+    def master_location(self) -> Location:
+        """Where the weights that train are kept. Under mixed precision they count as the optimizer's state."""
+        return self.offload.params or (None if self.precision is None else self.offload.optimizer)
+
+    def locations(self, positions: Iterable[int], trainable: Iterable[int]) -> dict[int, Location]:
+        """Where each of these leaves of the parameters is kept."""
+        return dict.fromkeys(positions, self.offload.params) | dict.fromkeys(trainable, self.master_location)
 
     def require_axes(self, grid: Grid) -> None:
         """Raise unless `grid` has the axes over which the state is to be sharded."""

@@ -19,7 +19,8 @@ class Offload:
     for `Offload(optimizer="cpu")`. A folder gets one nameless file a rank, which goes when its states do.
 
     Args:
-        optimizer: the optimizer's state, and each rank's shards of the gradients.
+        optimizer: the optimizer's state, and each rank's shards of the gradients. With `precision`, also the
+            float32 master weights, as in DeepSpeed, unless `params` says where they go.
         params: the master weights, frozen leaves and buffers.
 
     >>> trainer = fz.zero(lambda w, x: w.sum(), fz.optim.adamw(), mesh, offload=fz.Offload(params=folder))

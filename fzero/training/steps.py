@@ -65,13 +65,14 @@ def adopt(rank: Rank, updater: Updater, state: State, trainable: list[int]) -> S
 def _master_weights(rank: Rank, config: Config, given: Flat, trainable: list[int]) -> Tree:
     """A copy of the parameters. Under mixed precision, those that train are at least float32."""
     masters = {p: at_least_fp32(given.leaves[p].dtype) for p in trainable if config.precision is not None}
-    location, leaves = config.offload.params, distinct(given)
+    leaves = distinct(given)
+    locations = config.locations(leaves, trainable)
     widened = {
-        p: with_shard_at(rank, x, shard_of(x).to(masters[p]), location)
+        p: with_shard_at(rank, x, shard_of(x).to(masters[p]), locations[p])
         for p, x in leaves.items()
         if masters.get(p, x.dtype) != x.dtype
     }
-    return given.replacing({p: widened.get(p) or copy_of(rank, leaf, location) for p, leaf in leaves.items()})
+    return given.replacing({p: widened.get(p) or copy_of(rank, leaf, locations[p]) for p, leaf in leaves.items()})
 
 
 def step(

@@ -144,7 +144,7 @@ class Trainer:
         buffer_ways(given, self._buffer_rules)
         if (precision := self._config.precision) is not None:
             rules.require_matches("keep_fp32", precision.keep_fp32, given.names)
-        placed = self._place_params(given, "trainer.init")
+        placed = self._place_params(given, trainable, "trainer.init")
         donated = list(distinct(given).values()) if donate else []
         arguments = self._updater, placed, trainable
         with signals.held(donates=donate):
@@ -166,7 +166,7 @@ class Trainer:
         state = _checked_state(state, "trainer.adopt")
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
-        placed = state._replace(params=self._place_params(given, "trainer.adopt"))
+        placed = state._replace(params=self._place_params(given, trainable, "trainer.adopt"))
         arguments = self._updater, placed, trainable
         adopted = run(self._mesh, "trainer.adopt", steps.adopt, *arguments, less_memory=self._less_memory)
         return self._prepare(adopted, "trainer.adopt")[0]
@@ -260,7 +260,7 @@ class Trainer:
             return state, self._latest[1]._replace(findings=self._findings)
         given = trees.flatten(state.params)
         trainable = placing.trainable_positions(given, self._frozen)
-        params, opt_state = self._place_params(given, name), trees.flatten(state.opt_state)
+        params, opt_state = self._place_params(given, trainable, name), trees.flatten(state.opt_state)
         placed = {position: leaf.spec for position, leaf in distinct(trees.flatten(params)).items()}
         specs = state_specs(opt_state, self._expected(given, trainable), given, placed, self._config)
         refuse(
@@ -280,9 +280,9 @@ class Trainer:
         others = {key for key in keys if type(key) is not tuple}
         return (flat.structure, keys) if others <= {int, float, bool, str} else object()
 
-    def _place_params(self, params: Flat, name: str) -> Tree:
+    def _place_params(self, params: Flat, trainable: list[int], name: str) -> Tree:
         specs = placing.param_specs(params, self._specs, self._config, grid_of(self._mesh))
-        placed = place(params, specs, self._mesh, name, location=self._config.offload.params)
+        placed = place(params, specs, self._mesh, name, location=self._config.locations(specs, trainable))
         if not specs:
             raise UsageError(f"{name} found no tensor in params. For a module, use fz.functional(module).")
         return placed

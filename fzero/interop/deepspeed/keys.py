@@ -219,7 +219,7 @@ BLOCKS: dict[str, list[Key]] = {
         *_refused("zeropp_loco_param", "there is no LoCo: quantised gradients have no error feedback"),
     ],
     "zero_optimization.offload_optimizer": [
-        *_honoured("device", _device, "none", "Offload's optimizer"),
+        *_honoured("device", _device, "none", "Offload's optimizer, which takes the fp32 masters too"),
         *_honoured("nvme_path", text, None, "the folder for the optimizer's state"),
         *_no_effect("ratio", "all of the optimizer's state is offloaded, or none"),
         *_no_effect(

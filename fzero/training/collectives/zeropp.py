@@ -37,6 +37,7 @@ class ZeroPlusPlus:
     def __init__(self, rank: Rank, table: ParamTable, leaves: Mapping[int, Sharded]) -> None:
         self._rank, self.table, self.leaves = rank, table, leaves
         self._secondary: dict[int, Pending[dict[int, Tensor]]] = {}  # hpZ's copy of a leaf, sharded within the host
+        self._cast_shards: dict[int, Tensor] = {}  # see `Param.keeps_cast_shard`
         self.has_offloaded = any(param.storage.location is not None for param in table.values())
         self._is_plain = not any(param.two_hops or param.weight_bits or param.grad_bits for param in table.values())
 
@@ -73,11 +74,13 @@ class ZeroPlusPlus:
 
     def load_offloaded(self, positions: Collection[int]) -> None:
         """Start bringing offloaded shards to the device, for a gather that is to come."""
-        prefetch(self._rank, (stored(self.leaves[p]) for p in positions if p not in self._secondary))
+        away = [p for p in positions if p not in self._secondary and p not in self._cast_shards]
+        prefetch(self._rank, (stored(self.leaves[position]) for position in away))
 
     def free_secondary(self) -> None:
-        """Free hpZ's copies, once no rank will gather again."""
+        """Free hpZ's copies and the cast shards, once no rank will gather again."""
         self._secondary.clear()
+        self._cast_shards.clear()
 
     def reduce_scatter(self, full_tensors: Tensors) -> Pending[dict[int, Tensor]]:
         """Start summing gradients over the ranks. The result is this rank's shard of each sum."""
@@ -127,7 +130,10 @@ class ZeroPlusPlus:
         return Pending(unpack)
 
     def _gather_plain(self, positions: Collection[int]) -> Pending[dict[int, Tensor]]:
-        shards = {p: stored(self.leaves[p]) for p in positions}
+        for p in positions:
+            if self.table[p].keeps_cast_shard and p not in self._cast_shards:
+                self._cast_shards[p] = shard_of(self.leaves[p]).to(self.table[p].compute_dtype)
+        shards = {p: self._cast_shards[p] if p in self._cast_shards else stored(self.leaves[p]) for p in positions}
         layouts = {p: self.table[p].layout for p in positions}
         return bucketing.gather(self._rank, shards, layouts, {p: self.table[p].compute_dtype for p in positions})
 

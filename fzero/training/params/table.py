@@ -41,6 +41,7 @@ class Param(NamedTuple):
     two_hops: bool  # whether hpZ moves it between hosts and within them in separate collectives
     weight_bits: int | None  # of the codes in which it is gathered, if it is quantised
     grad_bits: int | None  # likewise, for its gradient
+    keeps_cast_shard: bool  # for the step, so that an offloaded master comes to the device once, and not for each use
 
     @property
     def full_bytes(self) -> int:
@@ -92,6 +93,11 @@ def param_table(
         # Biases and norms are never quantised: they are few bytes, and the most sensitive.
         is_matrix = len(layout.shape) > 1
         is_sent_weight = bool(layout.axes) and holds_numbers(leaf) and not is_buffer and not is_const
+        two_hops = config.hpz and len(layout.axes) == 2
+        weight_bits = _bits(config.quantize.weights) if is_matrix and is_sent_weight else None
+        # Someone who offloads `params` wants no weights on the device. hpZ keeps a copy of its own.
+        is_offloaded_master = storage.location is not None and config.offload.params is None and not is_const
+        is_gathered_plainly = config.stage == 3 and not two_hops and not weight_bits
         table[position] = Param(
             name=f"consts.{flat.names[position]}" if is_const else flat.names[position],
             order=order[position],
@@ -101,9 +107,10 @@ def param_table(
             is_cast=position in cast,
             compute_dtype=compute_dtype,
             grad_dtype=grad_dtype,
-            two_hops=config.hpz and len(layout.axes) == 2,
-            weight_bits=_bits(config.quantize.weights) if is_matrix and is_sent_weight else None,
+            two_hops=two_hops,
+            weight_bits=weight_bits,
             grad_bits=_bits(config.quantize.grads) if is_matrix else None,
+            keeps_cast_shard=is_offloaded_master and is_gathered_plainly and config.master_location is not None,
         )
     return table
 
@@ -121,7 +128,9 @@ def step_table(rank: Rank, config: Config, params: Flat, consts: Flat, tangents:
     for position, tangent in tangents.items():
         param = table[position]
         name = f"the tangent of {param.name}"
-        table[~position] = param._replace(name=name, storage=_storage_of(tangent), weight_bits=None)
+        table[~position] = param._replace(
+            name=name, storage=_storage_of(tangent), weight_bits=None, keeps_cast_shard=False
+        )
     return table
 
 
@@ -138,7 +147,7 @@ def _table_of_sharded(rank: Rank, config: Config, flat: Flat, *, is_const: bool)
     leaves = distinct(flat)
     if not leaves:
         return {}
-    options = config.precision, config.hpz, config.quantize, is_const
+    options = config.precision, config.hpz, config.quantize, config.stage, config.offload, is_const
     kinds = tuple((p, layout_of_leaf(x), x.dtype, location_of(x), mark_of(x)) for p, x in leaves.items())
     key = Param, options, kinds, tuple(flat.names), tuple(flat.first_places), tuple(trees.written_order(flat))
     # A function may answer otherwise next time.

@@ -54,7 +54,7 @@ class FusedUpdate:
         }
         self._to_copy = self._columns_to_copy()
         if config.donate:
-            donation.make_room(rank, self._rows, self._to_copy, config.offload)
+            donation.make_room(rank, self._rows, self._to_copy, config)
 
     def _columns_to_copy(self) -> dict[int, list[int]]:
         """By row, the shards that must not be overwritten. Loading an offloaded one makes a copy anyway."""
@@ -85,7 +85,7 @@ class FusedUpdate:
             self._overwrite(rows)
             for row, (_, weight, *moments) in rows.items():
                 old_weight, *old_moments = self._leaves[row]
-                new_params[self._positions[row]] = with_shard_at(rank, old_weight, weight, offload.params)
+                new_params[self._positions[row]] = with_shard_at(rank, old_weight, weight, self._config.master_location)
                 for slot, old, moment in zip(self._slots[row], old_moments, moments, strict=True):
                     new_state[slot] = with_shard_at(rank, old, moment, offload.optimizer)
         return new_params, self._opt_state.rebuild(new_state)

@@ -105,7 +105,7 @@ class Updater(NamedTuple):
             sums = map_many(operator.add, *({p: row[column] for p, row in group.items()} for column in (0, 1)))
             for p in group:
                 successors[p] = with_shard_at(
-                    rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.config.offload.params
+                    rank, leaves[p], sums.pop(p).to(leaves[p].dtype).contiguous(), self.config.master_location
                 )
         rank.read()
         return successors, new_state
