@@ -202,7 +202,7 @@ def require_transform(name: str, value: Any) -> None:
     if issubclass(cls, torch.optim.Optimizer):
         raise UsageError(
             f"{name} is torch's kind of optimizer, which holds its parameters. Pass its class and its arguments "
-            f"instead, as in fz.optim.from_torch({cls.__name__}, lr=1e-3). It must be a fz.optim.Transform."
+            f"instead, as in fz.optim.from_torch({cls.__name__}, lr=1e-3), or a recipe such as fz.optim.adamw(3e-4)."
         )
     raise UsageError(f"{name} must be a fz.optim.Transform, such as fz.optim.adamw(3e-4), not {type(value).__name__}.")
 

@@ -50,7 +50,8 @@ def test_the_state_is_what_init_makes(case, precision, has_muon):
 
     offload, plan = options["offload"] or fz.Offload(), fz.plan(params, optimizer, ranks=case.axes, **options)
     kinds = fz.plan(params, optimizer, ranks=case.axes, **options | {"offload": None}).bytes_by_kind
-    assert plan.bytes_by_kind["master weights"] == (0 if offload.params else kinds["master weights"])
+    masters_leave = offload.params or (precision and offload.optimizer)
+    assert plan.bytes_by_kind["master weights"] == (0 if masters_leave else kinds["master weights"])
     assert plan.bytes_by_kind["optimizer state"] == (0 if offload.optimizer else kinds["optimizer state"])
     planned = [kinds["master weights"] + kinds["frozen leaves and buffers"], kinds["optimizer state"]]
     assert planned == max(each_rank(mesh, held, state.params, state.opt_state))

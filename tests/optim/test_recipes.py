@@ -65,7 +65,7 @@ def test_defaults_are_torchs(recipe):
     theirs = inspect.signature(ORACLES.get(recipe, torch.optim.Muon)).parameters
     ours = inspect.signature(recipe).parameters
     assert {name: ours[name].default for name in ours} == {
-        name: None if name in ("mask", "rest") else theirs[name].default for name in ours
+        name: None if name in ("mask", "rest", "lr_scale") else theirs[name].default for name in ours
     }
 
 

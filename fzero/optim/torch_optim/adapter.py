@@ -16,7 +16,7 @@ from fzero.errors import UsageError, refuse
 from fzero.optim.combine import chosen_by
 from fzero.optim.lr_scale import LrScale, factors_of, require_globs_match, require_lr_scale
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.torch_optim.instance import LeafState, Member, Outcome, Recipe, SharedState, gradient_for
+from fzero.optim.torch_optim.instance import LeafState, Member, Outcome, Builder, SharedState, gradient_for
 from fzero.optim.torch_optim.reach import Reach, try_out
 from fzero.optim.transform import ADOPT_OR_INIT, Composite, Transform, note
 from fzero.optim.trial import OperationLog
@@ -65,17 +65,17 @@ def from_torch(
     require_lr_scale(lr_scale)
     if lr is not None or lr_scale is not None:
         require_rate(lr)  # type: ignore[arg-type]
-    recipe = Recipe(cls, lr, kwargs)
+    builder = Builder(cls, lr, kwargs)
     rule = None if mask is None else rules.rule_from("mask", mask)
-    reach, has_modes = try_out(recipe)
-    return FromTorch.of(TorchOptimizer(recipe, reach, has_modes, rule, lr_scale))
+    reach, has_modes = try_out(builder)
+    return FromTorch.of(TorchOptimizer(builder, reach, has_modes, rule, lr_scale))
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchOptimizer:
-    """A recipe for a tree of parameters. `init` and `update` take plain leaves, and the others any."""
+    """A torch optimizer for a tree of parameters. `init` and `update` take plain leaves, and the others any."""
 
-    recipe: Recipe
+    builder: Builder
     reach: Reach
     has_modes: bool  # for training and for evaluation
     mask: rules.Rule | None
@@ -90,7 +90,7 @@ class TorchOptimizer:
             return self.result(updates, state, Outcome([], [], state.shared))
         # In the order of a module's parameters, which an optimizer that numbers them would see on one device.
         order = trees.written_order(trees.flatten(updates))
-        changes, states, shared = self.recipe.run([members[index] for index in order], state.shared, state.count)
+        changes, states, shared = self.builder.run([members[index] for index in order], state.shared, state.count)
         places = sorted(range(len(order)), key=order.__getitem__)
         return self.result(updates, state, Outcome([changes[p] for p in places], [states[p] for p in places], shared))
 
@@ -109,7 +109,7 @@ class TorchOptimizer:
                 0, False, trees.map_leaves(lambda x: zeros(param, x) if torch.is_tensor(x) else x, entries)
             )
 
-        return TorchState(0, self.recipe.name, trees.map_leaves(leaf_state, params), SharedState([{}], {}, {}))
+        return TorchState(0, self.builder.name, trees.map_leaves(leaf_state, params), SharedState([{}], {}, {}))
 
     def _outline(self, shape: tuple[int, ...], dtype: torch.dtype) -> dict[Any, Any]:
         """The state after a first step on a meta tensor, or as much as there was when that needed real values."""
@@ -118,18 +118,18 @@ class TorchOptimizer:
         with contextlib.suppress(Exception), warnings.catch_warnings(), keeping_rng(param.device), OperationLog():
             warnings.simplefilter("ignore")
             # torch's fused and capturable forms want a real device. Their state is the same.
-            kwargs = {key: value for key, value in self.recipe.kwargs.items() if key not in ("fused", "capturable")}
-            recipe = dataclasses.replace(self.recipe, kwargs=kwargs)
-            optimizer = recipe.build([param], [Member(param, param, LeafState(0, False, {}))], 0)
+            kwargs = {key: value for key, value in self.builder.kwargs.items() if key not in ("fused", "capturable")}
+            builder = dataclasses.replace(self.builder, kwargs=kwargs)
+            optimizer = builder.build([param], [Member(param, param, LeafState(0, False, {}))], 0)
             param.grad = gradient_for(optimizer, param.detach())
             optimizer.step()
-        return {} if optimizer is None else self.recipe.entries_of(optimizer, param)
+        return {} if optimizer is None else self.builder.entries_of(optimizer, param)
 
     def members(self, updates: Tree, state: TorchState, params: Tree) -> list[Member]:
         """A member for each leaf of `updates`. This also notes the hyperparameters."""
-        if state.name != self.recipe.name:
+        if state.name != self.builder.name:
             raise UsageError(
-                f"The optimizer is {self.recipe.name}, but its state is from {state.name}. "
+                f"The optimizer is {self.builder.name}, but its state is from {state.name}. "
                 "Keep the optimizer, or start anew with trainer.init(state.params)."
             )
         if params is None:
@@ -147,13 +147,13 @@ class TorchOptimizer:
         return list(map(Member, *columns, (path in decaying for path in flat.paths)))
 
     def _note(self, count: int, leaves_that_decay: int) -> None:
-        settings = dict(self.recipe.kwargs)
-        if self.recipe.lr is not None:
-            note(lr=rate_at(self.recipe.lr, count))
+        settings = dict(self.builder.kwargs)
+        if self.builder.lr is not None:
+            note(lr=rate_at(self.builder.lr, count))
         if callable(settings.get("weight_decay")):
             note(weight_decay=rate_at(settings.pop("weight_decay"), count, "weight decay"))
         plain = [leaf for leaf in trees.flatten(settings).leaves if isinstance(leaf, int | float | str)]
-        note(checksum_of_arguments=digest((self.recipe.name, sorted(settings), plain)) % 10**9)
+        note(checksum_of_arguments=digest((self.builder.name, sorted(settings), plain)) % 10**9)
         note(leaves_that_decay=leaves_that_decay)
 
     def result(self, updates: Tree, state: TorchState, outcome: Outcome) -> tuple[Tree, TorchState]:
@@ -183,8 +183,8 @@ def evaluating(optimizer: Transform) -> Transform:
             return Composite.of(part.combine, list(map(switch, part.parts)))
         if not isinstance(part, FromTorch) or not part.optimizer.has_modes:
             return Composite.of(lambda _: (part.init, lambda updates, state, params=None: (updates, state)), [])
-        recipe = dataclasses.replace(part.optimizer.recipe, method="eval")
-        switching.append(FromTorch.of(dataclasses.replace(part.optimizer, recipe=recipe)))
+        builder = dataclasses.replace(part.optimizer.builder, method="eval")
+        switching.append(FromTorch.of(dataclasses.replace(part.optimizer, builder=builder)))
         return switching[-1]
 
     result = switch(optimizer)

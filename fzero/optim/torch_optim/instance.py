@@ -62,7 +62,7 @@ class Outcome(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Builder:
     """How to build the optimizer."""
 
     cls: Callable[..., torch.optim.Optimizer]

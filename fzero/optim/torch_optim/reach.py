@@ -19,7 +19,7 @@ from fzero.optim.torch_optim.instance import (
     LeafState,
     Member,
     Outcome,
-    Recipe,
+    Builder,
     SharedState,
     gradient_for,
     has_modes,
@@ -50,7 +50,7 @@ class Reach(enum.IntEnum):
     TREE = 2
 
 
-def try_out(recipe: Recipe) -> tuple[Reach, bool]:
+def try_out(builder: Builder) -> tuple[Reach, bool]:
     """The least that the optimizer must see to give its one-device result, and whether it has an `eval` mode.
 
     Refuse one that no form would suit.
@@ -61,14 +61,14 @@ def try_out(recipe: Recipe) -> tuple[Reach, bool]:
         try:
             with keeping_rng(device), warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore")
-                trial = _Trial(recipe, shapes, dtype, device)
+                trial = _Trial(builder, shapes, dtype, device)
                 return trial.reach(), has_modes(trial.build()[0])
         except UsageError:
             raise
         except Exception as error:  # it may want other shapes, float32 or a GPU
             errors.append(error)
     raise UsageError(
-        f"{recipe.name} raised {errors[-1]!r} in a trial on small tensors. Check its arguments. "
+        f"{builder.name} raised {errors[-1]!r} in a trial on small tensors. Check its arguments. "
         "It must step with gradients alone: one that needs a closure or second derivatives cannot run here."
     ) from errors[-1]
 
@@ -80,10 +80,12 @@ class _Trial:
     """Trains small tensors on made-up gradients, whose sizes vary widely so that any clipping shows."""
 
     def __init__(
-        self, recipe: Recipe, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device
+        self, builder: Builder, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype, device: torch.device
     ) -> None:
-        kwargs = {key: 0.1 if key == "weight_decay" and callable(x) else x for key, x in recipe.kwargs.items()}
-        self._recipe = dataclasses.replace(recipe, lr=_constant if callable(recipe.lr) else recipe.lr, kwargs=kwargs)
+        kwargs = {key: 0.1 if key == "weight_decay" and callable(x) else x for key, x in builder.kwargs.items()}
+        self._builder = dataclasses.replace(
+            builder, lr=_constant if callable(builder.lr) else builder.lr, kwargs=kwargs
+        )
         self._device, self._tolerance = device, _TOLERANCES[dtype]
         generator = torch.Generator().manual_seed(0)
 
@@ -95,19 +97,21 @@ class _Trial:
         self._grads = [draw(10.0 ** (0, -2, 3, -4, 1)[step % 5]) for step in range(_STEPS + _LATE_STEPS)]
 
     def reach(self) -> Reach:
-        recipe = self._recipe
-        if any(recipe.cls is cls for cls in KNOWN_ELEMENTWISE):
+        builder = self._builder
+        if any(builder.cls is cls for cls in KNOWN_ELEMENTWISE):
             return Reach.ELEMENT
         expected = self._train_one_instance()
-        whole = self._train(recipe.run)
+        whole = self._train(builder.run)
         if not self._same(whole[:_STEPS], expected):
             raise UsageError(
-                f"{recipe.name} keeps state that fzero cannot find, so it would not give its one-device result. "
+                f"{builder.name} keeps state that fzero cannot find, so it would not give its one-device result. "
                 "Keep all state in self.state, in param_groups, or in attributes that hold tensors and numbers."
             )
-        if callable(recipe.lr) and not self._same(whole, self._train(dataclasses.replace(recipe, built_with=0.5).run)):
+        if callable(builder.lr) and not self._same(
+            whole, self._train(dataclasses.replace(builder, built_with=0.5).run)
+        ):
             raise UsageError(
-                f"{recipe.name} uses the rate that it was constructed with, and a schedule does not say which that is. "
+                f"{builder.name} uses the rate that it was constructed with, and a schedule does not say which that is. "
                 "Give lr as a number."
             )
         if not self._same(whole, self._train(self._leaf_by_leaf)):
@@ -119,7 +123,7 @@ class _Trial:
 
     def build(self) -> tuple[optim.Optimizer, list[Tensor]]:
         params = [param.clone().requires_grad_() for param in self._params]
-        return self._recipe.build(params, [Member(x, x, LeafState(0, False, {})) for x in params], 0), params
+        return self._builder.build(params, [Member(x, x, LeafState(0, False, {})) for x in params], 0), params
 
     def _train_one_instance(self) -> list[list[Tensor]]:
         """The parameters after each step of the optimizer as it is meant to be used."""
@@ -128,10 +132,10 @@ class _Trial:
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         if closure is not None and closure.default is closure.empty:
             raise UsageError(
-                f"{self._recipe.name} needs a closure, to run the loss again, but a step computes one gradient. "
+                f"{self._builder.name} needs a closure, to run the loss again, but a step computes one gradient. "
                 "Write its loop with fz.value_and_grad and fz.tree_map."
             )
-        for group, rate in zip(optimizer.param_groups, self._recipe.rates(optimizer, 0), strict=True):
+        for group, rate in zip(optimizer.param_groups, self._builder.rates(optimizer, 0), strict=True):
             group.update(rate)
         before, history = _hidden_state(optimizer, params), []
         for step, grads in enumerate(self._grads[:_STEPS]):
@@ -141,7 +145,7 @@ class _Trial:
             optimizer.step()
             history.append([param.detach().clone() for param in params])
         refuse(
-            f"{self._recipe.name} keeps state in objects that cannot be sharded or saved",
+            f"{self._builder.name} keeps state in objects that cannot be sharded or saved",
             [f"self.{name}" for name, state in _hidden_state(optimizer, params).items() if state != before.get(name)],
             "Keep it in self.state, as tensors and numbers.",
         )
@@ -170,7 +174,7 @@ class _Trial:
         return history
 
     def _leaf_by_leaf(self, members: Sequence[Member], shared: SharedState, count: int) -> Outcome | None:
-        outcomes = [self._recipe.run([member], shared, count) for member in members]
+        outcomes = [self._builder.run([member], shared, count) for member in members]
         return joined(members, [([index], PartOutcome.of(outcome)) for index, outcome in enumerate(outcomes)])
 
     def _same(self, first: list[list[Tensor]], second: list[list[Tensor]], rows: int | None = None) -> bool:

@@ -50,9 +50,9 @@ class TorchUpdate:
     """`init` and `update` for one rank. The shards that they make are kept at `location`."""
 
     def __init__(self, part: FromTorch, rank: Rank, config: Config, location: Location, seed: Any) -> None:
-        self._optimizer, self._recipe = part.optimizer, part.optimizer.recipe
+        self._optimizer, self._builder = part.optimizer, part.optimizer.builder
         self._rank, self._config, self._location, self._seed = rank, config, location, seed
-        self._is_trusted = any(self._recipe.cls is cls for cls in KNOWN_ELEMENTWISE)
+        self._is_trusted = any(self._builder.cls is cls for cls in KNOWN_ELEMENTWISE)
 
     def init(self, params: Tree) -> TorchState:
         def zeros(param: Sharded, like: Tensor) -> Sharded:
@@ -115,7 +115,7 @@ class TorchUpdate:
         """By the id of each leaf, `shards` has this rank's shard, or `copied` the tensor that every rank has."""
 
         def run(*args: Any) -> Outcome:
-            return interruptible(self._recipe.run, *args, state.count)
+            return interruptible(self._builder.run, *args, state.count)
 
         given = trees.flatten((members, state.shared))
         values = [shards.get(id(leaf), copied.get(id(leaf), leaf)) for leaf in given.leaves]
@@ -155,7 +155,7 @@ class TorchUpdate:
 
     def _leaf_by_leaf(self, members: Sequence[Member], state: TorchState, names: Sequence[str]) -> Outcome | None:
         def run(member: Member, shared: Any) -> PartOutcome:
-            return PartOutcome.of(self._recipe.run([member], shared, state.count))
+            return PartOutcome.of(self._builder.run([member], shared, state.count))
 
         def job(member: Member, name: str) -> Job:
             return self._job(
