@@ -120,6 +120,14 @@ def test_published_soap(options, tmp_path):
     )
 
 
+@pytest.mark.long
+def test_published_prodigy_which_couples_its_leaves(tmp_path):
+    from pytorch_optimizer import Prodigy
+
+    assert fz.optim.from_torch(Prodigy, 1.0).optimizer.reach == Reach.TREE
+    check(Prodigy, tmp_path, lr=1.0, steps=8, d0=1e-3)
+
+
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "SGDScheduleFree", "RAdamScheduleFree"])
 def test_schedule_free_with_its_evaluation_weights(name, tmp_path):

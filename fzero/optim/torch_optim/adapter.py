@@ -16,7 +16,7 @@ from fzero.errors import UsageError, refuse
 from fzero.optim.combine import chosen_by
 from fzero.optim.lr_scale import LrScale, factors_of, require_globs_match, require_lr_scale
 from fzero.optim.schedules import Rate, rate_at, require_rate
-from fzero.optim.torch_optim.instance import LeafState, Member, Outcome, Builder, SharedState, gradient_for
+from fzero.optim.torch_optim.instance import Builder, LeafState, Member, Outcome, SharedState, gradient_for
 from fzero.optim.torch_optim.reach import Reach, try_out
 from fzero.optim.transform import ADOPT_OR_INIT, Composite, Transform, note
 from fzero.optim.trial import OperationLog

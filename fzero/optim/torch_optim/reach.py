@@ -16,10 +16,10 @@ from torch import Tensor, optim
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
 from fzero.optim.torch_optim.instance import (
+    Builder,
     LeafState,
     Member,
     Outcome,
-    Builder,
     SharedState,
     gradient_for,
     has_modes,
@@ -111,7 +111,7 @@ class _Trial:
             whole, self._train(dataclasses.replace(builder, built_with=0.5).run)
         ):
             raise UsageError(
-                f"{builder.name} uses the rate that it was constructed with, and a schedule does not say which that is. "
+                f"{builder.name} uses the rate that it was constructed with, which a schedule does not give. "
                 "Give lr as a number."
             )
         if not self._same(whole, self._train(self._leaf_by_leaf)):
