@@ -170,7 +170,7 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, Tensor):
         return value.layout == torch.strided and not (value.requires_grad and value.is_leaf)
     if isinstance(value, dict):
-        return all(isinstance(key, int | str) and is_plain(item) for key, item in value.items())
+        return all(isinstance(key, int | float | str) and is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return value is None or isinstance(value, bool | int | float | str)

@@ -69,6 +69,7 @@ def try_out(builder: Builder) -> tuple[Reach, bool]:
             errors.append(error)
     raise UsageError(
         f"{builder.name} raised {errors[-1]!r} in a trial on small tensors. Check its arguments. "
+        "If it wants parameter groups, pass a function f(params, lr) that makes them and returns the optimizer. "
         "It must step with gradients alone: one that needs a closure or second derivatives cannot run here."
     ) from errors[-1]
 
