@@ -121,6 +121,25 @@ def test_published_soap(options, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", ["SOAP", "KLSOAP", "KLShampoo"])
+def test_published_preconditioners_with_a_null_space_given_the_same_gradients(name):
+    """The last bit of a gradient would turn their eigenvectors, on one device too."""
+    import pytorch_optimizer
+
+    cls = getattr(pytorch_optimizer, name)
+    shapes = {"up": (7, 4), "down": (4, 5), "bias": (4,)}
+    trainer = fz.zero(loss_fn, fz.optim.from_torch(cls, 0.01), shared_mesh(data=2))
+    states = [trainer.init(first_params(shapes))]
+
+    def apply_the_same(reference, step):
+        grads = {name: param.grad for name, param in zip(shapes, reference.param_groups[0]["params"], strict=True)}
+        states.append(trainer.apply_gradients(states.pop(), grads)[0])
+
+    expected, _ = on_one_device(lambda params: cls(params, lr=0.01), 12, shapes, apply_the_same)
+    assert_same(states[0].params, expected)
+
+
+@pytest.mark.long
 def test_published_prodigy_which_couples_its_leaves(tmp_path):
     from pytorch_optimizer import Prodigy
 
