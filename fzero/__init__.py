@@ -35,6 +35,8 @@ from fzero.interop.dtensor import from_dtensor, to_dtensor
 from fzero.interop.huggingface.load import from_pretrained
 from fzero.interop.huggingface.save import save_pretrained
 from fzero.nn.functional import functional
+from fzero.nn.losses.causal_lm import causal_lm_loss
+from fzero.nn.losses.cross_entropy import linear_cross_entropy
 from fzero.runtime.mesh import Mesh
 from fzero.sharding.local import local
 from fzero.sharding.sharded import Sharded
@@ -85,6 +87,7 @@ __all__ = [
     "axis_index",
     "axis_size",
     "broadcast",
+    "causal_lm_loss",
     "evaluate",
     "export",
     "from_deepspeed",
@@ -95,6 +98,7 @@ __all__ = [
     "global_norm",
     "hvp",
     "jvp",
+    "linear_cross_entropy",
     "load",
     "load_deepspeed",
     "local",

@@ -320,6 +320,20 @@ def without_function_modes(fn: F) -> F:
     return cast(F, call)
 
 
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[bool]:
+    """Turn off the hooks of a checkpoint, of `save_on_cpu` and their like. It gives whether there were any."""
+    autograd, removed = torch._C._autograd, []
+    while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        removed.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield bool(removed)
+    finally:
+        for hooks in reversed(removed):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
 def next_node_number() -> int:
     """The number that autograd gives to the next node it makes on this thread."""
     return torch.autograd._get_sequence_nr()

@@ -484,3 +484,13 @@ def test_a_hook_runs_before_a_functional_collective():
         return funcol.all_reduce(torch.ones(1), "sum", dist.group.WORLD).wait().tolist(), seen
 
     assert launch(program, 2) == [([2], [("all_reduce", [1])])] * 2
+
+
+def test_saved_tensor_hooks_can_be_turned_off_for_a_while():
+    packed, x = [], torch.ones(2, requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(), torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: x):
+        with torch_private.without_saved_tensor_hooks() as had_hooks:
+            assert had_hooks and torch.func.grad(torch.sum)(x).tolist() == [1, 1]
+        x.sin()
+    with torch_private.without_saved_tensor_hooks() as had_hooks:
+        assert not had_hooks and len(packed) == 1

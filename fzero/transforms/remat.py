@@ -168,7 +168,7 @@ class _Remat(torch.autograd.Function):
         wrt = [i for i, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
 
         def pull_back(*tensors: Tensor) -> Tensors:
-            _, pull = torch.func.vjp(_restricted(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt))[:2]
+            _, pull = torch.func.vjp(restricted_to(f, tensors[:count], wrt, floats), *(tensors[i] for i in wrt))[:2]
             return pull(tensors[count:], retain_graph=torch.is_grad_enabled())
 
         arguments = (*inputs, *(cotangents[i] for i in floats))
@@ -182,7 +182,7 @@ class _Remat(torch.autograd.Function):
 
         def push_forward(*tensors: Tensor) -> Tensors:
             primals = tuple(tensors[i] for i in wrt)
-            return torch.func.jvp(_restricted(f, tensors[:count], wrt, floats), primals, tensors[count:])[1]
+            return torch.func.jvp(restricted_to(f, tensors[:count], wrt, floats), primals, tensors[count:])[1]
 
         pushed = dict(zip(floats, _Remat.apply(push_forward, *inputs, *(tangents[i] for i in wrt)), strict=True))
         return tuple(pushed.get(i) for i in range(ctx.outputs))
@@ -197,7 +197,7 @@ def _floats(tensors: Sequence[Tensor]) -> list[int]:
     return [i for i, tensor in enumerate(tensors) if tensor.is_floating_point() or tensor.is_complex()]
 
 
-def _restricted(f: FlatFunction, inputs: Tensors, wrt: list[int], wanted: list[int]) -> FlatFunction:
+def restricted_to(f: FlatFunction, inputs: Tensors, wrt: list[int], wanted: list[int]) -> FlatFunction:
     """`f` from the inputs at `wrt` to the outputs at `wanted`."""
 
     def restricted(*primals: Tensor) -> Tensors:

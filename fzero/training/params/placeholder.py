@@ -85,15 +85,7 @@ class Placeholder(Guarded):
         if func.is_view and isinstance(args[0], Placeholder):  # such as one in another dtype
             args[0]._prepare_alias()
         flat = trees.flatten((args, kwargs))
-        wanted: dict[Source, set[int]] = {}
-        for leaf in flat.leaves:
-            if isinstance(leaf, Placeholder):
-                leaf.source.require_open(leaf.position)
-                wanted.setdefault(leaf.source, set()).add(leaf.position)
-        full_tensors = {source: source.fetch(positions) for source, positions in wanted.items()}
-        args, kwargs = flat.rebuild(
-            x.within(full_tensors[x.source][x.position]) if isinstance(x, Placeholder) else x for x in flat.leaves
-        )
+        args, kwargs = flat.rebuild(with_values(flat.leaves))
         return func(*args, **kwargs)
 
     def _prepare_write(self) -> None:
@@ -167,6 +159,17 @@ class Placeholder(Guarded):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder({self.source.name(self.position)}, shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def with_values(leaves: Sequence[Any]) -> tuple[Any, ...]:
+    """The leaves, with a real tensor for each placeholder. Those of one source come in one all-gather."""
+    wanted: dict[Source, set[int]] = {}
+    for leaf in leaves:
+        if isinstance(leaf, Placeholder):
+            leaf.source.require_open(leaf.position)
+            wanted.setdefault(leaf.source, set()).add(leaf.position)
+    full_tensors = {source: source.fetch(positions) for source, positions in wanted.items()}
+    return tuple(x.within(full_tensors[x.source][x.position]) if isinstance(x, Placeholder) else x for x in leaves)
 
 
 @contextlib.contextmanager
