@@ -136,12 +136,17 @@ def test_it_is_the_plain_loss_under_each_transform(name):
 @pytest.mark.sweep(3)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_no_transform_holds_more_than_a_chunk(name):
-    classes, chunk = 2000, 32
-    p, y = operands((4, 512), classes)
-    with chunks_of(chunk * classes), Footprint() as footprint:
-        TRANSFORMS[name](of_tree(fz.linear_cross_entropy), p, y)
-    assert footprint.largest <= 3 * chunk * classes // 2  # a few results of the weight's size are larger than a chunk
-    assert footprint.peak <= y.numel() * classes / (1 if name == "third order" else 2)
+    classes, chunk = 500, 32
+
+    def footprint_of(length):
+        p, y = operands((2, length), classes)
+        with chunks_of(chunk * classes), Footprint() as footprint:
+            TRANSFORMS[name](of_tree(fz.linear_cross_entropy), p, y)
+        return footprint
+
+    short, long = footprint_of(2 * chunk), footprint_of(4 * chunk)
+    assert long.largest <= chunk * classes
+    assert long.peak - short.peak < chunk * classes  # with four more chunks of rows
 
 
 @pytest.mark.parametrize("name", ["backward", "grad"])
@@ -180,7 +185,7 @@ def test_with_no_labels_it_is_nan_with_a_gradient_of_zero_as_in_torch():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_in_16_bits_it_is_as_exact_as_the_plain_loss(dtype, autocast):
-    p, y = operands((600,))
+    p, y = operands((240,))
     p = each(lambda x: x.to(dtype).float() if autocast else x.to(dtype), p)
     exact = backward(of_tree(plain), each(torch.Tensor.double, p), y)
 

@@ -4,7 +4,6 @@ The model runs as it is, but its head returns `LazyLogits`. So no model needs co
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -79,9 +78,9 @@ def _lazy_head(model: Any) -> Iterator[None]:
     head = model.get_output_embeddings()
     if not isinstance(classes := getattr(head, "out_features", None), int):
         raise NeedsAllLogits("its get_output_embeddings() gives no linear layer")
-    deferring, attributes, forward = _Deferring(classes), vars(head), head.forward
-    own = {"forward": forward} if "forward" in attributes else {}
-    attributes["forward"] = functools.partial(_run_head, deferring, forward)
+    deferring, attributes = _Deferring(head.forward, classes), vars(head)
+    own = {"forward": head.forward} if "forward" in attributes else {}
+    attributes["forward"] = deferring.run
     try:
         yield
     finally:  # a step would take the new attribute for state that the model keeps
@@ -91,24 +90,29 @@ def _lazy_head(model: Any) -> Iterator[None]:
         raise NeedsAllLogits("its logits do not come from F.linear in its head")
 
 
-@torch_private.uncompiled
-def _run_head(deferring: "_Deferring", forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with eagerly(), deferring:
-        return forward(*args, **kwargs)
-
-
 class _Deferring(TorchFunctionMode):
-    """Makes each `F.linear` that has a column for each class lazy. An adapter's narrow layers run as they are."""
+    """Runs a head so that each `F.linear` that has a row for each token and a column for each class is lazy.
 
-    def __init__(self, classes: int) -> None:
+    The rest runs as it is, such as an adapter's dropout and its narrow layer.
+    """
+
+    def __init__(self, forward: Callable[..., Any], classes: int) -> None:
         super().__init__()
-        self._classes, self.has_deferred = classes, False
+        self._forward, self._classes, self.has_deferred = forward, classes, False
+
+    @torch_private.uncompiled
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self._rows = next(x.shape[:-1] for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        with eagerly(), self:
+            return self._forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._linear(*args, **kwargs or {}) if func is F.linear else func(*args, **kwargs or {})
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if weight.shape[:-1] != (self._classes,) or isinstance(input, LazyLogits):
+        if isinstance(input, LazyLogits):  # an adapter's rank happens to be the number of classes
+            input = input.formula.reduced()
+        if weight.shape[:-1] != (self._classes,) or input.shape[:-1] != self._rows:
             return F.linear(input, weight, bias)
         self.has_deferred = True
         return LazyLogits(linear_formula(input, weight, bias))

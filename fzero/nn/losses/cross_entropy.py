@@ -26,19 +26,27 @@ class Formula(NamedTuple):
     fn: Callable[..., Tensor]
     inputs: tuple[Tensor, ...]
     split: tuple[bool, ...]  # for each input: whether it has a vector for each row, in its last dimension
-    shape: tuple[int, ...]  # the rows may take several dimensions, and the classes take the last
+    row_shape: tuple[int, ...]  # of the result for one row, which is the classes until they are reduced
     dtype: torch.dtype
     chunk_rows: int
 
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The dimensions that the rows take."""
+        return tuple(self.inputs[self.split.index(True)].shape[:-1])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.rows, *self.row_shape
+
     def flat_inputs(self) -> list[Tensor]:
         """The inputs, with the rows in one dimension."""
-        rows = math.prod(self.shape[:-1])
+        rows = math.prod(self.rows)
         return [x.reshape(rows, x.shape[-1]) if split else x for x, split in zip(self.inputs, self.split, strict=True)]
 
     def reduced(self) -> Tensor:
         """The values as a real tensor, once `fn` gives few enough for each row."""
-        flat = map_chunks(self.fn, self.flat_inputs(), self.split, self.chunk_rows)
-        return flat.reshape(*self.shape[:-1], *flat.shape[1:])
+        return map_chunks(self.fn, self.flat_inputs(), self.split, self.chunk_rows).reshape(self.shape)
 
 
 def linear_formula(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Formula:
@@ -52,7 +60,7 @@ def linear_formula(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -
     chunk_rows = max(1, (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // max(1, classes), width // 4)
     split = (True, False, False)[: len(inputs)]
     return Formula(
-        F.linear, tuple(x.to(dtype) for x in inputs), split, (*hidden.shape[:-1], classes), dtype, chunk_rows
+        F.linear, tuple(x.to(dtype) for x in inputs), split, (classes,), dtype, chunk_rows
     )
 
 

@@ -125,7 +125,7 @@ def _applied(name: str, func: Callable[..., Tensor], args: Sequence[Any], kwargs
     """The formula of an operation on each row. Any other tensor among its arguments is broadcast to the rows."""
     flat = trees.flatten((args, kwargs))
     first = next(x.formula for x in flat.leaves if isinstance(x, LazyLogits))
-    rows = first.shape[:-1]
+    rows = first.rows
     operands = {place: _operand(name, x, rows) for place, x in enumerate(flat.leaves) if isinstance(x, Tensor)}
     lazy = {place for place in operands if isinstance(flat.leaves[place], LazyLogits)}
     # The new function holds no tensor: it is given them all, so that they get their gradients.
@@ -150,25 +150,25 @@ def _applied(name: str, func: Callable[..., Tensor], args: Sequence[Any], kwargs
 
     inputs = tuple(x for operand in operands.values() for x in operand.inputs)
     split = tuple(is_split for operand in operands.values() for is_split in operand.split)
-    return Formula(fn, inputs, split, (*rows, *sample.shape[1:]), dtype, first.chunk_rows)
+    return Formula(fn, inputs, split, tuple(sample.shape[1:]), dtype, first.chunk_rows)
 
 
 def _operand(name: str, x: Tensor, rows: tuple[int, ...]) -> Formula:
     """The formula of one argument of an operation on logits that have these `rows`."""
-    if isinstance(x, LazyLogits) and x.formula.shape[:-1] == rows:
+    if isinstance(x, LazyLogits) and x.formula.rows == rows:
         return x.formula
     own_rows = tuple(x.shape[:-1])
     if isinstance(x, LazyLogits) or torch.broadcast_shapes(own_rows, rows) != rows:
         raise _unsupported(f"{name} with a tensor that has other rows")
-    is_split = math.prod(own_rows) != 1 or (bool(rows) and own_rows == rows)
+    is_split = math.prod(own_rows) != 1 or (x.ndim > 1 and own_rows == rows)
     x = x.expand(*rows, -1) if is_split else x.reshape(x.shape[-1:])
-    return Formula(lambda x: x, (x,), (is_split,), tuple(x.shape), x.dtype, 0)
+    return Formula(lambda x: x, (x,), (is_split,), tuple(x.shape[-1:]), x.dtype, 0)
 
 
 def _no_rows(x: Tensor, operand: Formula) -> Tensor:
     """What an operation would get for its argument `x`, in a chunk of no rows."""
     if isinstance(x, LazyLogits) or operand.split[0]:
-        return torch.empty(0, operand.shape[-1], dtype=operand.dtype, device=x.device)
+        return torch.empty(0, *operand.row_shape, dtype=operand.dtype, device=x.device)
     return operand.inputs[0]
 
 
@@ -196,7 +196,7 @@ def _cast(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _rearranged(formula: Formula, rearrange: Callable[[Tensor], Tensor]) -> Formula:
     """The formula of some of the rows, or of all in another shape."""
     inputs = tuple(rearrange(x) if split else x for x, split in zip(formula.inputs, formula.split, strict=True))
-    return formula._replace(inputs=inputs, shape=(*inputs[formula.split.index(True)].shape[:-1], formula.shape[-1]))
+    return formula._replace(inputs=inputs)
 
 
 def _indexed(logits: LazyLogits, index: tuple[Any, ...]) -> Formula:
