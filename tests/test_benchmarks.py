@@ -32,6 +32,12 @@ def test_the_transforms_benchmark_runs():
 
 
 @pytest.mark.long
+def test_the_losses_benchmark_runs():
+    output = output_of(python(ROOT / "benchmarks/losses.py", "--rounds=2", "--tokens=64", "--widths=8"))
+    assert "| bfloat16 | 8 |" in output and "| Time: linear_cross_entropy / plain" in output
+
+
+@pytest.mark.long
 def test_the_offload_benchmark_runs(tmp_path):
     arguments = "--steps=2", "--layers=2", "--width=64", "--folder", tmp_path
     assert "| Both on disk |" in output_of(python(ROOT / "benchmarks/offload.py", *arguments))

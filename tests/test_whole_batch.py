@@ -57,6 +57,10 @@ def cross_entropy(logits, labels, **options):
     return F.cross_entropy(logits.transpose(1, 2), labels, **options)
 
 
+def chunked(logits, labels):
+    return fz.linear_cross_entropy(logits, torch.eye(WIDTH), labels)
+
+
 def masked_mean(logits, labels):
     return (logits.square().sum(2) * (labels >= 0)).sum() / (labels >= 0).sum()
 
@@ -64,6 +68,7 @@ def masked_mean(logits, labels):
 # Each loss as plain PyTorch has it, and the annotation that fzero needs.
 LOSSES = {
     "tokens": (cross_entropy, lambda loss, labels: loss),
+    "chunked": (cross_entropy, lambda loss, labels: loss),  # and `chunked` on the ranks
     "sum": (lambda *args: cross_entropy(*args, reduction="sum"), lambda loss, labels: fz.Sum(loss)),
     "masked": (masked_mean, lambda loss, labels: fz.Mean(loss, weight=(labels >= 0).sum())),
     "smoothed": (lambda *args: 0.5 * cross_entropy(*args, label_smoothing=0.2), lambda loss, labels: loss),
@@ -72,11 +77,11 @@ LOSSES = {
 }
 
 
-def run(model, name, batch):
+def run(model, loss, batch):
     """The loss, the labels, and what else there is to report."""
     logits, labels = model(batch["x"]), torch.stack(list(batch["y"]))
     hits = logits.argmax(2) == labels
-    return LOSSES[name][0](logits, labels), labels, [hits.sum(), logits.mean((0, 1)), logits.amax((0, 1)), hits]
+    return loss(logits, labels), labels, [hits.sum(), logits.mean((0, 1)), logits.amax((0, 1)), hits]
 
 
 def make_batch(rows):
@@ -158,8 +163,10 @@ def test_training_equals_one_run_of_the_whole_batch(axes, name, form, options, s
     each_spec = {key: strategies.specs(leaf.ndim, axes) for key, leaf in params.items()}
     specs = data.draw(st.none() | st.fixed_dictionaries(each_spec), label="specs")
 
+    own_loss = chunked if name == "chunked" else LOSSES[name][0]
+
     def loss_fn(params, batch):
-        loss, labels, (hits, mean, largest, rows) = run(apply.bind(params), name, batch)
+        loss, labels, (hits, mean, largest, rows) = run(apply.bind(params), own_loss, batch)
         return fz.Loss(LOSSES[name][1](loss, labels), aux=[fz.Sum(hits), fz.Mean(mean), fz.Max(largest), rows])
 
     mesh = shared_mesh(strict and not LAUNCHED, **axes)
@@ -169,7 +176,7 @@ def test_training_equals_one_run_of_the_whole_batch(axes, name, form, options, s
         batch = make_batch(rows)
         given = as_given(batch, form, data.draw(st.lists(st.integers(0, rows), max_size=5)), mesh)
         oracle.zero_grad()
-        loss, _, (hits, *aux) = run(rounded(model, precision), name, batch)
+        loss, _, (hits, *aux) = run(rounded(model, precision), LOSSES[name][0], batch)
         loss.backward()
         expected = {key: weight.grad for key, weight in model.named_parameters()}
         norm = nn.utils.get_total_norm(expected.values()).item()

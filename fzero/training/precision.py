@@ -139,6 +139,7 @@ class MixedPrecision:
     """Whether the call that a rank is running has a precision."""
 
     is_on = False
+    cotangent: float | None = None  # under fp16, what backward will start from
 
 
 def in_mixed_precision() -> bool:

@@ -71,7 +71,7 @@ MODELS = {
 
 
 def padded(lengths=(6, 3)):
-    ids = torch.randint(3, CLASSES, (len(lengths), 6))
+    ids = torch.randint(3, CLASSES - 1, (len(lengths), 6))
     return {"input_ids": ids, "labels": ids.where(torch.arange(6) < torch.tensor(lengths)[:, None], -100)}
 
 
@@ -156,6 +156,7 @@ def without_grad(logits, labels):
 
 FOLLOWED = {
     "shifted": lambda x, y: ce(x[..., :-1, :].contiguous(), y[:, 1:]),
+    "time first": lambda x, y: ce(x.transpose(0, 1), y.T),
     "masked rows": lambda x, y: F.cross_entropy(x[y >= 0], y[y >= 0]),
     "one row": lambda x, y: ce(x[0, 1, None], y[0, 1], reduction="none").sum(),
     "fewer classes": lambda x, y: ce(x[:, :, :20], y.clamp(max=19)),
@@ -191,6 +192,23 @@ def test_anything_else_is_refused_by_name(name):
     params, apply = fz.functional(with_loss(REFUSED[name]))
     with pytest.raises(fz.UsageError, match=f"LlamaForCausalLM in chunks, since its logits go through {name}"):
         fz.causal_lm_loss(apply)(params, padded())
+
+
+@pytest.mark.long
+def test_a_model_with_several_heads_is_refused_by_name():
+    config = hf.MusicgenDecoderConfig(vocab_size=CLASSES, hidden_size=16, num_hidden_layers=1, pad_token_id=0, bos_token_id=0)
+    params, apply = fz.functional(hf.MusicgenForCausalLM(config))
+    with pytest.raises(fz.UsageError, match="MusicgenForCausalLM in chunks"):
+        fz.causal_lm_loss(apply)(params, padded())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("what", ["model", "loss"])
+def test_under_torch_compile(what):
+    model, batch, compiler = tiny("gemma2", num_hidden_layers=1), padded(), torch.compile(backend="eager")
+    params, apply = fz.functional(compiler(model) if what == "model" else model)
+    loss_fn = compiler(fz.causal_lm_loss(apply)) if what == "loss" else fz.causal_lm_loss(apply)
+    assert_near(*(loss_and_grads(f, params) for f in (lambda: loss_fn(params, batch), lambda: model(**batch).loss)))
 
 
 def test_a_hook_on_the_head_is_kept():
@@ -271,7 +289,10 @@ def test_compiled(mesh):
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["soft cap", "z-loss", "LoRA on the head"])
 def test_fzeros_transforms(mesh, name):
-    (params, apply), batch = fz.functional(MODELS[name]().eval(), mesh), padded([4] * 6 if name != "z-loss" else [6] * 6)
+    (params, apply), batch = (
+        fz.functional(MODELS[name]().eval(), mesh),
+        padded([4] * 6 if name != "z-loss" else [6] * 6),
+    )
     vector = fz.value_and_grad(own_loss(apply))(params, batch)[1]
 
     def results(loss_fn):
@@ -296,7 +317,15 @@ OTHER_SIZES = {
     "vocab_size_per_layer_input": CLASSES,
     "is_decoder": True,
 }
-REFUSED_KINDS = {}
+# For the kinds that those sizes do not suit, and that treat their logits in a way of their own.
+OWN_SIZES = {
+    "falcon_h1": {"mamba_d_ssm": 32, "lm_head_multiplier": 0.5},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "inkling_text": {"unpadded_vocab_size": CLASSES - 1},
+    "mamba2": {"num_heads": 4},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
+}
 
 
 def shrunk(config):
@@ -311,18 +340,14 @@ def shrunk(config):
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-def test_each_causal_lm_of_transformers_is_equal_or_refused(kind):
-    batch = padded()
+def test_each_causal_lm_of_transformers_gets_its_own_loss(kind):
+    batch = padded() | {"use_cache": False}
     try:
-        config = hf.AutoConfig.for_model(kind, **shrunk(hf.AutoConfig.for_model(kind)))
+        config = hf.AutoConfig.for_model(kind, **shrunk(hf.AutoConfig.for_model(kind)) | OWN_SIZES.get(kind, {}))
         with torch.device("meta"):
             assert hf.AutoModelForCausalLM.from_config(config).num_parameters() < 2e7, "too large"
         model = hf.AutoModelForCausalLM.from_config(config)
         model(**batch).loss.backward()
     except Exception as error:
         pytest.skip(f"transformers itself cannot run this kind with these sizes: {error!r:.80}")
-    if kind in REFUSED_KINDS:
-        with pytest.raises(fz.UsageError, match=f"{type(model).__name__} in chunks"):
-            assert_is_own_loss(model, batch)
-    else:
-        assert_is_own_loss(model, batch)
+    assert_is_own_loss(model, batch)

@@ -196,7 +196,9 @@ def test_in_16_bits_it_is_as_exact_as_the_plain_loss(dtype, autocast):
             assert value.dtype == torch.float32
             return 1024 * value
 
-        return sum((x.double() / 1024 - exact[name]).norm() / exact[name].norm() for name, x in backward(scaled, p, y).items())
+        return sum(
+            (x.double() / 1024 - exact[name]).norm() / exact[name].norm() for name, x in backward(scaled, p, y).items()
+        )
 
     with chunks_of(12 * CLASSES):
         assert error(fz.linear_cross_entropy) < 1.5 * error(plain)
@@ -313,9 +315,9 @@ def test_stage_3_gathers_the_head_once(mesh, frozen):
     trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, stage=3, specs=fz.P("data"), frozen=frozen)
     state = trainer.init(params)
     with fz.trace(mesh) as trace:
-        grads = fz.unshard(trainer.gradients(state, batch)[2])
-    assert [event.kind for event in trace.events].count("all_gather") == 1 + 1  # and one for `unshard`
-    assert_close(grads, grad(loss_fn)(params, batch) | ({frozen: None} if frozen else {}))
+        grads = trainer.gradients(state, batch)[2]
+    assert [x.leaves for x in trace.events if (x.kind, x.rank) == ("all_gather", 0)] == [("bias", "head")]
+    assert_close(fz.unshard(grads), grad(loss_fn)(params, batch) | ({frozen: None} if frozen else {}))
 
 
 @pytest.mark.long
@@ -337,6 +339,22 @@ def test_mixed_precision(mesh, stage, name, precision):
 
 
 @pytest.mark.long
+@pytest.mark.float32
+def test_a_step_in_float16_scales_the_gradient_that_forward_computes(mesh):
+    def loss_fn(w, b):
+        with Footprint() as footprint:
+            loss = fz.linear_cross_entropy(b["x"], w, b["y"])
+        return fz.Loss(loss, aux=fz.Max(footprint.products))
+
+    # Without the scale, each row's gradient would round to zero.
+    w, batch = torch.zeros(CLASSES, WIDTH), {"x": torch.full((9, WIDTH), 2.0**-24), "y": torch.zeros(9).long()}
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, stage=0, precision=fz.Precision("fp16", loss_scale=2**15))
+    _, metrics, grads = trainer.gradients(trainer.init(w), batch)
+    assert_close(fz.unshard(grads), grad(plain, 1)(batch["x"], w, batch["y"]), rtol=1e-2, atol=0)
+    assert metrics.aux == 2  # the logits, and the weight's gradient
+
+
+@pytest.mark.long
 def test_compiled(mesh, stage):
     (ours, theirs), params, batch = both("in a unit"), model(), padded()
     with fresh_compiler(mesh) as graphs:
@@ -351,6 +369,12 @@ def test_a_bad_label_costs_no_state(as_on_a_gpu):
     (ours, theirs), params, batch = both("untied"), model(), padded()
     trainer = fz.zero(ours, fz.optim.sgd(), shared_mesh(as_on_a_gpu, data=2), donate=True)
     state = trainer.init(params)
-    with pytest.raises(fz.Error, match="out of range. Each must be from 0 to 10"):
-        trainer.step(state, batch | {"y": batch["y"].index_fill(0, torch.tensor(6), CLASSES)})
+    bad = batch | {"y": batch["y"].index_fill(0, torch.tensor(6), CLASSES)}
+    for call in (
+        lambda: trainer.step(state, bad),
+        lambda: fz.evaluate(ours)(state.params, bad),
+        lambda: fz.jvp(ours)(state.params, params, bad),
+    ):
+        with pytest.raises(fz.Error, match=r"out of range\. Each must be from 0 to 10"):
+            call()
     assert_close(trainer.step(state, batch)[1].loss, theirs(params, batch).item())

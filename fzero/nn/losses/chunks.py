@@ -4,6 +4,7 @@ Nothing that the function computes is saved. The backward, jvp and vmap rules ar
 of any order holds more than one chunk's intermediate results.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import weakref
@@ -14,8 +15,10 @@ import torch
 from torch import Tensor
 
 from fzero import torch_private
+from fzero.runtime.rank import current_rank
+from fzero.training.params.lazy_casts import is_autocasting
 from fzero.training.params.placeholder import with_values
-from fzero.training.precision import at_least_fp32
+from fzero.training.precision import MixedPrecision, at_least_fp32
 from fzero.transforms.remat import FlatFunction, Tensors, restricted_to
 
 # A gradient that forward computes is as large as the weight. So of many losses that wait for backward, few keep one.
@@ -95,10 +98,20 @@ def sum_chunks(fn: Callable[..., Tensor], inputs: Sequence[Tensor], split: Seque
     """Like `map_chunks`, for a scalar that is a sum over the rows."""
     chunking = Chunking(lambda *chunk: (fn(*chunk),), split, [False], rows)
     wrt = [i for i, x in enumerate(inputs) if x.requires_grad and torch.is_grad_enabled()]
-    # Gradients in float16 need the loss scale, which only backward knows.
-    if wrt and all(x.dtype != torch.float16 for x in inputs):
-        chunking = dataclasses.replace(chunking, early=_EarlyGradient(chunking, wrt))
+    if wrt and (scale := _early_scale(inputs, chunking.length(inputs))) is not None:
+        chunking = dataclasses.replace(chunking, early=_EarlyGradient(chunking, wrt, scale))
     return _Chunked.apply(chunking, *inputs)[0]
+
+
+def _early_scale(inputs: Sequence[Tensor], length: int) -> float | None:
+    """The cotangent for a gradient that forward computes; None if it must wait for backward.
+
+    In float16 it must be near the true one, which is the loss scale over the rows. Only a step tells that scale.
+    """
+    if all(x.dtype != torch.float16 for x in inputs):
+        return 1.0
+    cotangent = None if (rank := current_rank()) is None else rank.call_state(MixedPrecision).cotangent
+    return None if cotangent is None else cotangent / max(1, length)
 
 
 class _EarlyGradient:
@@ -107,12 +120,12 @@ class _EarlyGradient:
     If it is not at hand, as in a second backward pass, it is computed in the same way, and has the same bits.
     """
 
-    def __init__(self, scalar: Chunking, wrt: list[int]) -> None:
+    def __init__(self, scalar: Chunking, wrt: list[int], scale: float) -> None:
         def value_and_grads(*inputs: Tensor) -> Tensors:
             (value,), pull = torch.func.vjp(restricted_to(scalar.fn, inputs, wrt, [0]), *(inputs[i] for i in wrt))[:2]
-            return value, *pull((torch.ones_like(value),), retain_graph=False)
+            return value, *pull((torch.full_like(value, scale),), retain_graph=False)
 
-        self.wrt, self._grads = wrt, list[Tensor]()
+        self.wrt, self._scale, self._grads = wrt, scale, list[Tensor]()
         self._both = Chunking(value_and_grads, scalar.split, [False, *(scalar.split[i] for i in wrt)], scalar.rows)
 
     def forward(self, inputs: Tensors) -> Tensors:
@@ -123,7 +136,11 @@ class _EarlyGradient:
     def backward(self, *tensors: Tensor) -> Tensors:
         grads, self._grads = self._grads or self._both.outputs(tensors[:-1])[1:], []
         _early_gradients.discard(self)
-        return tuple(grad.mul_(tensors[-1]) for grad in grads)
+        return tuple(grad.mul_(tensors[-1] / self._scale) for grad in grads)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if is_autocasting(device) else contextlib.nullcontext()
 
 
 class _Chunked(torch.autograd.Function):
@@ -136,7 +153,7 @@ class _Chunked(torch.autograd.Function):
         # torch.func refuses to run under hooks. The dtypes were chosen by the caller, and backward must use the same.
         with (
             torch_private.without_saved_tensor_hooks() as had_hooks,
-            torch.autocast(inputs[0].device.type, enabled=False),
+            _without_autocast(inputs[0].device),
         ):
             if chunking.shortcut is not None:
                 return chunking.shortcut(*inputs)
@@ -178,7 +195,9 @@ class _Chunked(torch.autograd.Function):
         """Run as many examples together as fit in a chunk."""
         # The rows stay in dimension 0.
         dims = tuple(None if at is None else int(split) for at, split in zip(in_dims[1:], chunking.split, strict=True))
-        moved = [x if at is None else x.movedim(at, to or 0) for x, at, to in zip(inputs, in_dims[1:], dims, strict=True)]
+        moved = [
+            x if at is None else x.movedim(at, to or 0) for x, at, to in zip(inputs, in_dims[1:], dims, strict=True)
+        ]
         size = max(1, min(info.batch_size, chunking.rows // max(1, chunking.length(moved))))
         groups = zip(
             *(itertools.repeat(x) if at is None else x.split(size, at) for x, at in zip(moved, dims, strict=True)),

@@ -59,9 +59,7 @@ def linear_formula(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -
     # Each chunk reads the weight and adds to its gradient, so a wide weight needs more rows to be worth that.
     chunk_rows = max(1, (CPU_CHUNK_LOGITS if hidden.is_cpu else GPU_CHUNK_LOGITS) // max(1, classes), width // 4)
     split = (True, False, False)[: len(inputs)]
-    return Formula(
-        F.linear, tuple(x.to(dtype) for x in inputs), split, (classes,), dtype, chunk_rows
-    )
+    return Formula(F.linear, tuple(x.to(dtype) for x in inputs), split, (classes,), dtype, chunk_rows)
 
 
 @torch_private.uncompiled

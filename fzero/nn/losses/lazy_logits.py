@@ -113,6 +113,8 @@ def _by_rule(logits: LazyLogits, name: str, func: Any, args: Sequence[Any], kwar
         outline = func(torch.empty(formula.shape, dtype=formula.dtype, device="meta"), *args, **kwargs)
         if outline.shape[-1:] == formula.shape[-1:] and outline.dtype == formula.dtype:
             return logits.alias(_rearranged(formula, lambda x: x.reshape(*outline.shape[:-1], x.shape[-1])))
+    if name == "transpose" and not kwargs and not {-1, last} & set(args):
+        return logits.alias(_rearranged(formula, lambda x: x.transpose(*args)))
     if name in _SOFTMAXES | _REDUCTIONS and (args[0] if args else kwargs.get("dim")) in (-1, last):
         # A chunk has two dimensions, whatever the logits have.
         args, kwargs = ((-1, *args[1:]), kwargs) if args else ((), kwargs | {"dim": -1})

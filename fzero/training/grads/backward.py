@@ -11,6 +11,7 @@ from fzero import torch_private
 from fzero.comm.primitives import StepBackward
 from fzero.errors import UsageError
 from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import running_rank
 from fzero.runtime.signals import interruptible
 from fzero.sharding.sharded import describe
 from fzero.training.axes import batch_axes, user_axes
@@ -19,17 +20,20 @@ from fzero.training.grads.axis_types import require_typed
 from fzero.training.grads.graph import leaves_behind
 from fzero.training.loss import Weight
 from fzero.training.params.autocast import autocast
-from fzero.training.precision import Precision
+from fzero.training.precision import MixedPrecision, Precision
 
 
 def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
     """What backward starts from: 1, unless the loss is scaled.
 
     The scale is then shared among the microbatches, so that one value suits any mesh. A power of two rounds nothing.
+    It is noted on the rank, for a loss that computes its gradient in forward.
     """
     if precision is None or precision.compute != torch.float16:
         return 1.0
-    return loss_scale / 2 ** max(0, microbatches - 1).bit_length()
+    noted = running_rank("backward").call_state(MixedPrecision)
+    noted.cotangent = loss_scale / 2 ** max(0, microbatches - 1).bit_length()
+    return noted.cotangent
 
 
 class Backward:
