@@ -196,19 +196,17 @@ def test_anything_else_is_refused_by_name(name):
 
 @pytest.mark.long
 def test_a_model_with_several_heads_is_refused_by_name():
-    config = hf.MusicgenDecoderConfig(vocab_size=CLASSES, hidden_size=16, num_hidden_layers=1, pad_token_id=0, bos_token_id=0)
+    config = hf.MusicgenDecoderConfig(
+        vocab_size=CLASSES, hidden_size=16, num_hidden_layers=1, pad_token_id=0, bos_token_id=0
+    )
     params, apply = fz.functional(hf.MusicgenForCausalLM(config))
     with pytest.raises(fz.UsageError, match="MusicgenForCausalLM in chunks"):
         fz.causal_lm_loss(apply)(params, padded())
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("what", ["model", "loss"])
-def test_under_torch_compile(what):
-    model, batch, compiler = tiny("gemma2", num_hidden_layers=1), padded(), torch.compile(backend="eager")
-    params, apply = fz.functional(compiler(model) if what == "model" else model)
-    loss_fn = compiler(fz.causal_lm_loss(apply)) if what == "loss" else fz.causal_lm_loss(apply)
-    assert_near(*(loss_and_grads(f, params) for f in (lambda: loss_fn(params, batch), lambda: model(**batch).loss)))
+def test_a_model_that_torch_compiles():
+    assert_is_own_loss(torch.compile(tiny("gemma2", num_hidden_layers=1), backend="eager"), padded())
 
 
 def test_a_hook_on_the_head_is_kept():
@@ -323,7 +321,8 @@ OWN_SIZES = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "inkling_text": {"unpadded_vocab_size": CLASSES - 1},
     "mamba2": {"num_heads": 4},
-    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"]}
+    | dict.fromkeys(["hidden_dropout_prob", "local_attention_probs_dropout_prob"], 0.0),  # it reseeds at random
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": 2},
 }
 

@@ -21,6 +21,7 @@ from fzero.training.params.placeholder import with_values
 from fzero.training.precision import MixedPrecision, at_least_fp32
 from fzero.transforms.remat import FlatFunction, Tensors, restricted_to
 
+_MOST_TERMS_IN_16_BITS = 4  # a longer sum is in float32, so that its error does not grow with the rows
 # A gradient that forward computes is as large as the weight. So of many losses that wait for backward, few keep one.
 _MOST_EARLY_GRADIENTS = 2
 _early_gradients: "weakref.WeakSet[_EarlyGradient]" = weakref.WeakSet()
@@ -38,19 +39,24 @@ class Chunking:
     shortcut: FlatFunction | None = None  # gives the outputs for all rows, in less time
 
     def outputs(self, inputs: Tensors) -> list[Tensor]:
-        """The outputs for all rows, from tensors that no transform wraps. Sums are in at least float32."""
+        """The outputs for all rows, from tensors that no transform wraps."""
         inputs = with_values(inputs)
         length, totals = self.length(inputs), list[Tensor]()
-        for start in range(0, max(1, length), self.rows):
+        starts = range(0, max(1, length), self.rows)
+        for start in starts:
             chunk = slice(start, start + self.rows)
             parts = self.fn(*(x[chunk] if is_split else x for x, is_split in zip(inputs, self.split, strict=True)))
-            totals = totals or [
-                x.new_empty(length, *x.shape[1:]) if is_joined else x.new_zeros(x.shape, dtype=at_least_fp32(x.dtype))
-                for x, is_joined in zip(parts, self.joined, strict=True)
-            ]
             for place, is_joined in enumerate(self.joined):
-                totals[place][chunk].copy_(parts[place]) if is_joined else totals[place].add_(parts[place])
-            del parts  # before the next chunk makes its own
+                part = parts[place]
+                if not start and is_joined:
+                    totals.append(part.new_empty(length, *part.shape[1:]))
+                if is_joined:
+                    totals[place][chunk] = part
+                elif start:
+                    _add_to(totals[place], part)
+                else:
+                    totals.append(_first_term(part, len(starts), [*inputs, *totals]))
+            del parts, part  # before the next chunk makes its own
         return totals
 
     def length(self, inputs: Sequence[Tensor]) -> int:
@@ -81,6 +87,23 @@ class Chunking:
 
         split = [*self.split, *(self.split[i] for i in wrt)]
         return Chunking(push_forward, split, [self.joined[i] for i in wanted], self.rows)
+
+
+def _first_term(term: Tensor, terms: int, others: Sequence[Tensor]) -> Tensor:
+    """A tensor in which to add up a sum. It is `term` itself where that can be, since it may have a weight's size."""
+    term, storage = torch_private.with_memory(term), torch_private.storage_number
+    is_own = term.is_contiguous() and storage(term) not in map(storage, map(torch_private.with_memory, others))
+    return term.to(term.dtype if terms <= _MOST_TERMS_IN_16_BITS else at_least_fp32(term.dtype), copy=not is_own)
+
+
+def _add_to(total: Tensor, term: Tensor) -> None:
+    """`total += term`. A CPU would first cast the whole term, so it gets a block at a time."""
+    if total.is_cpu and total.dtype != term.dtype and total.ndim > 1:
+        blocks = 1 + total.numel() // 2**18
+        for block, more in zip(total.chunk(blocks), term.chunk(blocks), strict=True):
+            block.add_(more)
+    else:
+        total.add_(term)
 
 
 def _jvp_by_backward(f: FlatFunction, primals: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
