@@ -256,23 +256,21 @@ def test_a_step_is_the_whole_batchs(mesh, stage, name):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
-@pytest.mark.parametrize("name", ["soft cap", "router loss", "z-loss", "LoRA on the head"])
-def test_a_step_is_that_of_the_models_own_loss(mesh, name, precision):
-    model, batch = MODELS[name](), padded([6] * 6)
-    options = {"precision": precision and fz.Precision(precision, loss_scale=64)}
-    ours, theirs = (step_results(loss, model, batch, mesh, **options) for loss in (fz.causal_lm_loss, own_loss))
-    assert_near(ours, theirs, atol={None: 1e-5, "bf16": 8e-3, "fp16": 1e-3}[precision])
+@pytest.mark.parametrize("name", ["router loss", "LoRA on the head", "z-loss", "soft cap"])
+def test_in_16_bits_a_step_is_as_exact_as_with_the_models_own_loss(mesh, name):
+    model, batch = MODELS[name]().eval(), padded([6] * 6)
+    exact = step_results(own_loss, model, batch, mesh)
+    assert_near(step_results(fz.causal_lm_loss, model, batch, mesh), exact)
 
+    def error(make_loss, precision):
+        if precision == "autocast":
+            grads = step_results(lambda apply: torch.autocast("cpu")(make_loss(apply)), model, batch, mesh)[1]
+        else:
+            grads = step_results(make_loss, model, batch, mesh, precision=fz.Precision(precision, loss_scale=64))[1]
+        return nn.utils.get_total_norm([x - exact[1][key] for key, x in grads.items()])
 
-@pytest.mark.long
-@pytest.mark.parametrize("name", ["soft cap", "z-loss", "LoRA on the head"])
-def test_under_autocast(mesh, name):
-    def casting(make_loss):
-        return lambda apply: torch.autocast("cpu")(make_loss(apply))
-
-    model, batch = MODELS[name](), padded([6] * 6)
-    assert_near(*(step_results(casting(loss), model, batch, mesh) for loss in (fz.causal_lm_loss, own_loss)), atol=8e-3)
+    for precision in ("bf16", "fp16", "autocast"):
+        assert error(fz.causal_lm_loss, precision) < 1.5 * error(own_loss, precision), precision
 
 
 @pytest.mark.long
