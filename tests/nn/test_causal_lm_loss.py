@@ -270,7 +270,9 @@ def test_in_16_bits_a_step_is_as_exact_as_with_the_models_own_loss(mesh, name):
         return nn.utils.get_total_norm([x - exact[1][key] for key, x in grads.items()])
 
     for precision in ("bf16", "fp16", "autocast"):
-        assert error(fz.causal_lm_loss, precision) < 1.5 * error(own_loss, precision), precision
+        own_error = error(own_loss, precision)
+        assert own_error < 0.2 * nn.utils.get_total_norm(exact[1].values()), precision
+        assert error(fz.causal_lm_loss, precision) < 1.5 * own_error, precision
 
 
 @pytest.mark.long

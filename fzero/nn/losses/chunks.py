@@ -67,9 +67,8 @@ class Chunking:
         fn, count = self.fn, len(self.split)
 
         def pull_back(*tensors: Tensor) -> Tensors:
-            outputs, pull = torch.func.vjp(restricted_to(fn, tensors[:count], wrt, given), *(tensors[i] for i in wrt))[
-                :2
-            ]
+            restricted = restricted_to(fn, tensors[:count], wrt, given)
+            outputs, pull = torch.func.vjp(restricted, *(tensors[i] for i in wrt))[:2]
             cotangents = tuple(x.to(output.dtype) for x, output in zip(tensors[count:], outputs, strict=True))
             return pull(cotangents, retain_graph=torch.is_grad_enabled())
 
