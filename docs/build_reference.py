@@ -16,6 +16,7 @@ from fzero.debug.trace import Trace
 from fzero.interop.deepspeed.arguments import ZeroArguments
 from fzero.nn.functional import Apply
 from fzero.runtime.backend.recorder import Event
+from fzero.runtime.memory_stats import MemoryStats
 from fzero.training.trainer import Trainer
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -36,7 +37,7 @@ def page() -> str:
             ("fz.testing.strategies", fz.testing.strategies),
         ]
     }
-    returned = Apply, Event, Plan, Saving, Trace, Trainer, ZeroArguments
+    returned = Apply, Event, MemoryStats, Plan, Saving, Trace, Trainer, ZeroArguments
     sections["Returned objects"] = {cls.__name__: cls for cls in returned}
     blocks = [INTRODUCTION]
     for title, entries in sections.items():

@@ -41,13 +41,12 @@ def main() -> None:
             return next_token_loss(apply(params, rows[:, :-1]), rows[:, 1:])
 
         trainer = fz.zero(loss_fn, fz.optim.adamw(1e-2, eps=1e-4), mesh, clip_norm=1.0, donate=True)
-        state, first = trainer.init(params, donate=True), 0
-        if (given.folder / "manifest.json").exists():
-            state, first = fz.load(given.folder, like=(state, first))
+        checkpoints = fz.Checkpoints(given.folder)
+        first, state = checkpoints.restore(trainer.init(params, donate=True), donate=True)
         for step in range(first, given.steps):
             state, metrics = trainer.step(state, batch_of(step))
             if (step + 1) % given.save_every == 0 or step + 1 == given.steps:
-                fz.save(given.folder, (state, step + 1))
+                checkpoints.save(step + 1, state)
             if mesh.process_index == 0:
                 print(f"step {step + 1}  loss {metrics.loss:.6f}", flush=True)
 

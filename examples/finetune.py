@@ -61,7 +61,7 @@ def with_lora(model: Any) -> Any:
 
 def main() -> None:
     arguments = parse_arguments()
-    checkpoint, result = arguments.out / "checkpoint", arguments.out / "result"
+    checkpoints, result = fz.Checkpoints(arguments.out / "checkpoint", keep=1), arguments.out / "result"
     batches = batches_of(arguments.model, arguments.text, max(1, arguments.steps))
     mesh = fz.Mesh(data=arguments.ranks, device=None if torch.cuda.device_count() >= arguments.ranks else "cpu")
     torch.manual_seed(0)
@@ -75,17 +75,14 @@ def main() -> None:
     rate = fz.optim.linear_schedule(1e-3 if arguments.lora else 1e-4, 0.0, arguments.steps)
     optimizer = fz.optim.adamw(rate, mask=lambda path, leaf: leaf.ndim > 1)
     trainer = fz.zero(loss_fn, optimizer, mesh, stage=3, clip_norm=1.0, precision=arguments.precision, donate=True)
-    run: dict[str, Any] = {"state": trainer.init(params, donate=True), "position": 0}
-    if (checkpoint / "manifest.json").exists():
-        run = fz.load(checkpoint, like=run)
-    state, start = run.pop("state"), run.pop("position")
+    start, state = checkpoints.restore(trainer.init(params, donate=True), donate=True)
 
     for position in range(start, arguments.steps):
         state, metrics = trainer.step(state, batches[position])
         if mesh.process_index == 0:
             print(f"step {position + 1:3}  loss {metrics.loss:.6f}  on {mesh}", flush=True)
         if (position + 1) % arguments.save_every == 0:
-            fz.save(checkpoint, {"state": state, "position": position + 1})
+            checkpoints.save(position + 1, state)
         if position + 1 == arguments.die_after:
             os.kill(os.getpid(), signal.SIGKILL)
 

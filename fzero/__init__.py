@@ -34,6 +34,9 @@ from fzero.interop.deepspeed.checkpoint.load import load_deepspeed
 from fzero.interop.dtensor import from_dtensor, to_dtensor
 from fzero.interop.huggingface.load import from_pretrained
 from fzero.interop.huggingface.save import save_pretrained
+from fzero.loop.checkpoints import Checkpoints
+from fzero.loop.loader import loader
+from fzero.loop.preemption import Preemption
 from fzero.nn.functional import functional
 from fzero.nn.losses.causal_lm import causal_lm_loss
 from fzero.nn.losses.cross_entropy import linear_cross_entropy
@@ -62,6 +65,7 @@ from fzero.version import __version__ as __version__
 
 __all__ = [
     "CheckpointError",
+    "Checkpoints",
     "Error",
     "Loss",
     "Max",
@@ -75,6 +79,7 @@ __all__ = [
     "OutOfMemoryError",
     "P",
     "Precision",
+    "Preemption",
     "Quantize",
     "RankError",
     "Sharded",
@@ -101,6 +106,7 @@ __all__ = [
     "linear_cross_entropy",
     "load",
     "load_deepspeed",
+    "loader",
     "local",
     "microbatches",
     "optim",

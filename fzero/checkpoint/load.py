@@ -19,11 +19,12 @@ from fzero.checkpoint.save import settled
 from fzero.checkpoint.structure import Stored
 from fzero.errors import CheckpointError, MismatchError, UsageError
 from fzero.paths import as_path
+from fzero.runtime import signals
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.launch.env import read_launch
 from fzero.runtime.mesh import Mesh, run
 from fzero.runtime.rank import Rank
-from fzero.sharding.sharded import Sharded, describe, marked
+from fzero.sharding.sharded import Sharded, describe, mark_donated, marked
 from fzero.tree import Tree
 
 T = TypeVar("T")
@@ -33,13 +34,16 @@ _ATTEMPTS = 20  # at reading a folder that another job keeps saving to
 _FILES_KEPT_OPEN = 256
 
 
-def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
+def load(path: str | os.PathLike[str], like: Tree = None, *, donate: bool = False) -> Tree:
     """The tree that `save` stored. Without `like` it has plain tensors, and no mesh is needed.
 
     With `like`, the result has its structure and its layouts, on any number of ranks, and each rank reads only its own
     shards. An abstract state will do. Whatever `like` leaves out, or has None for, is not read. A plain or meta tensor
     in it gives a plain tensor, and `...` gives all that is stored there. If another job saves to `path` meanwhile, the
     result is the old checkpoint or the new one.
+
+    `donate` frees the sharded leaves of `like` once it is found to match, so that the load needs room for one tree.
+    Using their values then raises.
 
     >>> _ = fz.save(folder, {"w": torch.arange(3), "epoch": 2, "other": torch.ones(9)})
     >>> fz.load(folder, like={"w": fz.shard(torch.zeros(3, dtype=torch.int64), fz.P("data"), mesh), "epoch": 0})
@@ -49,7 +53,8 @@ def load(path: str | os.PathLike[str], like: Tree = None) -> Tree:
     mesh = mesh_of_like(like)
     if like is None:
         like = Ellipsis
-    return _repeated_if_replaced(folder, mesh, lambda: _load(folder, like, mesh))
+    with signals.held(donates=True) if donate else contextlib.nullcontext():
+        return _repeated_if_replaced(folder, mesh, lambda: _load(folder, like, mesh, donate))
 
 
 def _repeated_if_replaced(folder: Path, mesh: Mesh | None, read: Callable[[], T]) -> T:
@@ -77,7 +82,7 @@ def _on_any_rank(rank: Rank, is_replaced: bool) -> bool:
     return any(rank.checker.barrier("whether the checkpoint was replaced", is_replaced))
 
 
-def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
+def _load(folder: Path, like: Tree, mesh: Mesh | None, donate: bool) -> Tree:
     """One try at `load`: this process reads the plain tensors, and then each rank reads its shards."""
     with raising_on_all_ranks(mesh, "fz.load"):
         reader, flat = _open(folder, like)
@@ -96,7 +101,8 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None) -> Tree:
             }
     if mesh is not None:
         targets = {p: ShardToRead.like(x.like, x.index) for p, x in distinct.items() if p not in loaded}
-        shards = run(mesh, "fz.load", _read_shards, reader, targets)
+        donated = [distinct[p].like for p in targets] if donate else []
+        shards = run(mesh, "fz.load", _read_shards, reader, targets, donated)
         if shards is None:
             raise _DifferentCheckpoints
         loaded |= shards
@@ -224,7 +230,9 @@ def _open(folder: Path, like: Tree) -> tuple[_CheckpointReader, trees.Flat]:
     return reader, flat
 
 
-def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, ShardToRead]) -> dict[int, Sharded] | None:
+def _read_shards(
+    rank: Rank, reader: _CheckpointReader, targets: dict[int, ShardToRead], donated: list[Sharded]
+) -> dict[int, Sharded] | None:
     """Read this rank's shard of each target. None if the ranks have read different manifests."""
     names = rank.checker.barrier("fz.load", reader.manifest.files[0][0], hint=_ON_ALL_RANKS)
     if len(set(names)) > 1:
@@ -232,5 +240,8 @@ def _read_shards(rank: Rank, reader: _CheckpointReader, targets: dict[int, Shard
     rank.checker.barrier(
         f"fz.load of #{digest([(t.source, t.layout.spec) for t in targets.values()]):x}", hint=_ON_ALL_RANKS
     )
+    for leaf in donated:
+        mark_donated(leaf)
+        rank.checker.loss_on_failure = "like was donated, so its values are lost. It can still serve as a like."
     with contextlib.closing(reader):
         return read_shards(rank, targets, lambda index, region, dtype: reader.region(reader.leaves[index], region))

@@ -113,6 +113,20 @@ def abandon(folder: Path, save_id: str) -> bool:
     return True
 
 
+def remove(folder: Path) -> None:
+    """Remove the checkpoint in `folder` and any unfinished saves. The manifest goes first, so that no part seems whole."""
+    _require_ours(folder)
+    (folder / NAME).unlink(missing_ok=True)
+    files.sync_folder(folder)
+    for name in sorted(filter(_OUR_FILE.fullmatch, os.listdir(folder)), reverse=True):  # see Note [Claims]
+        os.unlink(folder / name)
+
+
+def is_in(folder: Path) -> bool:
+    """Whether `folder` has a manifest of fzero's, of any version."""
+    return version_of(folder).startswith(_OPENING)
+
+
 def was_overtaken(folder: Path, save_id: str) -> bool:
     """Whether another save has removed this one's claim."""
     return folder.is_dir() and not _claim_of(folder, save_id).exists() and save_id.encode() not in version_of(folder)

@@ -15,6 +15,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
+from fzero.checkpoint.rotation import Rotation
 from fzero.checkpoint.writing import SavePlan, Writer
 from fzero.comm.equality import checksum
 from fzero.errors import CheckpointError, MeshError, MismatchError, UsageError, refuse
@@ -52,17 +53,21 @@ def save(path: str | os.PathLike[str], tree: Tree, *, background: bool = False) 
     >>> fz.load(folder)
     {'w': tensor([0, 1, 2]), 'epoch': 2}
     """
+    return save_and_rotate(as_path(path), tree, background, None)
+
+
+def save_and_rotate(folder: Path, tree: Tree, background: bool, rotation: Rotation | None) -> "Saving":
+    """`save`. With `rotation`, the commit is followed at once by the removal of older steps, in the background too."""
     with signals.held(saves=True):
-        folder = as_path(path)
         mesh = mesh_of(trees.flatten(tree).leaves)
         if mesh is not None:
-            return _save(folder, tree, mesh, background)
+            return _save(folder, tree, mesh, background, rotation)
         if on_a_rank() or not is_one_of_several():
-            return _save(folder, tree, None, background)
-        return _save_plain_with_others(folder, tree)
+            return _save(folder, tree, None, background, rotation)
+        return _save_plain_with_others(folder, tree, rotation)
 
 
-def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
+def _save_plain_with_others(folder: Path, tree: Tree, rotation: Rotation | None) -> "Saving":
     """Save a tree with no sharded leaf under a launcher. The processes compare it, and only one commits it."""
     with contextlib.ExitStack() as resources:
         try:
@@ -72,21 +77,21 @@ def _save_plain_with_others(folder: Path, tree: Tree) -> "Saving":
             if any(isinstance(leaf, Local) for leaf in trees.flatten(tree).leaves):
                 raise
             # The others have ended, or died. This process has the whole tree, so it need not be lost.
-            saving = _save(folder, tree, None, background=False)
+            saving = _save(folder, tree, None, background=False, rotation=rotation)
             warnings.warn(
-                f"The other processes did not come to fz.save, so this one saved alone. {_ON_ALL_RANKS}", stacklevel=3
+                f"The other processes did not come to fz.save, so this one saved alone. {_ON_ALL_RANKS}", stacklevel=4
             )
             return saving
-        return _save(folder, tree, None if has_own_folder else mesh, background=False)
+        return _save(folder, tree, None if has_own_folder else mesh, background=False, rotation=rotation)
 
 
-def _save(folder: Path, tree: Tree, mesh: Mesh | None, background: bool) -> "Saving":
+def _save(folder: Path, tree: Tree, mesh: Mesh | None, background: bool, rotation: Rotation | None) -> "Saving":
     earlier = _finish_earlier(folder, mesh)
     if mesh is None:
-        _save_alone(folder, tree)
+        _save_alone(folder, tree, rotation)
         saving = Saving(None, "", folder)
     else:
-        save_id = run(mesh, "fz.save", _start, folder, tree, background)
+        save_id = run(mesh, "fz.save", _start, folder, tree, background, rotation)
         saving = Saving(mesh if background else None, save_id, folder)
     if earlier is not None:
         outcome = "has begun" if saving._mesh else "is complete"
@@ -217,10 +222,10 @@ def _shards(plan: SavePlan, arrays: list[Any]) -> dict[str, Shard]:
     return {leaf.key: stored(x) if isinstance(x, Sharded) else x.detach() for leaf, x in mine}
 
 
-def _save_alone(folder: Path, tree: Tree) -> None:
+def _save_alone(folder: Path, tree: Tree, rotation: Rotation | None) -> None:
     """Save a tree with no sharded leaf from this process, without a mesh."""
     node, leaves, arrays = _describe(tree, _ALONE, lambda path, value: [value.value])
-    plan = SavePlan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves)
+    plan = SavePlan(folder, secrets.token_hex(8), 0, _ALONE, node, leaves, rotation)
     plan.prepare()
     try:
         plan.write(_shards(plan, arrays))
@@ -244,7 +249,7 @@ class _Unwritten(dict[str, Shard]):
 _writers: dict[str, Writer] = {}  # of the saves in the background
 
 
-def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
+def _start(rank: Rank, folder: Path, tree: Tree, background: bool, rotation: Rotation | None) -> str:
     """One rank's part of `save`: check that the ranks agree on the tree, and start writing. Returns the save's id."""
     flat = trees.flatten(tree)
     launched = rank.mesh.process_count > 1
@@ -268,7 +273,7 @@ def _start(rank: Rank, folder: Path, tree: Tree, background: bool) -> str:
         return [copy.deepcopy(theirs[path]) for _, _, theirs in everyone] if launched else [value.value]
 
     node, leaves, arrays = _describe(tree, rank.grid, values_by_process)
-    plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves)
+    plan = SavePlan(folder, everyone[0][0], rank.index, rank.grid, node, leaves, rotation)
     shards = _Unwritten(_shards(plan, arrays))
     if background:  # training goes on meanwhile, and may overwrite the shards
         for key, shard in shards.items():

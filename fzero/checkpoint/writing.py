@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fzero.checkpoint import files, manifest, structure
 from fzero.checkpoint.manifest import Leaf
+from fzero.checkpoint.rotation import Rotation
 from fzero.errors import CheckpointError, is_out_of_memory
 from fzero.runtime import memory_reserve
 from fzero.runtime.grid import Grid, name_ranks
@@ -26,11 +27,14 @@ class SavePlan(NamedTuple):
     grid: Grid
     tree: structure.Node
     leaves: list[Leaf]
+    rotation: Rotation | None
 
     def prepare(self) -> None:
         """Make the folder, and on rank 0 claim it for this save."""
         files.make_folder(self.folder)
         if self.rank == 0:
+            if self.rotation is not None:
+                self.rotation.begin(self.folder)
             manifest.claim(self.folder, self.id)
 
     def write(self, shards: dict[str, Shard]) -> None:
@@ -47,6 +51,8 @@ class SavePlan(NamedTuple):
 
     def commit(self) -> None:
         manifest.commit(self.folder, self.id, self.grid, self.tree, self.leaves)
+        if self.rotation is not None:
+            self.rotation.end(self.folder)
 
     def explained(self, error: Exception) -> CheckpointError:
         """What to raise for an error in `write` or `commit`."""

@@ -1,4 +1,4 @@
-"""The text that the demo learns."""
+"""The text that the demo and the examples learn."""
 
 import re
 from pathlib import Path
@@ -22,5 +22,5 @@ def read_text(path: Path | None, at_least: int) -> str:
         raise UsageError(f"{path} is not text in any known encoding. Give --text a text file.")
     text = "\n".join(data.decode(encoding, errors="replace").splitlines())
     if len(text) < at_least:
-        raise UsageError(f"{path} has {len(text)} characters, and the demo needs {at_least}. Use a longer file.")
+        raise UsageError(f"{path} has {len(text)} characters, and at least {at_least} are needed. Use a longer file.")
     return text

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from fzero.errors import MeshError, OutOfMemoryError, UsageError, require_int, require_number
-from fzero.runtime import background, signals
+from fzero.runtime import background, memory_stats, signals
 from fzero.runtime.backend.collective_check import Comparison, Withdrawn
 from fzero.runtime.grid import Grid
 from fzero.runtime.job import join_launch
@@ -77,6 +77,14 @@ class Mesh:
     def shape(self) -> dict[str, int]:
         """The size of each axis."""
         return dict(zip(self._grid.names, self._grid.sizes, strict=True))
+
+    def memory_stats(self) -> list[memory_stats.MemoryStats]:
+        """Each rank's `present` and `peak` bytes, in rank order. All launched processes must call it.
+
+        >>> [0 < rank.present <= rank.peak for rank in mesh.memory_stats()]
+        [True, True]
+        """
+        return run(self, "mesh.memory_stats", memory_stats.of_all_ranks)
 
     def close(self) -> None:
         """End the local workers, or leave the launched job. Values that are sharded on the mesh go with it."""

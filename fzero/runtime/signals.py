@@ -30,7 +30,8 @@ PATIENCE_SECONDS = 10.0
 _ASSIGNMENT_SECONDS = 0.05  # for the program to store a result
 SPREAD_SECONDS = 2.0  # how much later a scheduler's warning may reach one process than another
 # What a scheduler sends before it ends a job.
-WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
+PREEMPTIONS = (signal.SIGTERM, signal.SIGUSR1)
+WARNINGS = (*PREEMPTIONS, signal.SIGUSR2, signal.SIGHUP, signal.SIGXCPU)
 _HELD = (signal.SIGINT, *WARNINGS, signal.SIGQUIT, signal.SIGALRM, signal.SIGCHLD)
 _UNINTERRUPTIBLE = ("fzero.runtime.", "fzero.sharding.", "fzero.comm.", "fzero.torch_private")  # modules
 
@@ -41,6 +42,15 @@ class Interrupted(KeyboardInterrupt):
 
 class Abandoned(KeyboardInterrupt):
     """A repeated Ctrl-C, which is raised anywhere and closes the mesh."""
+
+
+class Flag:
+    """A handler that only notes its signal. It is safe at any moment, so it is never held back."""
+
+    is_set = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.is_set = True
 
 
 @dataclasses.dataclass
@@ -71,6 +81,7 @@ _stop: tuple[int, BaseException] | None = None  # a signal that is stopping the 
 # Signals deferred to the next call, each with its arrival time, or None if it is due then. Whoever pops one sends it.
 _deferred: dict[int, float | None] = {}
 _being_sent: set[int] = set()
+_ignored: set[int] = set()
 _returned: _Return | None = None
 
 
@@ -113,7 +124,12 @@ def ignore_warnings() -> None:
 
 
 def _ignore(number: int, frame: FrameType | None) -> None:
-    pass
+    _ignored.add(number)
+
+
+def take_ignored() -> set[int]:
+    """The warnings that this process has ignored since it was last asked."""
+    return {_ignored.pop() for _ in range(len(_ignored))}
 
 
 @contextlib.contextmanager
@@ -262,7 +278,7 @@ class _Wrapper:
 
 def _wrap_handlers() -> None:
     for number in _HELD:
-        if callable(handler := signal.getsignal(number)) and not isinstance(handler, _Wrapper):
+        if callable(handler := signal.getsignal(number)) and not isinstance(handler, _Wrapper | Flag):
             signal.signal(number, _Wrapper(handler))
 
 
@@ -359,7 +375,7 @@ def _reset_in_child() -> None:
     for number in _HELD:
         if isinstance(handler := signal.getsignal(number), _Wrapper):
             signal.signal(number, handler.handler)
-        elif handler is _ignore:
+        elif handler is _ignore or isinstance(handler, Flag):
             signal.signal(number, signal.SIG_DFL)
 
 

@@ -9,8 +9,9 @@ from fzero.tree import Tree
 class Local:
     """A value that is this process's own, from `fz.local`."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, source: str = "") -> None:
         self.value = value
+        self.source = source  # the batch of a loader that this is a part of, which all processes must name alike
 
     def __repr__(self) -> str:
         return f"local({self.value!r})"

@@ -80,7 +80,7 @@ def test_under_ray_train(hosts, tmp_path, expected):
     launcher = ROOT / "examples/on_ray.py", "--workers=2", "--storage", tmp_path / "ray"
     job = Job([hosts[0].start(*launcher, SCRIPT, "--folder", tmp_path / "run", f"--steps={STEPS}", env=environ)])
     output = output_of(*job.finish())
-    assert "Process 1 of 2" in output and (tmp_path / "run/manifest.json").exists()
+    assert "Process 1 of 2" in output and fz.Checkpoints(tmp_path / "run").steps == [10, STEPS]
     assert dict(losses_in(output)) == expected
 
 

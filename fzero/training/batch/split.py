@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fzero import tree as trees
 from fzero.comm.equality import Checksums, require_equal_leaves
 from fzero.errors import MismatchError, refuse
-from fzero.runtime.grid import name_ranks
+from fzero.runtime.grid import by_value, name_ranks
 from fzero.runtime.mesh import Mesh, grid_of
 from fzero.runtime.rank import Rank
 from fzero.sharding.local import Local, without_local
@@ -86,6 +86,7 @@ class BatchInfo(NamedTuple):
     checksums: Checksums
     has_sequences: bool  # whether a row is more than one number
     const_shapes: tuple[Shape, ...] = ()  # only from a rank that runs a single row: see consts.py
+    source: str = ""  # see `Local`
 
 
 class GlobalBatch:
@@ -121,7 +122,8 @@ def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBat
         count = sum(microbatch.rows != 0 for microbatch in microbatches)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = _all_leaves(given) if launched and (not is_own or user_axes(grid)) else []
-        info = BatchInfo(is_own, rows, count, Checksums.of(compared), has_sequences)
+        source = batch.source if isinstance(batch, Local) else ""
+        info = BatchInfo(is_own, rows, count, Checksums.of(compared), has_sequences, source=source)
         return LocalBatch(microbatches, info, isinstance(given, Microbatches), compared)
 
     return local_batch
@@ -130,6 +132,12 @@ def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBat
 def global_size(rank: Rank, own: LocalBatch, infos: list[BatchInfo]) -> tuple[int, int]:
     """How many rows and microbatches the global batch has. Raise if the processes' batches are inconsistent."""
     grid = rank.grid
+    if len(sources := by_value({peer: info.source for peer, info in enumerate(infos) if info.source})) > 1:
+        lines = "".join(f"\n  {name_ranks(ranks)}: {source}" for source, ranks in list(sources.items())[:4])
+        raise MismatchError(
+            f"The processes have parts of different batches, so examples would repeat or be lost:{lines}\n"
+            "Give fz.loader the whole data set, and the same seed and start, on every process."
+        )
     is_own = all(info.is_own for info in infos)
     fix = (
         f"Ranks that differ only along {', '.join(user_axes(grid))} must load the same rows."
