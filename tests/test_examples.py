@@ -1,9 +1,17 @@
+import contextlib
+import csv
+import os
 import re
+import subprocess
+import time
 
+import psutil
 import pytest
 import torch
 
-from tests.support.processes import ROOT, output_of, python
+import fzero as fz
+from tests.support.hub import tiny
+from tests.support.processes import ROOT, command_for, output_of, python, survivors
 
 
 @pytest.mark.long
@@ -58,3 +66,87 @@ def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp
         max(abs(a - b) for a, b in zip(losses, expected[:3] + expected[2:], strict=True)),
     )
     assert losses == pytest.approx(expected[:3] + expected[2:], abs=1e-4)
+
+
+PRETRAIN = ROOT / "examples/pretrain.py"
+
+
+def test_pretrain_has_at_most_15_lines_of_plumbing():
+    assert 0 < PRETRAIN.read_text().count("# plumbing") <= 15
+
+
+def logged(folder, start):
+    with contextlib.suppress(FileNotFoundError), open(folder / f"log-from-{start}.csv") as file:
+        return list(csv.DictReader(file))
+    return []
+
+
+def column(rows, name):
+    return [float(row[name]) for row in rows if row[name]]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    output_of(python(PRETRAIN, folder := tmp_path_factory.mktemp("unbroken"), "--steps=110"))
+    assert fz.Checkpoints(folder).steps == [100, 110]
+    return logged(folder, 0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [None, 2], ids=["every process of a plain script", "torchrun"])
+def test_pretrain_saves_at_sigterm_and_resumes_on_another_number_of_ranks(tmp_path, unbroken, ranks):
+    command = command_for(PRETRAIN, tmp_path, "--steps=110", ranks=ranks)
+    with subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as job:
+        while len(logged(tmp_path, 0)) < 5 and job.poll() is None:
+            time.sleep(0.01)
+        processes = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+        for process in processes[: 1 if ranks else None]:  # torchrun passes it on to each rank's process group
+            process.terminate()
+    assert (ranks or job.returncode == 0) and not survivors([process.pid for process in processes])
+    stopped = len(logged(tmp_path, 0))
+    assert fz.Checkpoints(tmp_path).steps == [stopped] and 5 <= stopped < 50
+
+    output_of(python(PRETRAIN, tmp_path, "--steps=110", ranks=3))
+    rows = logged(tmp_path, 0) + logged(tmp_path, stopped)
+    assert [column(rows, name) for name in ("step", "lr")] == [column(unbroken, name) for name in ("step", "lr")]
+    for name in ("loss", "validation_loss"):  # bf16 rounds otherwise on other ranks; other batches differ by 0.1
+        assert column(rows, name) == pytest.approx(column(unbroken, name), abs=0.02)
+    assert column(rows, "validation_loss")[-1] < column(rows, "loss")[0] / 2
+
+
+@pytest.mark.long
+def test_grpos_update_is_that_of_plain_pytorch_on_unpadded_answers(mesh):
+    from examples import grpo
+
+    model = tiny("gpt2").double().eval()
+    prompts, answers = [[3, 4, 5], [6], [7, 8], [9]], [[1, 0], [2, 3, 4], [0], [5, 6, 0]]
+    old, reference, advantages = -3 + torch.randn(4, 3) / 3, -3 + torch.randn(4, 3), torch.randn(4)
+    terms = []
+    for prompt, answer, *row in zip(prompts, answers, old, reference, advantages, strict=True):
+        chances = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 :].softmax(1)
+        for place, token in enumerate(answer):
+            ratio, to_reference = (
+                chances[place, token] / row[0][place].exp(),
+                row[1][place].exp() / chances[place, token],
+            )
+            clipped = ratio.clamp(max=1.2) if row[2] > 0 else ratio.clamp(min=0.8)
+            terms.append(0.04 * (to_reference - to_reference.log() - 1) - clipped * row[2])
+    torch.stack(terms).mean().backward()
+
+    prompt = torch.tensor([[0] * (3 - len(each)) + each for each in prompts])
+    batch = {"prompt": prompt, "prompt_mask": (prompt > 0).long(), "old": old, "reference": reference}
+    batch["answer"] = torch.tensor([each + [0] * (3 - len(each)) for each in answers])
+    batch |= {"answer_mask": torch.arange(3) < torch.tensor([[2], [3], [1], [3]]), "advantage": advantages}
+    params, apply = fz.functional(model)
+    trainer = fz.zero(lambda p, b: grpo.objective(grpo.log_probabilities(apply.bind(p), b), b), fz.optim.sgd(), mesh)
+    grads = fz.unshard(trainer.gradients(trainer.init(params), batch)[2])
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close(grads[name], weight.grad)
+
+
+@pytest.mark.long
+def test_grpo_raises_distilgpt2s_reward_and_a_launcher_gives_the_same_answers():
+    command = ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2"
+    local, launched = output_of(python(*command, "--steps=6")), output_of(python(*command, "--steps=2", ranks=2))
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", local)]
+    assert min(rewards[-2:]) > 1.5 * rewards[0] and launched.splitlines() == local.splitlines()[:2]

@@ -118,21 +118,17 @@ class SignalledRows(torch.utils.data.Dataset):
         return self.rows[index]
 
 
-def test_the_preempted_loop_saves_at_sigterm_and_resumes_on_the_same_batches(tmp_path):
+def test_the_preempted_loop_saves_at_sigterm_and_resumes_on_the_same_batches(mesh, tmp_path):
     train = run(code_blocks("preemption.md")[0])["train"]
-    trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.1, momentum=0.9), shared_mesh(data=2))
+    trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.1, momentum=0.9), mesh)
     rows = torch.randn(14, 3)
 
     def job(dataset, folder):
-        return train(trainer, trainer.init(torch.zeros(3)), dataset, tmp_path / folder, steps=8, batch_size=4)
+        return train(trainer, trainer.init(torch.zeros(3)), mesh, dataset, tmp_path / folder, steps=8, batch_size=4)
 
-    previous = signal.getsignal(signal.SIGTERM)
-    try:
-        uninterrupted, _ = job(rows, "uninterrupted")
-        _, stopped_at = job(SignalledRows(rows, at=14), "preempted")
-        _, saved_at = fz.load(tmp_path / "preempted")
-        resumed, done = job(rows, "preempted")
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    assert (stopped_at, saved_at, done) == (4, 4, 8)
+    _, uninterrupted = job(rows, "uninterrupted")
+    stopped_at, _ = job(SignalledRows(rows, at=10), "preempted")
+    saved_at = fz.Checkpoints(tmp_path / "preempted").steps
+    done, resumed = job(rows, "preempted")
+    assert (stopped_at, saved_at, done) == (3, [3], 8)
     assert_close(fz.unshard(resumed.params), fz.unshard(uninterrupted.params), rtol=0, atol=0)

@@ -178,7 +178,7 @@ def test_launched_processes_restore_the_step_that_process_0_sees(tmp_path):
 @pytest.mark.long
 @pytest.mark.parametrize("background", [False, True])
 def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation(tmp_path, background):
-    found = []
+    found = set()
     for count in itertools.count():
         checkpoints = saved(folder := tmp_path / str(count), 1, keep=1)
 
@@ -189,9 +189,9 @@ def test_a_kill_at_every_file_operation_of_a_save_and_its_rotation(tmp_path, bac
             checkpoints.save(2, tree, background=background).wait()
 
         outcomes = launch(program, 2)
-        found.append((checkpoints.steps, restored(checkpoints)))
+        found.add((tuple(checkpoints.steps), restored(checkpoints)))
         checkpoints.save(3, tree_of(3))
         assert {path.parent for path in folder.glob("*/*")} == {checkpoints.path(3)}
         if NO_ANSWER not in outcomes:
             break
-    assert [each for each, _ in itertools.groupby(found)] == [([1], 1), ([1, 2], 2), ([2], 2)]
+    assert found == {((1,), 1), ((1, 2), 2), ((2,), 2)}

@@ -11,10 +11,14 @@ import psutil
 ROOT = Path(__file__).parents[2]
 
 
+def command_for(*arguments, ranks=None):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, *(torchrun if ranks else []), *map(str, arguments)]
+
+
 def python(*arguments, ranks=None, timeout=500, **options):
     """Run Python, under torchrun if `ranks` is given."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(torchrun if ranks else []), *map(str, arguments)]
+    command = command_for(*arguments, ranks=ranks)
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | options.pop("env", {})
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=environ, **options)
 
