@@ -101,7 +101,7 @@ def _load(folder: Path, like: Tree, mesh: Mesh | None, donate: bool) -> Tree:
             }
     if mesh is not None:
         targets = {p: ShardToRead.like(x.like, x.index) for p, x in distinct.items() if p not in loaded}
-        donated = [distinct[p].like for p in targets] if donate else []
+        donated = [x for x in trees.flatten(like).leaves if isinstance(x, Sharded)] if donate else []
         shards = run(mesh, "fz.load", _read_shards, reader, targets, donated)
         if shards is None:
             raise _DifferentCheckpoints

@@ -13,10 +13,11 @@ from fzero.errors import UsageError, refuse, require_int
 from fzero.loop.loader_workers import WorkerSetup, holding_back_signals
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of
+from fzero.runtime.rng import keeping_rng, seed_rng
 from fzero.sharding.local import Local
 from fzero.training.axes import batch_axes
 from fzero.training.batch.ragged import microbatches
-from fzero.training.batch.randomness import keeping_rng, rng_fingerprint, seed_rng
+from fzero.training.batch.randomness import rng_fingerprint
 from fzero.tree import Tree
 
 _CPU = torch.device("cpu")
