@@ -35,7 +35,7 @@ def pretrain(out: Path, text: Path | None, steps: int) -> None:
     def loss_fn(params: dict[str, Tensor], batch: Tensor) -> Tensor:
         return next_token_loss(apply(params, batch[:, :-1].long()).float(), batch[:, 1:].long())
 
-    schedule = fz.optim.warmup_cosine_decay_schedule(1e-4, 5e-3, steps // 10, steps, 5e-4)
+    schedule = fz.optim.warmup_cosine_decay_schedule(1e-4, 3e-3, steps // 10, steps, 3e-4)
     optimizer = fz.optim.adamw(schedule, weight_decay=0.1, mask=lambda path, leaf: leaf.ndim > 1)
     trainer = fz.zero(loss_fn, optimizer, mesh, precision="bf16", clip_norm=1.0, donate=True)
     validate = fz.evaluate(loss_fn, precision="bf16")

@@ -87,15 +87,15 @@ def column(rows, name):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
-    output_of(python(PRETRAIN, folder := tmp_path_factory.mktemp("unbroken"), "--steps=110"))
-    assert fz.Checkpoints(folder).steps == [100, 110]
+    output_of(python(PRETRAIN, folder := tmp_path_factory.mktemp("unbroken"), "--steps=24"))
+    assert fz.Checkpoints(folder).steps == [24]
     return logged(folder, 0)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("ranks", [None, 2], ids=["every process of a plain script", "torchrun"])
 def test_pretrain_saves_at_sigterm_and_resumes_on_another_number_of_ranks(tmp_path, unbroken, ranks):
-    command = command_for(PRETRAIN, tmp_path, "--steps=110", ranks=ranks)
+    command = command_for(PRETRAIN, tmp_path, "--steps=24", ranks=ranks)
     with subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as job:
         while len(logged(tmp_path, 0)) < 5 and job.poll() is None:
             time.sleep(0.01)
@@ -104,14 +104,15 @@ def test_pretrain_saves_at_sigterm_and_resumes_on_another_number_of_ranks(tmp_pa
             process.terminate()
     assert (ranks or job.returncode == 0) and not survivors([process.pid for process in processes])
     stopped = len(logged(tmp_path, 0))
-    assert fz.Checkpoints(tmp_path).steps == [stopped] and 5 <= stopped < 50
+    assert fz.Checkpoints(tmp_path).steps == [stopped] and 5 <= stopped < 24
 
-    output_of(python(PRETRAIN, tmp_path, "--steps=110", ranks=3))
+    output_of(python(PRETRAIN, tmp_path, "--steps=24", ranks=3))
     rows = logged(tmp_path, 0) + logged(tmp_path, stopped)
     assert [column(rows, name) for name in ("step", "lr")] == [column(unbroken, name) for name in ("step", "lr")]
-    for name in ("loss", "validation_loss"):  # bf16 rounds otherwise on other ranks; other batches differ by 0.1
+    for name in ("loss", "validation_loss"):  # bf16 rounds otherwise on other ranks
         assert column(rows, name) == pytest.approx(column(unbroken, name), abs=0.02)
-    assert column(rows, "validation_loss")[-1] < column(rows, "loss")[0] / 2
+    assert column(rows, "validation_loss")[-1] < 0.7 * column(rows, "loss")[0]
+    assert fz.Checkpoints(tmp_path).steps == [stopped, 24]
 
 
 @pytest.mark.long

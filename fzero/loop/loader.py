@@ -144,34 +144,46 @@ class _Sampler:
 
 
 class _PartReader:
-    """Reads and collates a `_Part`. Each example has its own random numbers, whichever process reads it."""
+    """Reads and collates a `_Part`. Each example has its own random numbers, whichever process reads it.
+
+    Seeding costs more than a simple read, and `__getitems__` leaves no room for it. So a data set that has drawn no
+    random number is read without. If it draws one after all, that part is read again.
+    """
 
     def __init__(self, dataset: Any, collate_fn: Callable[[Any], Tree]) -> None:
         self._dataset, self._collate_fn = dataset, collate_fn
-        self._reads_many = callable(getattr(dataset, "__getitems__", None))
+        self._has_getitems = callable(getattr(dataset, "__getitems__", None))
+        self._reads_at_once = self._has_getitems
+        self._has_drawn = False
 
     def __getitem__(self, part: _Part) -> Tree:
         if not part.indices:  # a collate_fn need not take an empty list
             return microbatches([])
         with keeping_rng(_CPU):
-            examples = self._read_at_once(part) if self._reads_many else None
-            if examples is None:
-                examples = [self._read_one(part.epoch_seed, index) for index in part.indices]
+            seed_rng(_CPU, digest(part.collate_seed))
+            examples = self._watched(self._read_all, part.indices) if self._reads_at_once else []
+            # Anything but a list is collated already, and cannot be made of single examples.
+            if isinstance(examples, list) and (self._has_drawn or not self._reads_at_once):
+                examples = [self._read_seeded(part.epoch_seed, index) for index in part.indices]
+                self._reads_at_once = not self._has_drawn
             seed_rng(_CPU, part.collate_seed)
             return self._collate_fn(examples)
 
-    def _read_one(self, epoch_seed: int, index: int) -> Any:
-        seed_rng(_CPU, digest((epoch_seed, index)))
-        return self._dataset[index]
+    def _read_all(self, indices: list[int]) -> Any:
+        return self._dataset.__getitems__(indices) if self._has_getitems else [self._dataset[i] for i in indices]
 
-    def _read_at_once(self, part: _Part) -> Any:
-        """The examples from `__getitems__`, or None if it drew random numbers, which would depend on the split."""
-        seed_rng(_CPU, digest(part.collate_seed))
+    def _read_seeded(self, epoch_seed: int, index: int) -> Any:
+        seed_rng(_CPU, digest((epoch_seed, index)))
+        return self._watched(self._dataset.__getitem__, index)
+
+    def _watched(self, read: Callable[[Any], Any], key: Any) -> Any:
+        """`read(key)`, noting whether it draws."""
+        if self._has_drawn:
+            return read(key)
         before = rng_fingerprint(_CPU)
-        examples = self._dataset.__getitems__(part.indices)
-        # Anything but a list is collated already, and cannot be made of single examples.
-        self._reads_many = rng_fingerprint(_CPU) == before or not isinstance(examples, list)
-        return examples if self._reads_many else None
+        result = read(key)
+        self._has_drawn = rng_fingerprint(_CPU) != before
+        return result
 
 
 def _unchanged(batch: Tree) -> Tree:

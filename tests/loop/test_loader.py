@@ -72,6 +72,17 @@ def test_any_start_gives_the_unbroken_runs_batches_and_random_numbers(mesh, wrap
         assert_equal(list(resumed), unbroken[start:])
 
 
+def test_a_data_set_that_draws_for_few_examples_gives_each_its_own_numbers(mesh):
+    class Rarely(Augmented):
+        def __getitem__(self, index):
+            return super().__getitem__(index) if index == 4 else torch.zeros(4)
+
+    def fifth(rows):
+        return torch.cat(list(fz.loader(rows, mesh, 3, epochs=2, shuffle=False)))[4::7]
+
+    assert_equal(fifth(Rarely(7)), fifth(Augmented(7)))
+
+
 def test_a_late_start_reads_nothing_before_it_and_an_endless_loader_goes_on(mesh):
     batches = fz.loader(rows := Augmented(7), mesh, 3, start=3 * 10**12 + 1, shuffle=False)
     next(batches)
