@@ -60,7 +60,13 @@ def main() -> None:
     tokenizer.pad_token, end = tokenizer.eos_token, tokenizer.eos_token_id
     # The objective assumes that the answers come from the whole distribution.
     sampling = GenerationConfig(
-        do_sample=True, top_k=0, top_p=1.0, temperature=1.0, max_new_tokens=ANSWER_TOKENS, pad_token_id=end
+        do_sample=True,
+        top_k=0,
+        top_p=1.0,
+        temperature=1.0,
+        max_new_tokens=ANSWER_TOKENS,
+        eos_token_id=end,
+        pad_token_id=end,
     )
 
     def prompt_for(a: int, b: int) -> str:
@@ -74,7 +80,8 @@ def main() -> None:
         policy = apply.eval()  # no dropout, so that all passes see one distribution
 
         def sample(params: Batch, batch: Batch) -> Tensor:
-            tokens = policy.bind(params).generate(batch["prompt"], sampling, attention_mask=batch["prompt_mask"])
+            model: Any = policy.bind(params)
+            tokens = model.generate(batch["prompt"], sampling, attention_mask=batch["prompt_mask"])
             return tokens[:, batch["prompt"].shape[1] :]
 
         def score(params: Batch, batch: Batch) -> Tensor:

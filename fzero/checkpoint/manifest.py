@@ -114,7 +114,7 @@ def abandon(folder: Path, save_id: str) -> bool:
 
 
 def remove(folder: Path) -> None:
-    """Remove the checkpoint in `folder` and any unfinished saves. The manifest goes first, so that no part seems whole."""
+    """Remove the checkpoint in `folder` and any unfinished saves. The manifest goes first, so none seems whole."""
     _require_ours(folder)
     (folder / NAME).unlink(missing_ok=True)
     files.sync_folder(folder)

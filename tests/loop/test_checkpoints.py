@@ -95,7 +95,7 @@ def test_a_failed_save_removes_nothing_and_the_next_removes_what_it_left(tmp_pat
 def test_a_damaged_checkpoint_is_passed_over_with_a_warning_and_never_means_step_0(tmp_path):
     checkpoints = saved(tmp_path, 1, 2)
     os.truncate(next(checkpoints.path(2).glob("*.safetensors")), 9)
-    with pytest.warns(UserWarning, match="Restoring step 1.*has 9 bytes"):
+    with pytest.warns(UserWarning, match=r"Restoring step 1.*has 9 bytes"):
         assert (checkpoints.steps, restored(checkpoints)) == ([1], 1)
     assert saved(tmp_path, 3).steps == [1, 3] and not checkpoints.path(2).exists()
     for step in (1, 3):
