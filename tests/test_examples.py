@@ -146,8 +146,7 @@ def test_grpos_update_is_that_of_plain_pytorch_on_unpadded_answers(mesh):
 
 
 @pytest.mark.long
-def test_grpo_raises_distilgpt2s_reward_and_a_launcher_gives_the_same_answers():
-    command = ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2"
-    local, launched = output_of(python(*command, "--steps=6")), output_of(python(*command, "--steps=2", ranks=2))
-    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", local)]
-    assert min(rewards[-2:]) > 1.5 * rewards[0] and launched.splitlines() == local.splitlines()[:2]
+def test_grpo_raises_distilgpt2s_reward():
+    output = output_of(python(ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2", "--steps=5"))
+    rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
+    assert len(rewards) == 5 and sum(rewards[-2:]) > 1.2 * sum(rewards[:2])

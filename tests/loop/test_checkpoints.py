@@ -100,7 +100,7 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning_and_never_means_step
     assert saved(tmp_path, 3).steps == [1, 3] and not checkpoints.path(2).exists()
     for step in (1, 3):
         (checkpoints.path(step) / "manifest.json").write_text("")
-    with pytest.raises(fz.CheckpointError, match="is whole. To start over"):
+    with pytest.raises(fz.CheckpointError, match=r"is whole\. To start over"):
         checkpoints.restore(tree_of(0))
 
 
