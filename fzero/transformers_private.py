@@ -10,7 +10,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,8 +92,6 @@ def recording_weight_files() -> Iterator[list[list[str]]]:
 
     It does not report them, and to choose again could give other files, such as those of a newer revision.
     """
-    from transformers import modeling_utils
-
     resolve, chosen = _required(_MODELS, "_get_resolved_checkpoint_files"), []
 
     def recording(*args: Any, **kwargs: Any) -> Any:
@@ -101,11 +99,54 @@ def recording_weight_files() -> Iterator[list[list[str]]]:
         chosen.append(files)  # this very list, since the caller may add a model's extra files to it
         return files, metadata
 
-    modeling_utils._get_resolved_checkpoint_files = recording
-    try:
+    with _replacing(sys.modules[_MODELS], "_get_resolved_checkpoint_files", recording):
         yield chosen
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = _required(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
     finally:
-        modeling_utils._get_resolved_checkpoint_files = resolve
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def quantising_on_meta(check: Callable[[Any], None]) -> Iterator[None]:
+    """Let `from_pretrained` in the block put a stored 4-bit model on the meta device, where it cannot read the scales.
+
+    `check` sees each quantisation config, stored or given, before transformers asks for that method's packages.
+    """
+    choose = _required(_MODELS, "get_hf_quantizer")
+
+    def outline(self: Any, tensors: dict[str, Any], *, model: Any, full_layer_name: str, **_: Any) -> dict[str, Any]:
+        if len(tensors) == 1:  # a weight with no scales
+            return tensors
+        return {"weight": torch.empty(model.get_parameter(full_layer_name).shape, device="meta")}
+
+    def checking(config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        stored = [getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True))]
+        if configs := [each for each in (*stored, given) if each is not None]:
+            for each in configs:
+                check(each)
+            reader = _required("transformers.integrations.bitsandbytes", "Bnb4bitDeserialize")
+            stack.enter_context(_replacing(reader, "convert", outline))
+        return choose(config, given, *args, **kwargs)
+
+    with contextlib.ExitStack() as stack, _replacing(sys.modules[_MODELS], "get_hf_quantizer", checking):
+        yield
+
+
+def forget_quantiser_conversions(model: Any) -> None:
+    """Drop the conversion with which a quantised model was read. It matches every weight, and changes none."""
+    if conversions := _conversions_of(model):
+        model._weight_conversions = [
+            each
+            for each in conversions
+            if not any(hasattr(op, "hf_quantizer") for op in getattr(each, "operations", ()))
+        ]
 
 
 def has_own_adapters(model: Any) -> bool:

@@ -12,7 +12,7 @@ from fzero.comm import bucketing
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, Shape, layout_of
 from fzero.sharding.offload import Location
-from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, shard_of, stored
+from fzero.sharding.sharded import Mark, Sharded, from_shard, layout_of_leaf, shard_of, stored
 from fzero.sharding.specs import P
 from fzero.tree import Flat, Path, Tree
 
@@ -22,6 +22,8 @@ class Job(NamedTuple):
     work: Callable[[Tree], Tree]
     spec_of: Callable[[Path, Shape], P]  # for each tensor of the result
     location: Location
+    mark: Mark = Mark.NONE  # for each tensor of the result
+    other_bytes: int = 0  # that `work` holds beside its inputs
 
 
 class _Outline:
@@ -35,18 +37,19 @@ class _Delivery(NamedTuple):
     memory: Tensor  # what this rank sends, or where it puts what arrives
 
 
-def run_once(rank: Rank, jobs: Sequence[Job]) -> list[Tree]:
+def run_once(rank: Rank, jobs: Sequence[Job], purpose: str = "the optimizer") -> list[Tree]:
     """Each job's result, sharded. The ranks work at the same time, and each holds only a few full tensors."""
     flats = [trees.flatten(job.inputs) for job in jobs]
     if any(stored(leaf).is_meta for flat in flats for leaf in flat.leaves if isinstance(leaf, Sharded)):
         return [_abstract(rank, job) for job in jobs]
     results: dict[int, Tree] = {}
-    for owners in _waves([sum(map(_bytes_of, flat.leaves)) for flat in flats], rank.grid.size()):
-        rank.checker.barrier(f"gathering {len(owners)} leaves for the optimizer")
+    sizes = [job.other_bytes + sum(map(_bytes_of, flat.leaves)) for job, flat in zip(jobs, flats, strict=True)]
+    for owners in _waves(sizes, rank.grid.size()):
+        rank.checker.barrier(f"gathering {len(owners)} leaves for {purpose}")
         full_tensors = _collect(rank, {i: flats[i] for i in owners}, owners)
         made = {i: trees.flatten(jobs[i].work(full_tensors.pop(i))) for i in list(full_tensors)}
         told = {i: f.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in f.leaves) for i, f in made.items()}
-        everyone = rank.checker.barrier("the results of the optimizer", told)
+        everyone = rank.checker.barrier(f"the results of {purpose}", told)
         outlines = {i: trees.flatten(everyone[owner][i]) for i, owner in owners.items()}
         results |= _hand_back(rank, jobs, outlines, made, owners)
     return [results[i] for i in range(len(jobs))]
@@ -112,7 +115,7 @@ def _hand_back(
     _exchange(rank, transfers)
     return {
         job: flat.rebuild(
-            from_shard(rank, *shards[job][p], location=jobs[job].location) if p in shards[job] else leaf
+            from_shard(rank, *shards[job][p], jobs[job].mark, jobs[job].location) if p in shards[job] else leaf
             for p, leaf in enumerate(flat.leaves)
         )
         for job, flat in outlines.items()

@@ -202,6 +202,8 @@ def _require_dense(flat: Flat, name: str) -> None:
             problems.append(f"{flat.names[position]}: a module; use the params from fz.functional(module)")
         elif isinstance(leaf, Tensor) and hasattr(type(leaf), "device_mesh"):
             problems.append(f"{flat.names[position]}: a DTensor; use fz.from_dtensor")
+        elif isinstance(leaf, Tensor) and type(leaf).__module__.startswith("torchao."):
+            problems.append(f"{flat.names[position]}: torchao's {type(leaf).__name__}; use its .dequantize()")
         elif isinstance(leaf, Tensor) and (leaf.layout != torch.strided or leaf.is_quantized or leaf.is_nested):
             problems.append(f"{flat.names[position]}: a sparse, nested or quantised tensor; make it dense")
     refuse(f"{name} cannot place these leaves", problems, "Each leaf that holds numbers must be a dense tensor.")

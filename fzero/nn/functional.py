@@ -21,6 +21,7 @@ from fzero.nn.meta_init.constructors import check_constructors
 from fzero.nn.meta_init.initialise import initialise_sharded
 from fzero.nn.names import NamedTensors, named_tensors
 from fzero.nn.original import FIX_AFTER_SURGERY, Original, copy_on_this_worker
+from fzero.nn.quantised.layers import hand_back, shardable
 from fzero.nn.skeleton import Skeleton
 from fzero.nn.wrap_policy import find_units, gathering
 from fzero.runtime.mesh import Mesh, grid_of, run
@@ -56,6 +57,9 @@ def functional(
     transformers' initialisers. One that `__init__` sets otherwise is refused. The values depend on `seed`, and not on
     the mesh. Given the trainer's `offload`, each weight goes there as it is made, so the model need never fit in
     memory.
+
+    A 4-bit layer of bitsandbytes has two frozen leaves of bytes: its codes and its scales. Other quantisation methods
+    are refused.
 
     >>> params, apply = fz.functional(torch.nn.Linear(2, 1))
     >>> apply({"weight": torch.ones(1, 2), "bias": torch.zeros(1)}, torch.tensor([3.0, 4.0]))
@@ -99,6 +103,7 @@ def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
         [name or "(root)" for name, part in module.named_modules() if isinstance(part, torch.jit.ScriptModule)],
         "Use the modules that they were scripted from.",
     )
+    given, module = module, shardable(module)
     params: dict[str, Any] = dict(module.named_parameters())
     refuse(
         "The module has lazy parameters, whose shapes are not known yet",
@@ -111,13 +116,13 @@ def split(module: nn.Module) -> tuple[dict[str, Any], "Apply"]:
     for weight in params.values():
         set_precision_mark(weight, marks.get(id(weight), Mark.NONE))
     buffers = {name: nn.Buffer(buffer.detach()) for name, buffer in tensors.buffers.items()}
-    return tensors.parameters | buffers, Apply(module, tensors)
+    return tensors.parameters | buffers, Apply(module, tensors, Original.of_new_apply(given))
 
 
 class Apply:
     """A module's `forward` as a function of its parameters. Made by `functional`."""
 
-    def __init__(self, module: nn.Module, tensors: NamedTensors) -> None:
+    def __init__(self, module: nn.Module, tensors: NamedTensors, original: Original) -> None:
         self._names = [*tensors.parameters, *tensors.buffers]
         self._parameters = list(tensors.parameters)
         self._renamed = tensors.renamed
@@ -132,7 +137,7 @@ class Apply:
             for name, mark in marks.items()
             if Mark.NO_FP16 in mark and Mark.PACKED not in mark and tensors.parameters[name].dtype == torch.float32
         }
-        self._read(module, tensors, Original.of_new_apply(module))
+        self._read(module, tensors, original)
 
     def _read(self, module: nn.Module, tensors: NamedTensors, original: Original) -> None:
         """Take from the module all but its weights."""
@@ -156,17 +161,18 @@ class Apply:
     def _follow_original(self) -> None:
         """Take in the hooks and attributes that were changed on the module since it was last read."""
         original = _originals.get(self) or copy_on_this_worker(self._address)
-        module = None if original is None else original.changed_module()
-        if original is None or module is None:
+        given = None if original is None else original.changed_module()
+        if original is None or given is None:
             return
         with torch_private.plain_operations():
+            module = shardable(given)
             tensors = named_tensors(module)
             refuse(
                 "The module has gained or lost these weights since fz.functional, so params no longer fit it",
                 sorted({*tensors.parameters, *tensors.buffers}.symmetric_difference(self._names)),
                 FIX_AFTER_SURGERY,
             )
-            self._read(module, tensors, Original(module, self._fixed))
+            self._read(module, tensors, Original(given, self._fixed))
 
     def __getstate__(self) -> dict[str, Any]:
         """Take in the module's latest changes before pickling, since a copy in another process cannot see it."""
@@ -179,7 +185,10 @@ class Apply:
 
     def bind(self, params: Mapping[str, Tensor]) -> nn.Module:
         """A copy of the module that holds these parameters, for other methods such as `generate`."""
-        return self._fill(params)[0]
+        module = self._fill(params)[0]
+        if self._packed and not on_a_rank():
+            hand_back(module)
+        return module
 
     def train(self, mode: bool = True) -> "Apply":
         """A copy of this function in training mode."""

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fzero import rules, torch_private, transformers_private
+from fzero import tree as trees
 from fzero.checkpoint.files import TensorInfo
 from fzero.comm.placement import unshard
 from fzero.errors import UsageError, refuse
 from fzero.interop.huggingface.unwrap import is_peft_model, unwrapped
 from fzero.nn.functional import Apply
+from fzero.nn.quantised.layers import layers_4bit
 from fzero.training.params.placeholder import Placeholder, Source
 
 MODEL_FILE, ADAPTER_FILE = "model.safetensors", "adapter_model.safetensors"
@@ -55,8 +57,10 @@ def contents_of(
             # Parameters, since a conversion may ask the model for one.
             on_meta = {name: nn.Parameter(outline, requires_grad=False) for name, outline in leaves.outlines.items()}
             return [_model(module, unwrapped(apply.bind(on_meta)), leaves, dtype)]
-        state = _first_names(_tensors_of(module))
-        return [Contents("", MODEL_FILE, _entries(state, dtype), leaves.sources(state), {})]
+        state, quantised = _stored_tensors_of(module, leaves)
+        state = _first_names(state)
+        entries = _entries(state, dtype) | _entries({key: state[key] for key in quantised if key in state}, None)
+        return [Contents("", MODEL_FILE, entries, leaves.sources(state), {})]
 
 
 class _Leaves(Source):
@@ -67,6 +71,7 @@ class _Leaves(Source):
     def __init__(self, params: Mapping[str, Any]) -> None:
         self._names, self._leaves = list(params), list(params.values())
         self.outlines = {name: rules.outline(leaf, trains=False) for name, leaf in params.items()}
+        self._derived: dict[int, tuple[Tensor, Any, Callable[[Tensor], Tensor]]] = {}  # by the id of the first
 
     def placeholders(self) -> dict[str, Tensor]:
         cpu = torch.device("cpu")
@@ -80,8 +85,20 @@ class _Leaves(Source):
         is_full = (tensor.shape, tensor.stride()) == (outline.shape, outline.stride())
         return self._leaves[tensor.position] if is_full else tensor.clone()
 
+    def derived(self, tensor: Tensor, f: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+        """A meta tensor that stands for `f(tensor)` in `sources`. That is computed when it is written."""
+        outline = torch.empty_like(like, device="meta")
+        self._derived[id(outline)] = outline, self.leaf(tensor), f
+        return outline
+
     def sources(self, state: Mapping[str, Tensor]) -> dict[str, TensorSource]:
-        return {key: TensorSource({key: self.leaf(tensor)}) for key, tensor in state.items()}
+        return {key: self._source(key, tensor) for key, tensor in state.items()}
+
+    def _source(self, key: str, tensor: Tensor) -> TensorSource:
+        if id(tensor) not in self._derived:
+            return TensorSource({key: self.leaf(tensor)})
+        _, leaf, f = self._derived[id(tensor)]
+        return TensorSource({key: leaf}, functools.partial(trees.map_leaves, f))
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
         with torch_private.plain_operations():
@@ -96,6 +113,23 @@ class _Leaves(Source):
 
 def _tensors_of(module: Any) -> dict[str, Tensor]:
     return {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def _stored_tensors_of(module: Any, leaves: _Leaves) -> tuple[dict[str, Tensor], set[str]]:
+    """`_tensors_of`, with 4-bit weights as bitsandbytes stores them, and the keys of those, which must not be cast."""
+    state, quantised = _tensors_of(module), dict[str, Tensor]()
+    for path, layer in layers_4bit(module).items():
+        packing, (codes, scales), prefix = layer.packing, layer.packed, f"{path}." if path else ""
+        del state[prefix + layer.scales_name]
+        quantised[f"{prefix}weight"] = leaves.derived(codes, packing.unpack_codes, layer.weight)
+        for name, like in packing.stored_scales(scales.clone()).items():
+            pick = functools.partial(_stored_scale, packing, name)
+            quantised[f"{prefix}weight.{name}"] = leaves.derived(scales, pick, like)
+    return state | quantised, set(quantised)
+
+
+def _stored_scale(packing: Any, name: str, scales: Tensor) -> Tensor:
+    return packing.stored_scales(scales)[name]
 
 
 def _first_names(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -124,7 +158,8 @@ def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | No
 
     `meta_model` is `model` with meta tensors, which can travel to the rank that converts.
     """
-    state = _tensors_of(model)
+    state, quantised = _stored_tensors_of(model, leaves)
+    transformers_private.forget_quantiser_conversions(meta_model)
     # A tie that the config does not make again on loading needs the weight under both names.
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     tied = {target for target, source in ties.items() if target != source and state.get(target) is state.get(source)}
@@ -132,16 +167,20 @@ def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | No
     state = {key: tensor for key, tensor in state.items() if key not in left_out}
 
     in_fp32 = transformers_private.keys_kept_in_fp32(model, state, dtype) if dtype else set()
-    outlines = {
-        key: torch.empty(x.shape, dtype=_cast(x.dtype, torch.float32 if key in in_fp32 else dtype), device="meta")
-        for key, x in state.items()
-    }
+    dtypes = dict.fromkeys(state, dtype) | dict.fromkeys(in_fp32, torch.float32) | dict.fromkeys(quantised)
+    outlines = {key: torch.empty(x.shape, dtype=_cast(x.dtype, dtypes[key]), device="meta") for key, x in state.items()}
+    groups = transformers_private.converted_together(meta_model, state)
+    refuse(
+        "transformers would join or split these 4-bit weights to save them, which would destroy them",
+        [key for group in groups for key in group if key in quantised and key.endswith("weight")],
+        "Use fz.save, or save only an adapter.",
+    )
     convert = functools.partial(transformers_private.in_hub_format, meta_model)
     saved = convert(outlines)
 
     keys = {id(outline): key for key, outline in outlines.items()}
     sources = leaves.sources({new: state[keys[id(x)]] for new, x in saved.items() if id(x) in keys})
-    for group in transformers_private.converted_together(meta_model, state):
+    for group in groups:
         source = TensorSource({key: leaves.leaf(state[key]) for key in group}, convert)
         sources |= dict.fromkeys(convert({key: outlines[key] for key in group}), source)
     refuse(
@@ -151,6 +190,8 @@ def _model(model: Any, meta_model: Any, leaves: _Leaves, dtype: torch.dtype | No
     )
     configs = _files_written_by(functools.partial(_write_model_configs, model, dtype))
     parameter_count = sum(parameter.numel() for parameter in model.parameters())
+    for layer in layers_4bit(model).values():
+        parameter_count += layer.packing.shape.numel() - sum(leaf.numel() for leaf in layer.packed)
     return Contents("", MODEL_FILE, _entries(saved, None), sources, configs, parameter_count)
 
 

@@ -4,28 +4,30 @@ import json
 import os
 import pickle
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fzero import torch_private, transformers_private
+from fzero import transformers_private
 from fzero.checkpoint.reading import Region, ShardToRead, read_shards
 from fzero.comm.placement import shard_at
 from fzero.errors import CheckpointError, Error, UsageError, is_out_of_memory, require_callable
-from fzero.interop.huggingface.weight_files import StoredTensor, WeightReader, is_mappable
+from fzero.interop.huggingface.quantised import QuantisedLeaf, require_4_bits, shard_quantised
+from fzero.interop.huggingface.store import Entry, Store
+from fzero.interop.huggingface.weight_files import WeightReader
 from fzero.nn.functional import Apply, split
-from fzero.nn.meta_init.initialise import initialise_in_place
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import layout_of
+from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Sharded, mark_of, marked
-from fzero.sharding.specs import partition
+from fzero.sharding.specs import P, partition
 from fzero.training.offload import Offload, offload_from
-from fzero.training.params.placeholder import Placeholder, Source
+from fzero.training.params.placeholder import Placeholder
 
 
 def from_pretrained(
@@ -45,14 +47,18 @@ def from_pretrained(
 
     `adapt(module) -> module` runs before the weights are read, as in `lambda m: peft.get_peft_model(m, config)`.
     The weights follow its renames, and those that it freezes stay frozen. `offload` is as in `functional`.
+
+    For QLoRA, pass `quantization_config=BitsAndBytesConfig(load_in_4bit=True)`, or name a model that is stored so.
+    Its 4-bit weights are sharded and gathered packed. Other quantisation methods are refused.
     """
-    grid, location = grid_of(mesh), offload_from(offload).params
+    grid_of(mesh)  # refuses anything else, before the download
+    location = offload_from(offload).params
     if not hasattr(cls, "from_pretrained"):
         raise UsageError(f"cls must be a transformers class, such as AutoModelForCausalLM, not {cls!r}.")
     if adapt is not None:
         require_callable("adapt", adapt)
     model, missing, paths = _on_meta(cls, os.fspath(name), kwargs)
-    store = _Store(model, paths)
+    store = Store(model, paths)
     _tie_stored_copies(model, store)
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
     absent = [key for key, tensor in tensors.items() if tensor.is_meta and not store.has(tensor)]
@@ -71,33 +77,24 @@ def from_pretrained(
 
     params, apply = split(model.train())
     specs = partition(params, mesh)
-    stored = {key: x for key, x in params.items() if isinstance(x, Placeholder)}
-    mappable = set(filter(is_mappable, paths))
-    targets = {
-        key: ShardToRead(source, layout_of(x.shape, specs[key], grid), x.dtype, mark_of(x), location)
-        for key, x in stored.items()
-        if isinstance(source := store.sources[x.position], StoredTensor) and source.file in mappable
-    }
-    loaded = run(mesh, "fz.from_pretrained", _read_shards, targets)
-    # What transformers converts, or cannot be read in parts, passes through this process in full, file by file.
-    for key in sorted(stored.keys() - loaded.keys(), key=lambda key: (store.file(stored[key].position), key)):
-        position = stored[key].position
-        full = marked(store.fetch([position])[position], mark_of(stored[key]))
-        loaded[key] = shard_at(full, specs[key], mesh, location)
+    loaded = _load(store, params, specs, mesh, location)
     store.close()
     return shard_at(params | loaded, specs, mesh, location), apply
 
 
 def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[str], list[Path]]:
     """The model on the meta device, the keys that the files lack, and the files. transformers checks the shapes."""
-    if taken := sorted(kwargs.keys() & {"device_map", "quantization_config", "state_dict", "tp_plan", "gguf_file"}):
+    if taken := sorted(kwargs.keys() & {"device_map", "state_dict", "tp_plan", "gguf_file"}):
         raise UsageError(f"fz.from_pretrained places the weights itself, and cannot take {', '.join(taken)}.")
     if not kwargs.get("weights_only", True):
         raise UsageError("fz.from_pretrained runs no code from a file of weights, and cannot take weights_only=False.")
     defaults = {"use_kernels": False} | ({} if "torch_dtype" in kwargs else {"dtype": torch.float32})
     options = defaults | dict(kwargs) | {"device_map": "meta", "output_loading_info": True}
     try:
-        with transformers_private.recording_weight_files() as chosen:
+        with (
+            transformers_private.recording_weight_files() as chosen,
+            transformers_private.quantising_on_meta(require_4_bits),
+        ):
             model, report = cls.from_pretrained(name, **options)
     except Error:
         raise
@@ -114,10 +111,9 @@ def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[s
         if is_out_of_memory(error):
             raise
         raise CheckpointError(f"transformers could not open {name}: {str(error) or repr(error)}") from error
-    if getattr(model, "hf_quantizer", None) is not None or transformers_private.has_own_adapters(model):
-        raise UsageError(
-            f"{name} is quantised, or is an adapter. Open its full-precision base model, with adapt= for LoRA."
-        )
+    if transformers_private.has_own_adapters(model):
+        raise UsageError(f"{name} is an adapter. Open its base model, with adapt= for LoRA.")
+    transformers_private.forget_quantiser_conversions(model)
     vars(model).pop("hf_device_map", None)
     missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     missing |= transformers_private.keys_that_may_be_missing(model)
@@ -125,7 +121,7 @@ def _on_meta(cls: Any, name: str, kwargs: Mapping[str, Any]) -> tuple[Any, set[s
     return model, missing, paths
 
 
-def _tie_stored_copies(model: Any, store: "_Store") -> None:
+def _tie_stored_copies(model: Any, store: Store) -> None:
     """Tie the weights that the config ties and that the files hold twice, as every `.bin` does.
 
     transformers ties them if they are equal, which it cannot tell on the meta device.
@@ -141,113 +137,24 @@ def _tie_stored_copies(model: Any, store: "_Store") -> None:
             del model.all_tied_weights_keys[target]
 
 
-class _Converted(NamedTuple):
-    """A weight that transformers builds from stored tensors."""
-
-    conversion: transformers_private.Conversion
-    key: str
-    shape: torch.Size
-
-
-class _Store(Source):
-    """The source of placeholders whose values are in the files. `adapt` may read them, as DoRA does."""
-
-    writable = False
-
-    def __init__(self, model: Any, paths: list[Path]) -> None:
-        self._model = model
-        self._reader = WeightReader()
-        self._stored = self._reader.list_tensors(paths)
-        self._positions: dict[int, int] = {}  # by the id of the model's tensor
-        self._names: list[str] = []
-        self._outlines: list[Tensor] = []
-        self.sources: list[StoredTensor | _Converted] = []
-        # Kept so that their ids stay taken, even if the model drops one for a tie.
-        self._tensors = model.state_dict(keep_vars=True)
-        for key, source in self._find_sources().items():
-            tensor = self._tensors.get(key)
-            if tensor is not None and tensor.shape == source.shape and not self.has(tensor):
-                self._positions[id(tensor)] = len(self.sources)
-                self._names.append(key)
-                self._outlines.append(tensor.detach())
-                self.sources.append(source)
-
-    def _find_sources(self) -> dict[str, StoredTensor | _Converted]:
-        """Where each weight comes from, by the model's name for it."""
-        direct, conversions = transformers_private.match_stored_keys(self._model, self._stored)
-        sources: dict[str, StoredTensor | _Converted] = {key: self._stored[each] for key, each in direct.items()}
-        for conversion in conversions:
-            inputs = {key: torch.empty(self._stored[key].shape, device="meta") for key in conversion.patterns}
-            for key, output in conversion.run(self._model, inputs).items():
-                sources[key] = _Converted(conversion, key, output.shape)
-        return sources
-
-    def _read(self, position: int) -> Tensor:
-        source = self.sources[position]
-        if isinstance(source, StoredTensor):
-            return self._reader.read(source)
-        inputs = {key: self._reader.read(self._stored[key]) for key in source.conversion.patterns}
-        return source.conversion.run(self._model, inputs)[source.key]
-
-    def file(self, position: int) -> Path:
-        """The first file that a weight is read from."""
-        source = self.sources[position]
-        return (source if isinstance(source, StoredTensor) else self._stored[min(source.conversion.patterns)]).file
-
-    def close(self) -> None:
-        self._reader.close()
-
-    def are_equal(self, first: Tensor, second: Tensor) -> bool:
-        a, b = (self._read(self._positions[id(tensor)]) for tensor in (first, second))
-        return torch.equal(a, b)
-
-    def has(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._positions
-
-    def stand_in(self, model: nn.Module, absent: list[str]) -> None:
-        """Initialise the `absent` tensors, and then put a placeholder in for each stored one."""
-        initialise_in_place(model, absent)
-        for tensor in [*model.parameters(), *model.buffers()]:
-            if self.has(tensor):
-                lazy: Tensor = _Unread(self, self._positions[id(tensor)], tensor, torch.device("cpu"))
-                is_parameter = isinstance(tensor, nn.Parameter)
-                torch.utils.swap_tensors(tensor, nn.Parameter(lazy, tensor.requires_grad) if is_parameter else lazy)
-
-    def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
-        def full(position: int) -> Tensor:
-            dtype = self._outlines[position].dtype
-            return self._read(position).to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-        with torch_private.plain_operations():
-            return {position: full(position) for position in positions}
-
-    def outline(self, position: int) -> Tensor:
-        return self._outlines[position]
-
-    def name(self, position: int) -> str:
-        return self._names[position]
-
-
-class _Unread(Placeholder):
-    """A placeholder for a weight that is still in the files."""
-
-    def _replace_data(self, value: Tensor) -> None:
-        """Become an ordinary tensor if `adapt` assigns other values, as when it grows the vocabulary."""
-        unchanged = (
-            isinstance(value, Placeholder)
-            and value.position == self.position
-            and value.stride() == self.stride()
-            and value.shape == self.shape
-        )
-        if not unchanged:
-            real = value.detach().clone()
-            torch.utils.swap_tensors(
-                self, nn.Parameter(real, self.requires_grad) if isinstance(self, nn.Parameter) else real
-            )
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        real = self.detach().clone()
-        return nn.Parameter(real, self.requires_grad) if isinstance(self, nn.Parameter) else real
+def _load(store: Store, params: dict[str, Any], specs: dict[str, P], mesh: Mesh, location: Location) -> dict[str, Any]:
+    """The leaves of `params` that are placeholders, sharded."""
+    lazy = {key: x for key, x in params.items() if isinstance(x, Placeholder)}
+    in_parts = {key: store.entries[x.position] for key, x in lazy.items() if store.can_read_in_parts(x)}
+    quantised = {key: entry.source for key, entry in in_parts.items() if isinstance(entry.source, QuantisedLeaf)}
+    targets = {
+        key: ShardToRead(in_parts[key], layout_of(x.shape, specs[key], grid_of(mesh)), x.dtype, mark_of(x), location)
+        for key, x in lazy.items()
+        if key in in_parts and key not in quantised
+    }
+    loaded = run(mesh, "fz.from_pretrained", _read_shards, targets)
+    if quantised:
+        loaded |= run(mesh, "fz.from_pretrained", shard_quantised, quantised, specs, location)
+    # What transformers converts, or cannot be read in parts, passes through this process in full, file by file.
+    for key in sorted(lazy.keys() - loaded.keys(), key=lambda key: (store.file(lazy[key].position), key)):
+        full = marked(lazy[key].detach().clone(), mark_of(lazy[key]))
+        loaded[key] = shard_at(full, specs[key], mesh, location)
+    return loaded
 
 
 def _read_shards(rank: Rank, targets: dict[str, ShardToRead]) -> dict[str, Sharded]:
@@ -255,8 +162,8 @@ def _read_shards(rank: Rank, targets: dict[str, ShardToRead]) -> dict[str, Shard
     rank.checker.barrier(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
     reader = WeightReader()
 
-    def read(source: StoredTensor, region: Region, dtype: torch.dtype) -> Tensor:
-        return reader.read(source)[region].to(rank.device, dtype, copy=True, memory_format=torch.contiguous_format)
+    def read(entry: Entry, region: Region, dtype: torch.dtype) -> Tensor:
+        return entry.cast(reader.read(entry.source)[region], rank.device)
 
-    by_file = dict(sorted(targets.items(), key=lambda item: item[1].source.file))
+    by_file = dict(sorted(targets.items(), key=lambda item: item[1].source.source.file))
     return read_shards(rank, by_file, read)

@@ -32,6 +32,11 @@ class Cast(Derived):
         like = weight.within(torch.empty_like(source.outline(weight.position), dtype=dtype))
         return cls(_CastSource(source, weight.position, dtype), weight.position, like, weight.device)
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether it was given memory of its own, and so may no longer equal the weight."""
+        return self.source.kept is not None
+
     def _prepare_write(self) -> None:
         self.source.keep()
 
@@ -49,16 +54,16 @@ class _CastSource(Source):
 
     def __init__(self, leaves: Source, position: int, dtype: torch.dtype) -> None:
         self._leaves, self._position, self._dtype = leaves, position, dtype
-        self._kept: Tensor | None = None
+        self.kept: Tensor | None = None
 
     def keep(self) -> Tensor:
         """Give the cast memory of its own from now on, as it would have in plain PyTorch."""
-        self._kept = self.fetch([self._position])[self._position]
-        return self._kept
+        self.kept = self.fetch([self._position])[self._position]
+        return self.kept
 
     def fetch(self, positions: Collection[int]) -> dict[int, Tensor]:
-        if self._kept is not None:
-            return {self._position: self._kept}
+        if self.kept is not None:
+            return {self._position: self.kept}
         with torch_private.plain_operations():
             return {self._position: self._leaves.fetch(positions)[self._position].to(self._dtype)}
 
@@ -69,7 +74,7 @@ class _CastSource(Source):
         return self._leaves.name(position)
 
     def require_open(self, position: int) -> None:
-        if self._kept is None:
+        if self.kept is None:
             self._leaves.require_open(position)
 
 
