@@ -36,6 +36,23 @@ def test_the_chosen_files_and_their_keys(tmp_path):
     assert torch.equal(converted[EXPERTS], model.get_parameter(EXPERTS))
 
 
+@pytest.mark.float32
+def test_a_stored_4_bit_model_opens_on_the_meta_device(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    config, checked = hf.BitsAndBytesConfig(load_in_4bit=True), []
+    hf.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map="cpu").save_pretrained(
+        tmp_path / "4"
+    )
+    with transformers_private.quantising_on_meta(checked.append):
+        model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "4", device_map="meta")
+    assert checked[0]["load_in_4bit"] and model.model.layers[0].mlp.up_proj.weight.shape == (24, 16)
+    assert hf.LlamaForCausalLM.from_pretrained(tmp_path / "4").model.layers[0].mlp.up_proj.weight.quant_state
+
+    transformers_private.forget_quantiser_conversions(model)
+    direct, conversions = transformers_private.match_stored_keys(model, load_file(tmp_path / "4/model.safetensors"))
+    assert "model.layers.0.mlp.up_proj.weight" in direct and not conversions
+
+
 def test_the_hubs_format():
     model = tiny("mixtral")
     state = model.state_dict()

@@ -186,7 +186,7 @@ class Apply:
     def bind(self, params: Mapping[str, Tensor]) -> nn.Module:
         """A copy of the module that holds these parameters, for other methods such as `generate`."""
         module = self._fill(params)[0]
-        if self._packed and not on_a_rank():
+        if self._packed and not on_a_rank() and not torch_private.in_transform():
             hand_back(module)
         return module
 

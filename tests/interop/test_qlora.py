@@ -1,5 +1,6 @@
 """QLoRA against plain transformers with peft and bitsandbytes."""
 
+import copy
 from unittest import mock
 
 import bitsandbytes as bnb
@@ -16,7 +17,6 @@ from fzero.runtime.rank import current_rank
 from fzero.training.grads.graph import nodes_since
 from tests.support.checks import assert_equal
 from tests.support.compiler import fresh_compiler
-from tests.support.hub import assert_same_folder
 from tests.support.memory import peak_growth
 from tests.support.meshes import shared_mesh
 from tests.support.processes import ROOT, output_of, python
@@ -62,6 +62,11 @@ def both(folder, mesh, adapt=None, way="config", config=None, **options):
     return model, *fz.from_pretrained(CAUSAL, folder, mesh, adapt=adapt, **options)
 
 
+def as_bytes(tensors):
+    """Codes that are stored as floats may read as NaN."""
+    return {name: x.flatten().view(torch.uint8) for name, x in tensors.items()}
+
+
 def logits_of(apply, params):
     return fz.evaluate(lambda p, ids: apply.eval()(p, input_ids=ids).logits)(params, TOKENS)
 
@@ -72,9 +77,10 @@ def logits_of(apply, params):
     "family, config", [*(("llama", name) for name in CONFIGS), ("gpt2", "bf16"), ("gpt2", "skips"), ("mixtral", "nf4")]
 )
 def test_codes_losses_and_gradients_are_those_of_plain_peft(mesh, tmp_path, way, family, config):
-    model, params, apply = both(save_base(tmp_path / "base", family), mesh, way=way, config=four_bits(**CONFIGS[config]))
+    model, params, apply = both(
+        save_base(tmp_path / "base", family), mesh, way=way, config=four_bits(**CONFIGS[config])
+    )
     ours = apply.bind(fz.unshard(params)).state_dict()
-    as_bytes = lambda state: {name: x.flatten().view(torch.uint8) for name, x in state.items()}  # noqa: E731
     assert_equal(as_bytes(ours), as_bytes(model.state_dict()))
     assert_trains_like(model, params, apply, mesh)
 
@@ -123,7 +129,9 @@ def test_other_options_of_a_step(base, tmp_path, option):
     offload = {"offload": fz.Offload(params=tmp_path)} if option == "offload" else {}
     params, apply = fz.from_pretrained(CAUSAL, base, mesh, adapt=lora(), quantization_config=four_bits(), **offload)
     assert all(("on disk" in repr(leaf)) == bool(offload) for leaf in params.values())
-    options = {"compile": {"compile": True}, "hpz": {"hpz": True}, "microbatches": {"microbatches": 2}}.get(option, offload)
+    options = {"compile": {"compile": True}, "hpz": {"hpz": True}, "microbatches": {"microbatches": 2}}.get(
+        option, offload
+    )
     with fresh_compiler(mesh):
         assert_trains_like(plain_model(base, lora(), quantization_config=four_bits()), params, apply, mesh, **options)
 
@@ -138,12 +146,17 @@ def test_bin_files(mesh, base, way, zipped):
         config = {}
     torch.save(load_file(base / "model.safetensors"), base / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
     model = plain_model(base, lora(), **config)
-    assert_trains_like(model, *fz.from_pretrained(CAUSAL, base, mesh, adapt=lora(), use_safetensors=False, **config), mesh)
+    assert_trains_like(
+        model, *fz.from_pretrained(CAUSAL, base, mesh, adapt=lora(), use_safetensors=False, **config), mesh
+    )
 
 
 @pytest.mark.long
 def test_under_torchrun():
-    tests = [f"{__file__}::test_codes_losses_and_gradients_are_those_of_plain_peft[llama-nf4-{way}]" for way in ("config", "stored")]
+    tests = [
+        f"{__file__}::test_codes_losses_and_gradients_are_those_of_plain_peft[llama-nf4-{way}]"
+        for way in ("config", "stored")
+    ]
     command = python("-m", "pytest", "-xq", "-p", "no:cacheprovider", *tests, ranks=3, cwd=ROOT)
     assert output_of(command).count("2 passed") == 3
 
@@ -169,7 +182,9 @@ def test_checkpoints_and_the_exported_adapter(mesh, base, tmp_path):
 
 @pytest.mark.long
 def test_a_checkpoint_of_nf4_does_not_load_as_fp4(mesh, base, tmp_path):
-    nf4, fp4 = (fz.from_pretrained(CAUSAL, base, mesh, quantization_config=four_bits(kind))[0] for kind in ("nf4", "fp4"))
+    nf4, fp4 = (
+        fz.from_pretrained(CAUSAL, base, mesh, quantization_config=four_bits(kind))[0] for kind in ("nf4", "fp4")
+    )
     fz.save(tmp_path / "state", nf4)
     with pytest.raises(fz.Error, match="fp4_scales"):
         fz.load(tmp_path / "state", like=fp4)
@@ -182,8 +197,12 @@ def test_a_model_without_adapters_is_saved_as_transformers_saves_it(mesh, tmp_pa
     base = save_base(tmp_path / "base", family)
     model, params, apply = both(base, mesh, lambda model: model, way, four_bits(**CONFIGS[config]))
     fz.save_pretrained(tmp_path / "ours", params, apply)
-    model.save_pretrained(tmp_path / "theirs")
-    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+    if way != "stored":  # transformers cannot save that one again
+        model.save_pretrained(tmp_path / "4bit")
+    ours, theirs = (load_file(tmp_path / folder / "model.safetensors") for folder in ("ours", "4bit"))
+    assert {key: (x.dtype, x.shape) for key, x in ours.items()} == {k: (x.dtype, x.shape) for k, x in theirs.items()}
+    assert_equal(as_bytes(ours), as_bytes(theirs))
+    assert len({(tmp_path / folder / "config.json").read_text() for folder in ("ours", "4bit")}) == 1
 
 
 @pytest.mark.long
@@ -221,6 +240,34 @@ def test_torch_func_equals_that_of_the_dequantised_layer():
     assert type(layer) is bnb.nn.Linear4bit and list(dict(layer.named_parameters())) == ["weight", "bias"]
 
 
+@pytest.mark.long
+def test_the_transforms_equal_those_of_the_dequantised_model(mesh):
+    linear = torch.nn.Linear
+    quantised = torch.nn.Sequential(linear(4, 64), bnb.nn.Linear4bit(64, 6).to("cpu"), torch.nn.Tanh(), linear(6, 1))
+    dense = torch.nn.Sequential(quantised[0], linear(64, 6), *quantised[2:])
+    weight = bnb.functional.dequantize_4bit(quantised[1].weight.data, quantised[1].weight.quant_state)
+    dense[1].weight, dense[1].bias = torch.nn.Parameter(weight, False), quantised[1].bias
+    x = torch.randn(6, 4)
+
+    def results(model):
+        params, apply = fz.functional(model, mesh)
+        loss = lambda params, x: apply(params, x).square().mean()  # noqa: E731
+        _, grads = fz.value_and_grad(loss)(params, x)
+        found = grads, fz.hvp(loss)(params, grads, x), fz.per_example_grads(loss)(params, x)
+        return fz.jvp(loss)(params, grads, x), [
+            {k: v for k, v in fz.unshard(t).items() if v is not None} for t in found
+        ]
+
+    torch.testing.assert_close(results(quantised), results(dense))
+
+
+def test_a_bound_copy_changes_no_params():
+    params, apply = fz.functional(bnb.nn.Linear4bit(64, 32, compute_dtype=BF16).requires_grad_(False).to("cpu"))
+    before, x = copy.deepcopy(params), torch.randn(2, 64)
+    assert_equal(apply.eval().bind(params)(x), apply(params, x))
+    assert_equal(params, before)
+
+
 def test_tied_layers_stay_tied_and_later_hooks_take_effect():
     model = torch.nn.Sequential(*(bnb.nn.Linear4bit(8, 8, bias=False) for _ in range(2))).to("cpu")
     model[1].weight = model[0].weight
@@ -243,20 +290,23 @@ def test_a_step_gathers_packed_layers_and_keeps_none_for_backward(tmp_path, chec
 
     def watched_loss(model, ids):
         def dequantize(*args, real=bnb.functional.dequantize_4bit):
-            current_rank().note("dequantised", weight := real(*args))
+            rank.note("dequantised", weight := real(*args))
             return weight
 
-        loss = loss_of(model, ids)
+        loss, rank = loss_of(model, ids), current_rank()
         saved = [slot.data for slot in torch_private.saved_tensors(nodes_since(0, [loss.grad_fn]))]
         assert max(x.numel() for x in saved if isinstance(x, torch.Tensor)) < 192 * 192 / 2  # the fewest codes
-        current_rank().cleanup.enter_context(mock.patch.object(bnb.functional, "dequantize_4bit", dequantize))
+        rank.cleanup.enter_context(mock.patch.object(bnb.functional, "dequantize_4bit", dequantize))
         return loss
 
     trainer = trainer_of(apply, mesh, watched_loss)
     state = trainer.init(params)
     peaks = peaks_of(lambda: trainer.step(state, TOKENS), mesh)
+    trainer = trainer_of(apply, mesh)
+    trainer.step(state, TOKENS)  # the first step checks the loss
     with fz.trace(mesh) as trace:
-        trainer_of(apply, mesh).step(state, TOKENS)
+        trainer.step(state, TOKENS)
+    print(f"a layer has {size('layers.0.')} bytes of {size('')}; held {peaks}; sent {trace.bytes_sent}")
     # Each rank sends its third to two others: for forward, for backward, and for the adapters' gradients.
     assert 2 / 3 * size("") < trace.bytes_sent < 2 / 3 * (2 * size("") + size("lora_")) * 1.05
     assert size("layers.0.") <= peaks["gathered"] < 3 * size("layers.0.")
@@ -270,7 +320,7 @@ def test_no_process_holds_the_whole_base_while_loading(tmp_path, way):
         options = {"quantization_config": four_bits()} if way == "config" else {}
         return fz.from_pretrained(CAUSAL, folder, mesh, adapt=lora({}), dtype=BF16, **options)
 
-    sizes = {"vocab_size": 16384, "hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 96}
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 32}
     folders = save_base(tmp_path / "tiny"), save_base(tmp_path / "base", **sizes)
     if way == "stored":
         for folder in folders:

@@ -13,10 +13,20 @@ CONFIGS = {
     "llama": lambda **sizes: hf.LlamaConfig(**SIZES | sizes, tie_word_embeddings=True),
     # Transposed weights, with biases.
     "gpt2": lambda: hf.GPT2Config(
-        vocab_size=19, n_embd=40, n_layer=2, n_head=2, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, bos_token_id=0, eos_token_id=0
+        vocab_size=19,
+        n_embd=40,
+        n_layer=2,
+        n_head=2,
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        bos_token_id=0,
+        eos_token_id=0,
     ),
     # Experts that transformers stacks, and does not quantise.
-    "mixtral": lambda: hf.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=3),
+    "mixtral": lambda: hf.MixtralConfig(
+        **SIZES | {"intermediate_size": 72}, num_key_value_heads=2, num_local_experts=3
+    ),
 }
 TOKENS = torch.randint(1, 19, (6, 7), generator=torch.Generator().manual_seed(0))
 
@@ -45,7 +55,9 @@ def lora(prepare=None, **options):
             model = peft.prepare_model_for_kbit_training(model, **prepare)
         torch.manual_seed(1)
         targets = ["q_proj", "v_proj"] if model.config.model_type == "mixtral" else "all-linear"
-        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options))
+        return peft.get_peft_model(
+            model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, **options)
+        )
 
     return adapt
 

@@ -38,6 +38,8 @@ class Linear4bit(bnb.nn.Linear4bit):
         self.support_avx512bf16_for_cpu = False
         codes, state = packing.unpack_codes(codes), packing.stored_scales(scales)
         table["weight"] = bnb.nn.Params4bit.from_prequantized(codes, state, device=codes.device, module=self)
+        if self.bias is not None and not self.bias.requires_grad:  # its forward casts the bias in place
+            table["bias"] = nn.Parameter(self.bias.detach(), requires_grad=False)
 
     @property
     def scales_name(self) -> str:
