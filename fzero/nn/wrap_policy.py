@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fzero import torch_private
 from fzero.nn.buffers import catch_up
 from fzero.training.params.compiling import compiled
-from fzero.training.params.gathered import run_unit
+from fzero.training.params.gathered import gather_together, run_unit
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -86,4 +86,6 @@ def _forward_with_full_weights(
         finally:  # a checkpoint inside the layer recomputes with the placeholders
             install(placeholders)
 
+    if unit.training and vars(unit).get("gradient_checkpointing"):  # transformers has that checkpoint inside `forward`
+        gather_together(placeholders)
     return run_unit(run, placeholders)

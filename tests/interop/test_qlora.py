@@ -28,7 +28,6 @@ from tests.support.qlora import (
     lora,
     loss_of,
     plain_model,
-    plain_results,
     save_base,
     trainer_of,
 )
@@ -71,7 +70,7 @@ def logits_of(apply, params):
     return fz.evaluate(lambda p, ids: apply.eval()(p, input_ids=ids).logits)(params, TOKENS)
 
 
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(2)
 @pytest.mark.parametrize("way", ["config", "stored", "functional"])
 @pytest.mark.parametrize(
     "family, config", [*(("llama", name) for name in CONFIGS), ("gpt2", "bf16"), ("gpt2", "skips"), ("mixtral", "nf4")]

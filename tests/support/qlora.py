@@ -71,7 +71,7 @@ def loss_of(model, ids):
 
 
 def plain_results(model, ranks, loss_of=loss_of):
-    """The loss and the gradients, as means over equal parts of the batch. In 16 bits, a larger part rounds otherwise."""
+    """The loss and the gradients, as means over equal parts of the batch, since in 16 bits the cut matters."""
     parts = TOKENS.chunk(ranks)
     losses = [loss_of(model, ids) for ids in parts]
     model.zero_grad()

@@ -93,6 +93,13 @@ def run_unit(run: Callable[[list[Any]], T], values: list[Any]) -> T:
     return result
 
 
+def gather_together(values: list[Any]) -> None:
+    """From now on, gather all the weights among `values` when one is used. They then stay until the next gather."""
+    weights, found = _find_weights(values)
+    if weights is not None:
+        weights.cache.keep_together({position for position, _ in found.values()})
+
+
 def _find_weights(values: list[Any]) -> tuple[Weights | None, dict[int, Given]]:
     """The step's weights among `values`, by id, and the object that holds them."""
     found: dict[int, Given] = {}
