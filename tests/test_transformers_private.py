@@ -44,9 +44,13 @@ def test_a_stored_4_bit_model_opens_on_the_meta_device(tmp_path):
         tmp_path / "4"
     )
     with transformers_private.quantising_on_meta(checked.append):
-        model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "4", device_map="meta")
+        model = hf.LlamaForCausalLM.from_pretrained(tmp_path / "4", device_map="meta", use_kernels=False)
     assert checked[0]["load_in_4bit"] and model.model.layers[0].mlp.up_proj.weight.shape == (24, 16)
-    assert hf.LlamaForCausalLM.from_pretrained(tmp_path / "4").model.layers[0].mlp.up_proj.weight.quant_state
+    assert (
+        hf.LlamaForCausalLM.from_pretrained(tmp_path / "4", use_kernels=False)
+        .model.layers[0]
+        .mlp.up_proj.weight.quant_state
+    )
 
     transformers_private.forget_quantiser_conversions(model)
     direct, conversions = transformers_private.match_stored_keys(model, load_file(tmp_path / "4/model.safetensors"))

@@ -16,7 +16,7 @@ from fzero.checkpoint.reading import Region, ShardToRead, read_shards
 from fzero.comm.placement import shard_at
 from fzero.errors import CheckpointError, Error, UsageError, is_out_of_memory, require_callable
 from fzero.interop.huggingface.quantised import QuantisedLeaf, require_4_bits, shard_quantised
-from fzero.interop.huggingface.store import Entry, Store
+from fzero.interop.huggingface.store import Store, WeightEntry
 from fzero.interop.huggingface.weight_files import WeightReader
 from fzero.nn.functional import Apply, split
 from fzero.runtime.backend.collective_check import digest
@@ -162,7 +162,7 @@ def _read_shards(rank: Rank, targets: dict[str, ShardToRead]) -> dict[str, Shard
     rank.checker.barrier(f"fz.from_pretrained of {len(targets)} leaves #{digest(facts):x}")
     reader = WeightReader()
 
-    def read(entry: Entry, region: Region, dtype: torch.dtype) -> Tensor:
+    def read(entry: WeightEntry, region: Region, dtype: torch.dtype) -> Tensor:
         return entry.cast(reader.read(entry.source)[region], rank.device)
 
     by_file = dict(sorted(targets.items(), key=lambda item: item[1].source.source.file))

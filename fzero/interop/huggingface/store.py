@@ -26,7 +26,7 @@ class _Converted(NamedTuple):
     shape: torch.Size
 
 
-class Entry(NamedTuple):
+class WeightEntry(NamedTuple):
     """One weight of a `Store`."""
 
     name: str
@@ -51,7 +51,7 @@ class Store(Source):
         self._reader = WeightReader()
         self._stored = self._reader.list_tensors(paths)
         self._mappable = set(filter(is_mappable, paths))
-        self.entries: list[Entry] = []  # by position
+        self.entries: list[WeightEntry] = []  # by position
         # Kept so that their ids stay taken, even if the model drops one for a tie.
         self._tensors = model.state_dict(keep_vars=True)
         sources = self._find_sources()
@@ -62,9 +62,9 @@ class Store(Source):
         for key, source in sources.items():
             tensor = self._tensors.get(key)
             if tensor is not None and tensor.shape == source.shape and not self.has(tensor):
-                self._positions[id(tensor)] = self._add(Entry(key, source, tensor.shape, (tensor.dtype,)))
+                self._positions[id(tensor)] = self._add(WeightEntry(key, source, tensor.shape, (tensor.dtype,)))
 
-    def _add(self, entry: Entry) -> int:
+    def _add(self, entry: WeightEntry) -> int:
         self.entries.append(entry)
         return len(self.entries) - 1
 
@@ -129,7 +129,7 @@ class Store(Source):
     def _unread_4bit(self, layer: Any) -> tuple[Any, Tensor, Tensor]:
         key, weight = self._quantised[id(layer.weight)]
         codes, scales = (
-            self._unread(self._add(Entry(key, QuantisedLeaf(weight, part), like.shape, (like.dtype,))))
+            self._unread(self._add(WeightEntry(key, QuantisedLeaf(weight, part), like.shape, (like.dtype,))))
             for part, like in enumerate(weight.packing.outlines())
         )
         return weight.packing, codes, scales
