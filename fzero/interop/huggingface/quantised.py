@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fzero.comm import bucketing
 from fzero.comm.owners import Job, run_once
 from fzero.errors import CheckpointError, UsageError, refuse
 from fzero.interop.huggingface.weight_files import StoredTensor, WeightReader
@@ -145,6 +146,7 @@ def shard_quantised(
     jobs = []
     for keys in keys_by_weight.values():
         weight = leaves[keys[0]].owner
-        work, size = functools.partial(make, weight, keys), weight.packing.shape.numel() * weight.packing.dtype.itemsize
+        # More than a bucket, so that a rank sends each weight off before it makes the next.
+        work, size = functools.partial(make, weight, keys), bucketing.BUCKET_BYTES + weight.packing.shape.numel()
         jobs.append(Job((), work, lambda path, _: specs[str(path[0])], location, Mark.FROZEN | Mark.PACKED, size))
     return {key: leaf for made in run_once(rank, jobs, "quantisation") for key, leaf in made.items()}
