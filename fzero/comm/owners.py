@@ -1,7 +1,7 @@
 """Running a function of full tensors on one rank, its owner. The shards go there, and the results come back sharded."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ class Job(NamedTuple):
     location: Location
     mark: Mark = Mark.NONE  # for each tensor of the result
     other_bytes: int = 0  # that `work` holds beside its inputs
+    targets: Mapping[Path, Tensor] = {}  # memory for this rank's shards of the result, if it is made beforehand
 
 
 class _Outline:
@@ -103,7 +104,8 @@ def _hand_back(
         for position, outline in enumerate(flat.leaves):
             if isinstance(outline, _Outline):
                 layout = _layout(rank, jobs[job], flat.paths[position], outline.shape)
-                shard = torch.empty(layout.shard_shape(rank.index), dtype=outline.dtype, device=rank.device)
+                if (shard := jobs[job].targets.get(flat.paths[position])) is None:
+                    shard = torch.empty(layout.shard_shape(rank.index), dtype=outline.dtype, device=rank.device)
                 shards[job][position] = shard, layout
                 if job in made:
                     full = made[job].leaves[position].detach().to(rank.device)

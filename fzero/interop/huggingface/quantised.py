@@ -14,9 +14,11 @@ from fzero.interop.huggingface.weight_files import StoredTensor, WeightReader
 from fzero.nn.quantised.layers import USE_4_BITS, layers_4bit
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
+from fzero.sharding.layout import layout_of
 from fzero.sharding.offload import Location
 from fzero.sharding.sharded import Mark, Sharded
 from fzero.sharding.specs import P
+from fzero.tree import Path
 
 if TYPE_CHECKING:
     from fzero.nn.quantised.packing import Packing
@@ -143,10 +145,17 @@ def shard_quantised(
         made = weight.make(reader.read, rank.device)
         return {key: made[leaves[key].part] for key in keys}
 
-    jobs = []
+    def empty_shard(key: str) -> Tensor:
+        outline = leaves[key].owner.packing.outlines()[leaves[key].part]
+        shape = layout_of(outline.shape, specs[key], rank.grid).shard_shape(rank.index)
+        return torch.empty(shape, dtype=outline.dtype, device=rank.device)
+
+    jobs, mark = [], Mark.FROZEN | Mark.PACKED
     for keys in keys_by_weight.values():
         weight = leaves[keys[0]].owner
         # More than a bucket, so that a rank sends each weight off before it makes the next.
         work, size = functools.partial(make, weight, keys), bucketing.BUCKET_BYTES + weight.packing.shape.numel()
-        jobs.append(Job((), work, lambda path, _: specs[str(path[0])], location, Mark.FROZEN | Mark.PACKED, size))
+        # Made first: shards made between the quantiser's temporaries would keep the allocator from reusing those.
+        targets: dict[Path, Tensor] = {(key,): empty_shard(key) for key in keys if location is None}
+        jobs.append(Job((), work, lambda path, _: specs[str(path[0])], location, mark, size, targets))
     return {key: leaf for made in run_once(rank, jobs, "quantisation") for key, leaf in made.items()}
