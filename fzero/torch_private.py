@@ -234,6 +234,11 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
         return [tensor._version for tensor in tensors]
 
 
+def keeping_versions(tensors: Iterable[Tensor]) -> Any:
+    """A context that gives the tensors their present `version` back on exit."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor of which `tensor` is a view."""
     return tensor._base
@@ -273,6 +278,14 @@ def allowing_requires_grad() -> Iterator[None]:
 def in_dual_level() -> bool:
     """Whether forward-mode autograd is on, by `torch.autograd.forward_ad` or under `torch.func.jvp`."""
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint, or hooks of fzero's own, are taking the tensors that autograd saves."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and str(getattr(hooks[1], "__module__", "")).startswith(
+        ("torch.utils.checkpoint", "fzero.")
+    )
 
 
 def backward_accumulates() -> bool:
@@ -380,9 +393,12 @@ def saved_by(node: Node, name: str, *, unpack: bool = False) -> Any:
     """What a node has saved for backward under `name`, or None.
 
     A tensor under hooks is None too, since unpacking it may recompute a checkpoint. With `unpack`, torch's own hooks
-    are run. Another library's may work only once.
+    are run. Another library's may work only once. A scalar that `remat=` has kept is there to be read.
     """
-    hook = getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", None)
+    slot: Any = getattr(node, f"_raw_saved_{name}", None)
+    hook = getattr(slot, "unpack_hook", None)
+    if str(getattr(hook, "__module__", "")).startswith("fzero.") and isinstance(slot.data, Tensor):
+        return slot.data
     if hook is not None and not (unpack and getattr(hook, "__module__", "").startswith("torch.")):
         return None
     return getattr(node, f"_saved_{name}", None)

@@ -95,6 +95,7 @@ def plan(
     keep_gathered: float = 0,
     hpz: bool = False,
     quantize: Quantize | None = None,
+    remat: bool | float = False,
 ) -> Plan:
     """Will it fit? The bytes that a rank of `zero` holds and sends with these options. Activations are not counted.
 
@@ -119,6 +120,7 @@ def plan(
         keep_gathered=keep_gathered,
         hpz=hpz,
         quantize=quantize,
+        remat=remat,
     )
     grid, flat = _grid_of(ranks), trees.flatten(params)
     buffer_ways(flat, buffer_rules_from(buffers))

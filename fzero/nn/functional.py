@@ -23,7 +23,7 @@ from fzero.nn.names import NamedTensors, named_tensors
 from fzero.nn.original import FIX_AFTER_SURGERY, Original, copy_on_this_worker
 from fzero.nn.quantised.layers import hand_back, shardable
 from fzero.nn.skeleton import Skeleton
-from fzero.nn.wrap_policy import find_units, gathering
+from fzero.nn.wrap_policy import find_layers, find_units, gathering, mark_layers
 from fzero.runtime.mesh import Mesh, grid_of, run
 from fzero.runtime.rank import on_a_rank, running_rank
 from fzero.sharding.layout import layout_of
@@ -33,6 +33,7 @@ from fzero.training.module_state.watch import BoundModules
 from fzero.training.offload import Offload, offload_from
 from fzero.training.params.placing import refuse_hooks
 from fzero.training.precision import in_mixed_precision
+from fzero.training.remat.policy import is_recomputing_layers
 from fzero.tree import Tree
 
 _numbers = itertools.count()  # one for each `Apply`, by which a rank recognises it in a later call
@@ -145,6 +146,7 @@ class Apply:
         self._fixed = original.kept
         self._skeleton = Skeleton(module, tensors.all(), original.kept)
         self._units = find_units(module)
+        self._layers = find_layers(module, self._units)
         self._with_quirks = [index for index, each in enumerate(module.modules()) if quirks.needs_settling(each)]
         constants = {name: constant.detach().clone() for name, constant in tensors.constants.items()}
         for name in constants.keys() & self._constants.keys():  # the module may have been emptied or cast since
@@ -228,6 +230,8 @@ class Apply:
         if on_a_rank():
             for index, slots in self._units.items():
                 vars(modules[index])["forward"] = gathering(modules[index], modules, slots)
+            if is_recomputing_layers():
+                mark_layers(modules, self._layers)
             rank = running_rank("apply")
             rank.after_use.callback(_release_weights, list(map(weakref.ref, modules)))
             if (observer := rank.call_state(BoundModules).observer) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, NamedTuple
 
 from fzero.errors import UsageError, require_int, require_number
@@ -27,6 +28,7 @@ class Config(NamedTuple):
     keep_gathered: float
     hpz: bool
     quantize: Quantize
+    remat: float  # the share of the layers
 
     @property
     def state_axes(self) -> Axes:
@@ -67,6 +69,7 @@ def config_from(
     keep_gathered: Any = 0,
     hpz: Any = False,
     quantize: Any = None,
+    remat: Any = False,
 ) -> Config:
     """Check the options as a user gave them, and convert each to one type."""
     if require_int("stage", stage) not in range(4):
@@ -74,6 +77,8 @@ def config_from(
     for name, flag in (("compile", compile), ("donate", donate), ("hpz", hpz)):
         if not isinstance(flag, bool):
             raise UsageError(f"{name} must be True or False, not {flag!r}.")
+    if not (isinstance(remat, Real) and 0 <= float(remat) <= 1):
+        raise UsageError(f"remat must be True, False or the share of the layers, from 0 to 1, not {remat!r}.")
     keeps_all = isinstance(keep_gathered, float) and keep_gathered == math.inf
     return Config(
         stage=int(stage),
@@ -87,4 +92,5 @@ def config_from(
         keep_gathered=math.inf if keeps_all else require_number("keep_gathered, in bytes,", keep_gathered),
         hpz=hpz,
         quantize=quantize_from(quantize),
+        remat=float(remat),
     )

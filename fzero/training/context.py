@@ -27,6 +27,7 @@ from fzero.training.params.table import ParamTable, step_leaves, step_table
 from fzero.training.params.weights import Weights
 from fzero.training.precision import MixedPrecision
 from fzero.training.quantize import Quantize
+from fzero.training.remat.policy import NO_LAYERS, RematPolicy
 from fzero.tree import Flat
 
 T = TypeVar("T")
@@ -70,6 +71,8 @@ class _Ending(NamedTuple):
     has_collectives: bool
     has_time_first: bool
     has_compiled: bool
+    has_layers: bool
+    why_kept: str
     has_changed_attributes: bool
 
 
@@ -97,6 +100,7 @@ class StepContext:
     has_collectives: bool  # whether the function called one
     has_time_first: bool  # whether it used a module with batch_first=False
     has_compiled: bool
+    why_kept: str  # why `remat=` kept activations that it was asked to drop, if it did
 
     def __init__(self, inputs: StepInputs, title: str, *, per_example: bool = False) -> None:
         """`title` says what is being done with the function, and is the same from step to step.
@@ -112,6 +116,7 @@ class StepContext:
         require_usable(rank, tangents, "tangents")
         rank.call_state(MixedPrecision).is_on = config.precision is not None
         prepare_compiler(rank, config.compile)
+        rank.call_state(RematPolicy).share = config.remat
         rank.cleanup.enter_context(collecting_rarely())
 
         table = step_table(rank, config, params, consts, inputs.tangents)
@@ -150,7 +155,7 @@ class StepContext:
         """A key that is equal for calls that can use one another's prefetch order, which names leaves by position."""
         objective, config = self.inputs.objective, self.inputs.objective.config
         leaves = tuple((position, param.layout, param.compute_dtype) for position, param in table.items())
-        options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize
+        options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize, config.remat
         return title, getattr(objective.fn, "__qualname__", ""), leaves, tuple(objective.trainable), options
 
     def _new_gradients(self, per_example: bool) -> Gradients:
@@ -232,6 +237,8 @@ class StepContext:
             has_collectives=self._called_collectives,
             has_time_first=modules.has_time_first,
             has_compiled=rank.call_state(Compilation).has_compiled,
+            has_layers=rank.call_state(RematPolicy).has_layers,
+            why_kept=rank.call_state(RematPolicy).why_kept,
             has_changed_attributes=watch is not None and watch.finish(),
         )
         rank.after_use.close()
@@ -242,6 +249,8 @@ class StepContext:
         self.has_collectives = any(ending.has_collectives for ending in endings)
         self.has_time_first = any(ending.has_time_first for ending in endings)
         self.has_compiled = any(ending.has_compiled for ending in endings)
+        has_layers = any(ending.has_layers for ending in endings)
+        self.why_kept = max(ending.why_kept for ending in endings) if has_layers else NO_LAYERS
         if watch is not None:
             watch.needs_check = any(ending.has_changed_attributes for ending in endings)
 

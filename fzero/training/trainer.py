@@ -53,6 +53,7 @@ def zero(
     keep_gathered: float = 0,
     hpz: bool = False,
     quantize: Quantize | None = None,
+    remat: bool | float = False,
 ) -> "Trainer":
     """A trainer whose steps are those of `optimizer` on `loss_fn(params, batch, *consts)` for the whole batch.
 
@@ -80,6 +81,8 @@ def zero(
         hpz: on a `Mesh(replica=hosts, data=ranks_each)`, shard over all ranks and not only within a host. Each weight
             then crosses the hosts once a step, and is gathered again inside each.
         quantize: a `Quantize`: send weights or gradients as small integers, for an approximate result.
+        remat: activation checkpointing: keep only the inputs of each layer, and run it again in backward. A fraction
+            does so for that share of the layers. They are a module's blocks, and functions wrapped in `gathered`.
 
     >>> trainer = fz.zero(lambda w, x: (w - x).square().mean(), fz.optim.sgd(0.5), mesh)
     >>> state, metrics = trainer.step(trainer.init(torch.zeros(2)), torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
@@ -100,6 +103,7 @@ def zero(
         keep_gathered=keep_gathered,
         hpz=hpz,
         quantize=quantize,
+        remat=remat,
     )
     config.require_axes(grid_of(mesh))
     return Trainer(loss_fn, optimizer, mesh, config, specs=specs, frozen=frozen, buffers=buffers)
@@ -242,6 +246,7 @@ class Trainer:
         config = self._config
         options = {
             f"microbatches={2 * self._config.microbatches}": True,
+            "remat=True": config.remat < 1,
             "donate=True": not self._config.donate,
             "stage=3": config.stage < 3,
             "keep_gathered=0": config.keep_gathered > 0,
@@ -249,9 +254,7 @@ class Trainer:
             'offload="cpu" or a fz.Offload folder': self._config.offload.optimizer is None,
         }
         unused = ", ".join(option for option, helps in options.items() if helps)
-        return (
-            f"To use less memory, try fz.zero's {unused}, or activation checkpointing. fz.plan shows what each saves."
-        )
+        return f"To use less memory, try fz.zero's {unused}. fz.plan shows what each saves."
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""

@@ -8,7 +8,7 @@ the tensors that `f` closes over are found, and lifted to inputs.
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -22,6 +22,7 @@ from fzero.errors import require_callable
 from fzero.sharding.sharded import private_copy
 from fzero.training.params.autocast import autocast
 from fzero.training.params.compiling import eagerly
+from fzero.training.remat.ambient import Ambient
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -73,7 +74,7 @@ class _Flattened:
             self._buffers = [(buffer, private_copy(buffer)) for buffer in buffers.values()]
         self._slots = [i for i, x in tensors.items() if id(x) not in buffers]
         self.inputs = [tensors[i] for i in self._slots]
-        self._ambient = _Ambient()
+        self._ambient = Ambient()
         self._has_run = False
 
     def call(self, *inputs: Tensor) -> Any:
@@ -248,31 +249,3 @@ class _Substitute(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = trees.map_leaves(lambda leaf: self._stand_ins.get(id(leaf), leaf), (args, kwargs or {}))
         return func(*args, **kwargs)
-
-
-class _Ambient:
-    """The random state and autocast settings under which `f` first ran."""
-
-    def __init__(self) -> None:
-        self._gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-        self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
-        kinds = ["cpu", "cuda"] if self._gpus else ["cpu"]
-        self._autocast = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
-
-    def rewind(self) -> None:
-        with torch_private.plain_operations():
-            torch.set_rng_state(self._states[0])
-            for gpu, state in zip(self._gpus, self._states[1], strict=True):
-                torch.cuda.set_rng_state(state, gpu)
-
-    @contextlib.contextmanager
-    def replayed(self) -> Iterator[None]:
-        now = _Ambient()
-        self.rewind()
-        try:
-            with contextlib.ExitStack() as stack:
-                for kind, dtype, enabled in self._autocast:
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
-                yield
-        finally:
-            now.rewind()

@@ -90,6 +90,7 @@ def cases(draw, dtypes, wrappers=None):
         "keep_gathered": draw(st.sampled_from([0, 100, math.inf])),
         "offload": draw(st.none() | st.builds(fz.Offload, homes, homes)),
         "hpz": "replica" in axes and draw(st.booleans()),
+        "remat": draw(st.sampled_from([False, True, 0.5])),
     }
     return Case(
         axes=axes,

@@ -75,7 +75,7 @@ BLOCKS: dict[str, list[Key]] = {
             "use fz.trace or torch's profiler",
         ),
         *_no_effect("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", "any optimizer works at any stage"),
-        *_no_effect("activation_checkpointing", "recomputation is the model's own, or fz.remat"),
+        *_no_effect("activation_checkpointing", "pass remat=True to fz.zero"),
         *_no_effect("compile", "pass compile=True to fz.zero"),
         *_no_effect("checkpoint nebula datastates", "checkpoints are fz.save and fz.load"),
         *_no_effect("dataloader_drop_last", "the data loader is yours"),

@@ -25,6 +25,7 @@ class GradStatistics(NamedTuple):
     foreign_params: list[str]  # parameters that the loss used, and that are not in params
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
     nothing_compiled: bool = False
+    why_kept: str = ""  # why `remat=` kept activations, if it did
     idle_ranks: int = 0  # for which the batch had no microbatch
     is_one_sequence: bool = False  # whether the batch was a single row, of more than one number
 
@@ -87,6 +88,8 @@ class Diagnostics:
                 "compile=True compiled nothing. It applies to a module's repeated layers and to functions wrapped in "
                 "fz.gathered, outside torch.func's transforms. Wrap the layers of the loss_fn in fz.gathered.",
             )
+        if stats.why_kept:
+            self._warn("remat", f"remat= kept activations that it was asked to drop, because {stats.why_kept}.")
         if why := stats.why_all_zero:
             leaves = f" The leaves are {_listed(stats.zero)}." if stats.zero else ""
             self._warn(why, f"The gradient is all zero: {why}.{leaves}")

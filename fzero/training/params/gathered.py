@@ -19,6 +19,7 @@ from fzero.training.params.lazy_casts import Lent, is_autocasting
 from fzero.training.params.placeholder import Placeholder
 from fzero.training.params.reshard import reshard
 from fzero.training.params.weights import FullTensors, Weights, running_weights
+from fzero.training.remat.policy import run_layer
 
 Args = ParamSpec("Args")
 T = TypeVar("T")
@@ -30,7 +31,8 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
 
     Without this, each stage 3 leaf is gathered by the operation that uses it. Inside `f` they are real tensors,
     which custom kernels can read; under a torch.func transform they stay placeholders. Backward gathers again
-    those that it needs. With plain tensors this is just `f`. A step with `compile=True` compiles `f`.
+    those that it needs. With plain tensors this is just `f`. A step with `compile=True` compiles `f`, and one
+    with `remat=` takes it for a layer.
 
     >>> layer = fz.gathered(lambda p, x: x @ p["w"] + p["b"])
     >>> layer({"w": torch.eye(2), "b": torch.ones(2)}, torch.ones(2))
@@ -40,13 +42,13 @@ def gathered(f: Callable[Args, T]) -> Callable[Args, T]:
 
     @functools.wraps(f, updated=())
     def call(*args: Any, **kwargs: Any) -> T:
-        return _call_compiled(f, args, kwargs)
+        return run_layer(f, _call_compiled, f, *args, **kwargs)
 
     return call
 
 
 @torch_private.uncompiled
-def _call_compiled(f: Callable[..., T], args: Any, kwargs: Any) -> T:
+def _call_compiled(f: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     return call_gathered(compiled(f), args, kwargs)
 
 

@@ -23,9 +23,10 @@ from fzero.training.collectives.zeropp import ZeroPlusPlus
 from fzero.training.grads.reduce import GradientReducer
 from fzero.training.params.autocast import autocast
 from fzero.training.params.cache import WeightCache
-from fzero.training.params.guarded import changed_in_place, guarded
-from fzero.training.params.lazy_casts import Cast, is_autocasting
+from fzero.training.params.guarded import Guarded, changed_in_place, guarded
+from fzero.training.params.lazy_casts import Cast, Lent, is_autocasting
 from fzero.training.params.placeholder import Placeholder, Source, explaining_memory
+from fzero.training.remat.policy import RematPolicy
 from fzero.tree import Flat, Tree
 
 FullTensors = dict[int, Tensor]
@@ -115,7 +116,8 @@ class Weights(Source):
         """`fn(params, batch, *consts)`, with the copies in place of the sharded leaves."""
         consts = self._consts_on_device()
         params = self._params.replacing(self.copies)
-        with autocast(), explaining_memory():
+        layers = self._rank.call_state(RematPolicy).forward_pass(self._rank, self._without_memory)
+        with autocast(), explaining_memory(), layers:
             result = interruptible(fn, params, batch, *consts)
         self._note_assigned_buffers(params)
         if (versions := torch_private.versions(self._watched.values())) != self._versions:
@@ -180,6 +182,17 @@ class Weights(Source):
             yield full_tensors
         finally:
             self._pinned = before
+
+    def _without_memory(self, tensor: Tensor) -> Tensor:
+        """A placeholder for `tensor` if it is a view of a weight that a running unit has gathered, or else itself."""
+        if type(tensor) in (Tensor, Guarded, Lent) and tensor.layout == torch.strided:
+            number = torch_private.storage_number(tensor)
+            for position, full in self._pinned.items():
+                is_view = torch_private.storage_number(full) == number and tensor.dtype == full.dtype
+                if is_view and position not in self.early:
+                    self.cache.keep_together(set(self._pinned))
+                    return Placeholder(self, position, tensor, self.device)
+        return tensor
 
     def deferred_cast(self, weight: Placeholder, dtype: torch.dtype) -> Tensor | None:
         in_autocast = self._starts_in_autocast or torch_private.in_autocast_block()

@@ -1,0 +1,1 @@
+"""`remat=`: running layers again in backward, instead of keeping their activations."""
