@@ -61,6 +61,7 @@ from fzero.transforms.noise import randn_like
 from fzero.transforms.norms import global_norm, vdot
 from fzero.transforms.per_example import per_example_grads
 from fzero.transforms.remat import remat
+from fzero.transforms.scan import scan
 from fzero.version import __version__ as __version__
 
 __all__ = [
@@ -123,6 +124,7 @@ __all__ = [
     "rows",
     "save",
     "save_pretrained",
+    "scan",
     "shard",
     "shard_map",
     "show",

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fzero
 from fzero import torch_private
@@ -51,6 +52,26 @@ def test_a_tensor_without_storage_sees_each_operator():
     assert (spy.shape, spy.stride(), spy.storage_offset(), spy.device.type) == ((3, 3), (6, 2), 6, "cpu")
     spy.sum(), spy.neg_(), torch.neg(torch.ones(3, 3), out=spy)
     assert seen == [("sum.default", []), ("neg_.default", [Spy]), ("neg.out", [Spy])]
+
+
+def test_keeping_versions():
+    x = torch.zeros(2)
+    with torch_private.keeping_versions([x]):
+        x.add_(1)
+    assert torch_private.version(x) == 0 and x.tolist() == [1, 1]
+
+
+def test_in_checkpoint():
+    seen = [torch_private.in_checkpoint()]
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(torch_private.in_checkpoint())
+
+    def f(x):
+        seen.append(torch_private.in_checkpoint())
+        return x.sin()
+
+    checkpoint(f, torch.ones(2, requires_grad=True), use_reentrant=False).sum().backward()
+    assert seen == [False, False, True, True]  # the last is the recomputation
 
 
 def test_copy_on_write():

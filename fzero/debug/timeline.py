@@ -8,7 +8,7 @@ from fzero.runtime.backend.recorder import HEADER, Event
 from fzero.tables import COLOURS, colour_of, unit_for
 
 _RANKS_SHOWN = 8
-_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast")
+_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "reduce")
 _COLOURS = dict(zip(_KINDS, COLOURS, strict=False)) | {HEADER: "#999999"}
 
 

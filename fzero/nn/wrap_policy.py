@@ -1,6 +1,9 @@
 """Which of a module's parameters are gathered together at stage 3, and which of its parts `remat=` recomputes."""
 
 import functools
+import inspect
+import sys
+import types
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -9,10 +12,11 @@ from torch import Tensor, nn
 
 from fzero import torch_private
 from fzero.nn.buffers import catch_up
+from fzero.runtime.serialization.captured import globals_in, names_in
 from fzero.training.params.compiling import compiled
 from fzero.training.params.gathered import gather_together, run_unit
-from fzero.training.params.gathered import run_unit
 from fzero.training.remat.policy import run_layer
+from fzero.transforms.scan import scan
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -43,13 +47,25 @@ def find_units(root: nn.Module) -> dict[int, list[ParameterSlot]]:
             if is_layer or (unit is None and not children):
                 unit = units[index[module]] = []
         if unit is not None:
-            unit += [ParameterSlot(index[module], name) for name, _ in module.named_parameters("", False, False)]
+            own = dict(module.named_parameters("", False, False))
+            if not repeated and _calls_scan(module):  # which gathers a stack of matrices one layer at a time
+                own = {name: weight for name, weight in own.items() if weight.ndim < 3}
+            unit += [ParameterSlot(index[module], name) for name in own]
         kinds = Counter(map(type, children))
         for child in children:
             visit(child, isinstance(module, _CONTAINERS) and kinds[type(child)] > 1, unit)
 
     visit(root, False, None)
     return {position: slots for position, slots in units.items() if slots}
+
+
+def _calls_scan(module: nn.Module) -> bool:
+    """Whether the module's own `forward` names `fz.scan`."""
+    forward = inspect.unwrap(type(module).forward)
+    if not isinstance(forward, types.FunctionType) or "scan" not in names_in(forward.__code__):
+        return False
+    named = [forward.__globals__.get(name) for name in globals_in(forward.__code__)]
+    return any(value is scan or value is sys.modules["fzero"] for value in named)
 
 
 def _is_one_kernel(module: nn.Module) -> bool:

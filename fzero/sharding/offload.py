@@ -54,6 +54,10 @@ class OffloadedShard:
         """The values, to be read only. Any thread may call this."""
         raise NotImplementedError
 
+    def row(self, index: int) -> Tensor:
+        """`cpu()[index]`, at the cost of that row alone."""
+        return self.cpu()[index]
+
 
 Shard = Tensor | OffloadedShard
 
@@ -117,11 +121,15 @@ class _InFolder(OffloadedShard):
     def cpu(self) -> Tensor:
         return self._read(torch.empty(self.shape, dtype=self.dtype, device="cpu"))
 
-    def _read(self, into: Tensor) -> Tensor:
+    def row(self, index: int) -> Tensor:
+        into = torch.empty(self.shape[1:], dtype=self.dtype, device="cpu", pin_memory=self.device.type == "cuda")
+        return self._read(into, index * into.nbytes)
+
+    def _read(self, into: Tensor, start: int = 0) -> Tensor:
         if self._written.result() is not None:
             return into.zero_()
         try:
-            self._extent.read(host_memory(into))
+            self._extent.read(host_memory(into), start)
         except OSError as error:
             raise CheckpointError(f"Cannot read what was offloaded to {self.location}: {error}.") from error
         return into
@@ -226,6 +234,11 @@ def loaded(shard: Shard) -> Tensor:
         return shard
     arriving, shard.arriving = shard.arriving, None
     return (arriving or shard.start_loading())()
+
+
+def loaded_row(shard: Shard, index: int) -> Tensor:
+    """`loaded(shard)[index]`, to be read only. The rest of an offloaded shard stays where it is."""
+    return shard[index] if isinstance(shard, Tensor) else _start_upload(shard.row(index), shard.device)()
 
 
 def prefetch(rank: Rank, shards: Iterable[Shard]) -> None:

@@ -116,10 +116,10 @@ class Extent:
         while done < len(data):
             done += os.pwrite(descriptor, data[done:], self._offset + done)
 
-    def read(self, into: memoryview) -> None:
+    def read(self, into: memoryview, start: int = 0) -> None:
         descriptor, done = self.swap_file.descriptor(), 0
         while done < len(into):
-            count = os.preadv(descriptor, [into[done:]], self._offset + done)
+            count = os.preadv(descriptor, [into[done:]], self._offset + start + done)
             if not count:
                 raise OSError("the swap file has been cut short")
             done += count

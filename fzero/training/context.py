@@ -28,6 +28,7 @@ from fzero.training.params.weights import Weights
 from fzero.training.precision import MixedPrecision
 from fzero.training.quantize import Quantize
 from fzero.training.remat.policy import NO_LAYERS, RematPolicy
+from fzero.training.stacked.layers import TableWithLayers
 from fzero.tree import Flat
 
 T = TypeVar("T")
@@ -73,6 +74,7 @@ class _Ending(NamedTuple):
     has_compiled: bool
     has_layers: bool
     why_kept: str
+    whole_stacks: list[str]
     has_changed_attributes: bool
 
 
@@ -101,6 +103,7 @@ class StepContext:
     has_time_first: bool  # whether it used a module with batch_first=False
     has_compiled: bool
     why_kept: str  # why `remat=` kept activations that it was asked to drop, if it did
+    whole_stacks: list[str]  # the stacked leaves that were used by layer, and yet held whole
 
     def __init__(self, inputs: StepInputs, title: str, *, per_example: bool = False) -> None:
         """`title` says what is being done with the function, and is the same from step to step.
@@ -119,7 +122,7 @@ class StepContext:
         rank.call_state(RematPolicy).share = config.remat
         rank.cleanup.enter_context(collecting_rarely())
 
-        table = step_table(rank, config, params, consts, inputs.tangents)
+        table = TableWithLayers(step_table(rank, config, params, consts, inputs.tangents))
         rank.transport.name_leaves(lambda position: table[position].name)
         self._description = self._describe(title, table, consts, tangents)
         self._history_key = self._key_of_history(title, table)
@@ -239,6 +242,7 @@ class StepContext:
             has_compiled=rank.call_state(Compilation).has_compiled,
             has_layers=rank.call_state(RematPolicy).has_layers,
             why_kept=rank.call_state(RematPolicy).why_kept,
+            whole_stacks=self.weights.stacks.held_whole(),
             has_changed_attributes=watch is not None and watch.finish(),
         )
         rank.after_use.close()
@@ -251,6 +255,7 @@ class StepContext:
         self.has_compiled = any(ending.has_compiled for ending in endings)
         has_layers = any(ending.has_layers for ending in endings)
         self.why_kept = max(ending.why_kept for ending in endings) if has_layers else NO_LAYERS
+        self.whole_stacks = sorted({name for ending in endings for name in ending.whole_stacks})
         if watch is not None:
             watch.needs_check = any(ending.has_changed_attributes for ending in endings)
 

@@ -50,6 +50,7 @@ def value_and_grad(
     frozen: rules.Selector = None,
     seed: int = 0,
     keep_gathered: float = 0,
+    remat: bool | float = False,
 ) -> Callable[..., tuple[Any, Tree]]:
     """A function `(params, batch, *consts) -> (loss, grads)`, for sharded `params`.
 
@@ -70,6 +71,7 @@ def value_and_grad(
         precision=precision,
         seed=seed,
         keep_gathered=keep_gathered,
+        remat=remat,
     )
     if not isinstance(has_aux, bool):
         raise UsageError(f"has_aux must be True or False, not {has_aux!r}.")

@@ -77,7 +77,7 @@ def cases(draw, dtypes, wrappers=None):
     nest = draw(strategies.nests(draw(st.permutations([*range(len(leaves)), *tied]))))
     layer = st.builds(
         programs.Layer,
-        st.sampled_from(["matmul", "slice", "flat"]),
+        st.sampled_from(["matmul", "slice", "flat", "stacked"]),
         st.lists(st.sampled_from([path for path, _ in programs.places(nest)]), min_size=1, max_size=3),
         st.sampled_from(wrappers or list(WRAPPERS)),
         st.booleans(),

@@ -47,6 +47,8 @@ def layer(kind, weights, h):
             h = h + torch.tanh(h @ _pattern(WIDTH, w.shape[1], h.dtype) @ w.T) @ _pattern(w.shape[0], WIDTH, h.dtype)
         elif kind == "slice" and w.ndim and len(w) > 1:  # part of the leaf gets no gradient
             h = h * torch.cos(w[1:].to(h.dtype).reshape(1, -1) @ _pattern(w[1:].numel(), WIDTH, h.dtype))
+        elif kind == "stacked" and w.ndim > 1:  # one layer at a time, and not all of them
+            h = layer("matmul", list(w)[::-2], h)
         else:
             h = h + torch.tanh(h * (w.to(h.dtype).reshape(1, -1) @ _pattern(w.numel(), WIDTH, h.dtype)) + 0.5) / 2
     return h

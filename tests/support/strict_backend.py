@@ -111,6 +111,7 @@ def install(rank):
     patch("all_to_all_single", True)
     patch("all_reduce", False)
     patch("broadcast", False)
+    patch("reduce", False)
 
 
 def count_splits():

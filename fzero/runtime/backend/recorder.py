@@ -20,7 +20,7 @@ class Event(NamedTuple):
     """One collective, on one rank. Times are the host's, in seconds."""
 
     kind: str
-    """One of all_gather, reduce_scatter, all_reduce, broadcast, all_to_all and header."""
+    """One of all_gather, reduce_scatter, all_reduce, broadcast, reduce, all_to_all and header."""
     leaves: tuple[str, ...]
     """The paths of what it carried; none for fzero's own numbers, such as the loss."""
     bytes: int

@@ -164,6 +164,15 @@ class Transport:
         work = self._launch(dist.broadcast, axes, as_bytes(tensor), group_src=source)
         return self._after([work], waiting, lambda: tensor)
 
+    def reduce(self, tensor: Tensor, axes: Axes, target: int) -> Pending[Tensor]:
+        """Sum a contiguous tensor in place, on the rank at `target` along `axes`. On the others it is used up."""
+        _, me, count = self._place(axes)
+        if count == 1 or tensor.numel() == 0:
+            return Pending(lambda: tensor)
+        waiting = self._note("reduce", axes, tensor.nbytes * (me != target))
+        work = self._launch(dist.reduce, axes, tensor, group_dst=target)
+        return self._after([work], waiting, lambda: tensor)
+
     def all_to_all(self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], axes: Axes) -> Pending[Tensor]:
         """Send consecutive runs of `flat` to each rank along `axes`, and join the runs that arrive."""
         _, me, count = self._place(axes)

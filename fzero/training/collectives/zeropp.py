@@ -9,6 +9,7 @@ the same point, so its second hop starts then. They do not for a reduction, so i
 """
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +20,14 @@ from fzero.runtime.backend.transport import Pending
 from fzero.runtime.grid import Axes
 from fzero.runtime.rank import Rank
 from fzero.sharding.layout import Layout, layout_of, padded
-from fzero.sharding.offload import prefetch
-from fzero.sharding.sharded import Sharded, shard_of, stored
+from fzero.sharding.offload import loaded, loaded_row, prefetch
+from fzero.sharding.sharded import Sharded, stored
 from fzero.sharding.specs import P
 from fzero.training.axes import REPLICA_AXIS, STATE_AXIS
 from fzero.training.params.table import ParamTable
 from fzero.training.precision import at_least_fp32
+from fzero.training.stacked import transfers
+from fzero.training.stacked.layers import OwnedLayout, index_in_shard, leaf_and_layer
 
 Tensors = Mapping[int, Tensor]
 
@@ -43,6 +46,9 @@ class ZeroPlusPlus:
 
     def all_gather(self, positions: Collection[int], *, again: bool) -> Pending[dict[int, Tensor]]:
         """Start gathering each leaf's full tensor. `again` says that this step may well ask for them once more."""
+        if owned := self._owned(positions):
+            sent = transfers.broadcast(self._rank, self.table, {p: self._to_send(p) for p in owned})
+            return _both(sent, self.all_gather([p for p in positions if p not in owned], again=again))
         if self._is_plain:
             return self._gather_plain(positions)
 
@@ -75,7 +81,7 @@ class ZeroPlusPlus:
     def load_offloaded(self, positions: Collection[int]) -> None:
         """Start bringing offloaded shards to the device, for a gather that is to come."""
         away = [p for p in positions if p not in self._secondary and p not in self._cast_shards]
-        prefetch(self._rank, (stored(self.leaves[position]) for position in away))
+        prefetch(self._rank, (stored(self.leaves[position]) for position in away if position in self.leaves))
 
     def free_secondary(self) -> None:
         """Free hpZ's copies and the cast shards, once no rank will gather again."""
@@ -85,6 +91,9 @@ class ZeroPlusPlus:
     def reduce_scatter(self, full_tensors: Tensors) -> Pending[dict[int, Tensor]]:
         """Start summing gradients over the ranks. The result is this rank's shard of each sum."""
         rank = self._rank
+        if owned := self._owned(full_tensors):
+            sent = transfers.reduce(rank, self.table, {p: full_tensors[p] for p in owned})
+            return _both(sent, self.reduce_scatter({p: full for p, full in full_tensors.items() if p not in owned}))
         layouts = {p: self.table[p].layout for p in full_tensors}
         if self._is_plain:
             return bucketing.reduce_scatter(rank, full_tensors, layouts)
@@ -129,18 +138,36 @@ class ZeroPlusPlus:
 
         return Pending(unpack)
 
+    def _owned(self, positions: Collection[int]) -> list[int]:
+        """The layers of stacked leaves that one rank has in full."""
+        return [p for p in positions if p not in self.leaves and isinstance(self.table[p].layout, OwnedLayout)]
+
+    def _stored(self, position: int) -> Any:
+        """This rank's shard of a leaf, or of a stacked leaf's layer. It is None if another rank owns the layer."""
+        leaf, index = leaf_and_layer(position)
+        if index is None:
+            return stored(self.leaves[leaf])
+        place = index_in_shard(self.table[position].layout, index, self._rank.index)
+        return None if place is None else loaded_row(stored(self.leaves[leaf]), place)
+
+    def _to_send(self, position: int) -> Any:
+        """`_stored(position)`, or its cast if that is kept for the step."""
+        if position in self._cast_shards:
+            return self._cast_shards[position]
+        shard, param = self._stored(position), self.table[position]
+        if param.keeps_cast_shard and shard is not None:
+            shard = self._cast_shards[position] = loaded(shard).to(param.compute_dtype)
+        return shard
+
     def _gather_plain(self, positions: Collection[int]) -> Pending[dict[int, Tensor]]:
-        for p in positions:
-            if self.table[p].keeps_cast_shard and p not in self._cast_shards:
-                self._cast_shards[p] = shard_of(self.leaves[p]).to(self.table[p].compute_dtype)
-        shards = {p: self._cast_shards[p] if p in self._cast_shards else stored(self.leaves[p]) for p in positions}
+        shards = {p: self._to_send(p) for p in positions}
         layouts = {p: self.table[p].layout for p in positions}
         return bucketing.gather(self._rank, shards, layouts, {p: self.table[p].compute_dtype for p in positions})
 
     def _encoded(self, position: int) -> Tensor:
         """This rank's shard as the vector that it sends: codes, or numbers in the compute dtype."""
         param = self.table[position]
-        row = param.layout.shard_to_row(shard_of(self.leaves[position]))
+        row = param.layout.shard_to_row(loaded(self._stored(position)))
         return codec.encode(row[None], param.weight_bits)[0] if param.weight_bits else row.to(param.compute_dtype)
 
     def _decoded(self, position: int, arrived: Tensor) -> Tensor:
@@ -204,3 +231,7 @@ class ZeroPlusPlus:
     def _joined(self, length: int, axes: Axes) -> Layout:
         """The layout of a vector of which each rank along `axes` has `length` elements."""
         return layout_of((self._rank.grid.size(axes) * length,), P(axes), self._rank.grid)
+
+
+def _both(first: Pending[dict[int, Tensor]], second: Pending[dict[int, Tensor]]) -> Pending[dict[int, Tensor]]:
+    return Pending(lambda: first.wait() | second.wait())

@@ -21,6 +21,7 @@ from fzero.training.grads.graph import leaves_behind
 from fzero.training.loss import Weight
 from fzero.training.params.autocast import autocast
 from fzero.training.precision import MixedPrecision, Precision
+from fzero.training.stacked.gradients import divert_layers
 
 
 def first_cotangent(precision: Precision | None, loss_scale: float, microbatches: int) -> float:
@@ -112,6 +113,9 @@ class Backward:
                 foreign.grad = grad
 
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
+        weights = self._context.weights
+        if stacks := weights.stacks.reduced_by_layer(weights.copies):
+            divert_layers(loss, stacks, self._context.reducer.reduce_scatter)
         interruptible(loss.backward, cotangent)
 
     @torch_private.without_function_modes
@@ -125,6 +129,7 @@ class Backward:
                 "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
             )
         if grad is not None:
+            self._context.weights.stacks.note_full_gradient(position)
             self._context.reducer.reduce_scatter({position: grad}, has_all_uses=True)
 
     def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:

@@ -3,7 +3,7 @@
 import math
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from fzero.errors import TrainingWarning
@@ -26,6 +26,7 @@ class GradStatistics(NamedTuple):
     finding_scale: bool = False  # fp16 overflowed, and will try a smaller loss scale
     nothing_compiled: bool = False
     why_kept: str = ""  # why `remat=` kept activations, if it did
+    whole_stacks: Sequence[str] = ()
     idle_ranks: int = 0  # for which the batch had no microbatch
     is_one_sequence: bool = False  # whether the batch was a single row, of more than one number
 
@@ -90,6 +91,13 @@ class Diagnostics:
             )
         if stats.why_kept:
             self._warn("remat", f"remat= kept activations that it was asked to drop, because {stats.why_kept}.")
+        if stats.whole_stacks:
+            self._warn(
+                "stacks",
+                f"The loss indexes these stacked leaves by layer, but a rank holds each one or its gradient whole: "
+                f"{_listed(stats.whole_stacks)}. Pass them to fz.scan as they are, outside any fz.gathered, and "
+                "transpose, cast or penalise each layer inside its function.",
+            )
         if why := stats.why_all_zero:
             leaves = f" The leaves are {_listed(stats.zero)}." if stats.zero else ""
             self._warn(why, f"The gradient is all zero: {why}.{leaves}")
@@ -141,6 +149,6 @@ class Diagnostics:
             warnings.warn_explicit(message, TrainingWarning, caller.f_code.co_filename, caller.f_lineno, module)
 
 
-def _listed(names: list[str]) -> str:
+def _listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
     return ", ".join(names[:_NAMES_SHOWN]) + more

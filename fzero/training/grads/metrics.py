@@ -121,6 +121,7 @@ class MetricsAccumulator:
         stats = stats_of(params, totals, foreign_params)._replace(
             nothing_compiled=objective.config.compile and context.rows > 0 and not context.has_compiled,
             why_kept=context.why_kept if objective.config.remat and context.rows > 0 else "",
+            whole_stacks=context.whole_stacks,
             idle_ranks=context.idle_ranks,
             is_one_sequence=context.rows == 1 and context.inputs.local_batch.info.has_sequences,
         )

@@ -13,6 +13,7 @@ from fzero.training.collectives.zeropp import ZeroPlusPlus
 from fzero.training.config import Config
 from fzero.training.grads.sums import Gradients, InFlight, Tensors
 from fzero.training.offload import Offload
+from fzero.training.stacked.gradients import stack_shards
 
 
 class ExampleGradients(Gradients):
@@ -57,7 +58,10 @@ class ExampleGradients(Gradients):
 
     def finish(self, unreduced: Iterable[int]) -> dict[int, Shard]:
         self._wait_for_all()
-        return {position: self._shard(position) for position in self.dtypes}
+        for position in self.dtypes:
+            self._shard(position)
+        stack_shards(self._rank, self._table, self._shards, None)
+        return {position: self._shards[position] for position in self.dtypes}
 
     def _take_rows(self, position: int, rows: int) -> Tensor:
         """This rank's full gradients of a leaf, with a row for each example, or zeros."""

@@ -18,6 +18,7 @@ from fzero.training.axes import batch_axes
 from fzero.training.collectives.zeropp import ZeroPlusPlus
 from fzero.training.config import Config
 from fzero.training.grads.replicas import ReplicaSums, add_shards
+from fzero.training.stacked.gradients import stack_shards
 
 Tensors = Mapping[int, Tensor]
 
@@ -72,7 +73,7 @@ class Gradients:
             copies.copy([self._full_tensors[p] for p in held], [grads[p] for p in held], accumulate=True, factor=factor)
         fresh = {position: grad for position, grad in grads.items() if position not in self._full_tensors}
         # Cast before any is stored: a rank whose cast fails still serves reductions, and must send the agreed dtype.
-        own = self._copies({p: x for p, x in fresh.items() if factor is not None or x.dtype != self.dtypes[p]}, factor)
+        own = self._copies({p: x for p, x in fresh.items() if factor is not None or x.dtype != self._table[p].grad_dtype}, factor)
         self._full_tensors.update(fresh | own)
         self._borrowed.update(fresh.keys() - own.keys())
         self._borrowed.difference_update(own)
@@ -124,6 +125,7 @@ class Gradients:
         self._full_tensors = {}
         self._replicas.start(self._shards, list(self._shards))
         self._shards.update(self._replicas.finish())
+        stack_shards(self._rank, self._table, self._shards, self._location)
         for position in self.dtypes:
             if position not in self._shards:  # the loss did not use it
                 zeros = self._zeros(position, self._table[position].layout.shard_shape(self._rank.index))
@@ -143,7 +145,7 @@ class Gradients:
 
     def _copies(self, grads: Tensors, factor: Tensor | None) -> dict[int, Tensor]:
         """Contiguous copies in the dtype of the sums, times any `factor`."""
-        own = {p: grad.new_empty(grad.shape, dtype=self.dtypes[p]) for p, grad in grads.items()}
+        own = {p: grad.new_empty(grad.shape, dtype=self._table[p].grad_dtype) for p, grad in grads.items()}
         if factor is None:
             copy_many(list(own.values()), list(grads.values()))
         else:
@@ -163,7 +165,7 @@ class Gradients:
             self._replicas.start(self._shards, shards)
 
     def _zeros(self, position: int, shape: tuple[int, ...]) -> Tensor:
-        return torch.zeros(shape, dtype=self.dtypes[position], device=self._rank.device)
+        return torch.zeros(shape, dtype=self._table[position].grad_dtype, device=self._rank.device)
 
 
 def _dense(grad: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class WeightCache:
 
     def __init__(self, budget: float, sizes: Mapping[int, int]) -> None:
         """`sizes` has the bytes of each leaf that may be gathered, in the order in which they were written."""
-        self._budget, self._sizes, self._held = budget, sizes, 0
+        self._budget, self._sizes, self._held = budget, dict(sizes), 0
         self._full_tensors: OrderedDict[int, Tensor] = OrderedDict()  # the least recently used first
         self._together: dict[int, Collection[int]] = {}
         self._claims: dict[int, int] = {}
@@ -29,6 +29,10 @@ class WeightCache:
 
     def __contains__(self, position: int) -> bool:
         return position in self._full_tensors
+
+    def add_layer(self, position: int, size: int) -> None:
+        """Let one layer of a stacked leaf be gathered by itself."""
+        self._sizes[position] = size
 
     def take(self, position: int) -> Tensor:
         self._full_tensors.move_to_end(position)

@@ -88,7 +88,7 @@ def run_unit(run: Callable[[list[Any]], T], values: list[Any]) -> T:
         first_node = torch_private.next_node_number()
         versions = torch_private.versions(tensors)
         result = run([replacements.get(id(value), value) for value in values])
-        _take_back(weights, full_tensors, result, first_node)
+        _take_back(weights, full_tensors, result, first_node, [position for position, _ in given])
     if (after := torch_private.versions(tensors)) != versions:
         changed = [position for (position, _), old, new in zip(given, versions, after, strict=True) if old != new]
         raise changed_in_place(", ".join(map(weights.name, changed)))
@@ -126,7 +126,7 @@ def _lend(weights: Weights, given: list[Given], full_tensors: FullTensors) -> tu
     due_at_once: list[int | None] = []
     with torch_private.plain_operations():
         for position, weight in given:
-            full, is_leaf = full_tensors[position], weight is weights.copies[position]
+            full, is_leaf = full_tensors[position], weight is weights.copies.get(position)
             is_early = position in weights.early
             if defers_casts and not is_early:
                 tensors.append(Lent.of(cast(Placeholder, weight), full))
@@ -165,9 +165,11 @@ class AllGatherUnit(torch.autograd.Function):
 
 
 @torch_private.without_function_modes
-def _take_back(weights: Weights, full_tensors: FullTensors, result: Any, first_node: int) -> None:
+def _take_back(weights: Weights, full_tensors: FullTensors, result: Any, first_node: int, positions: list[int]) -> None:
     """Let the weights that were gathered for this unit go, until backward needs them again."""
     if gathered_on_use := {p: full for p, full in full_tensors.items() if p not in weights.early}:
         outputs = [result] if isinstance(result, Tensor) else trees.flatten(result).leaves
         roots = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
-        reshard(nodes_since(first_node, roots), weights, gathered_on_use)
+        nodes = nodes_since(first_node, roots)
+        reshard(nodes, weights, gathered_on_use)
+        weights.stacks.note_unit(positions, first_node, nodes)

@@ -86,12 +86,12 @@ class Lent(Derived):
         with torch_private.plain_operations():
             full = source.fetch([position])[position]
             self = torch_private.detached_as(cls, full.as_strided(like.shape, like.stride(), like.storage_offset()))
-        self.source, self.position = source, position
+        self.source, self.position, self.leaf, self.start = source, position, position, 0
         return self
 
     @classmethod
     def of(cls, weight: Placeholder, full: Tensor) -> "Lent":
-        return cls(_LentSource(weight.source, full), weight.position, weight, weight.device)
+        return cls(_LentSource(weight.source, full), weight.position, weight.within(full), weight.device)
 
     data_ptr: Any = Tensor.data_ptr
     untyped_storage: Any = Tensor.untyped_storage

@@ -40,6 +40,13 @@ class Source(Protocol):
         """The leaf's full tensor if it stays in one place for the whole step, as up to stage 2, or else None."""
         return None
 
+    def place_of(self, position: int, view: Tensor) -> tuple[int, int]:
+        """What to fetch for a view of a leaf, which may be one layer of it, and where in the leaf that starts."""
+        return position, 0
+
+    def note_hook(self, position: int) -> None:
+        """Called when a placeholder is given a hook."""
+
     def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
         """A placeholder for `weight.to(dtype)`, or None to make the cast now."""
         return None
@@ -47,7 +54,9 @@ class Source(Protocol):
 
 class Placeholder(Guarded):
     source: Source
-    position: int
+    position: int  # of what must be fetched: the leaf, or the one layer of a stacked leaf in which this view lies
+    leaf: int  # the position of that to which its strides and offset refer
+    start: int  # the offset there of what is fetched
 
     @staticmethod
     def __new__(cls, source: Source, position: int, like: Tensor, device: torch.device) -> "Placeholder":
@@ -56,15 +65,18 @@ class Placeholder(Guarded):
             with torch.inference_mode(False):
                 return Placeholder.__new__(cls, source, position, like, device)
         self = torch_private.tensor_without_storage(cls, like, device)
-        self.source, self.position = source, position
+        self.source, self.position, self.leaf, self.start = source, position, position, 0
         return self
 
     def __init__(self, *args: Any) -> None:
         pass
 
     def within(self, full: Tensor) -> Tensor:
-        """The view of the `full` leaf that this placeholder stands for."""
-        return full.as_strided(self.shape, self.stride(), self.storage_offset())
+        """The view of the `full` leaf or layer that this placeholder stands for."""
+        return full.as_strided(self.shape, self.stride(), self.storage_offset() - self.start)
+
+    def _as_meta(self) -> Tensor:
+        return self.source.outline(self.leaf).as_strided(self.shape, self.stride(), self.storage_offset())
 
     @classmethod
     @torch_private.uncompiled
@@ -78,7 +90,7 @@ class Placeholder(Guarded):
         if func is torch_private.to_copy and (cast := args[0]._deferred_cast(kwargs)) is not None:
             return cast
         if func in _SIZE_QUERIES:
-            return func(*(x.within(x.source.outline(x.position)) if isinstance(x, Placeholder) else x for x in args))
+            return func(*(x._as_meta() if isinstance(x, Placeholder) else x for x in args))
         for written in trees.flatten(torch_private.written_arguments(func, args, kwargs)).leaves:
             if isinstance(written, Placeholder):
                 written._prepare_write()
@@ -104,16 +116,22 @@ class Placeholder(Guarded):
 
     def _viewed(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def placeholder(like: Tensor) -> Placeholder:
-            return type(self)(self.source, self.position, like, self.device)
+            view = type(self)(self.source, self.leaf, like, self.device)
+            view.position, view.start = self.source.place_of(self.leaf, like)
+            return view
 
         if func is _aten.detach.default and (full := self.source.memory_of(self.position)) is not None:
             return self.within(full)  # it may be kept, or go to code that needs its memory
         with torch_private.plain_operations():
-            views = func(self.within(self.source.outline(self.position)), *args, **kwargs)
+            views = func(self._as_meta(), *args, **kwargs)
         return placeholder(views) if isinstance(views, Tensor) else [placeholder(view) for view in views]
 
     def _replace_data(self, value: Tensor) -> None:
         self.detach().copy_(value) if self.source.writable else super()._replace_data(value)
+
+    def register_hook(self, hook: Any) -> Any:
+        self.source.note_hook(self.position)
+        return super().register_hook(hook)
 
     # These read memory without an operation that could gather it.
 

@@ -27,6 +27,7 @@ from fzero.training.params.guarded import Guarded, changed_in_place, guarded
 from fzero.training.params.lazy_casts import Cast, Lent, is_autocasting
 from fzero.training.params.placeholder import Placeholder, Source, explaining_memory
 from fzero.training.remat.policy import RematPolicy
+from fzero.training.stacked.uses import StackUses
 from fzero.tree import Flat, Tree
 
 FullTensors = dict[int, Tensor]
@@ -63,6 +64,7 @@ class Weights(Source):
         self.first_used_by_units: set[int] = set()  # of those; the next step need not wait for them before forward
         self._pinned: FullTensors = {}
         self.cache = WeightCache(0, {})
+        self.stacks = StackUses(self.table)
 
     def use_placeholders(self, positions: Iterable[int], cache_bytes: float) -> None:
         """Leave these leaves to be all-gathered on use, if that saves memory. Keep up to `cache_bytes` after use."""
@@ -167,6 +169,16 @@ class Weights(Source):
         if position in self._pinned:
             return self._pinned[position]
         return self.early.wait_for(position) if position in self.early else self.cache.take(position)
+
+    def place_of(self, position: int, view: Tensor) -> tuple[int, int]:
+        if position in self.early or not self._is_open:
+            return position, 0
+        place, start = self.stacks.place_of(position, view)
+        self.cache.add_layer(place, self.table[place].full_bytes)
+        return place, start
+
+    def note_hook(self, position: int) -> None:
+        self.stacks.note_hook(position)
 
     def memory_of(self, position: int) -> Tensor | None:
         self.require_open(position)

@@ -21,6 +21,7 @@ from fzero.training.params.guarded import Guarded
 from fzero.training.remat.ambient import Ambient
 
 _CONTAINERS = frozenset({dict, OrderedDict, list, set})
+_LARGEST_ARRAY_COPIED = 2**16  # bytes. Each layer would copy it, so a larger NumPy array counts as constant
 _DATA: Any = Tensor.data  # a subclass's own setter may write elsewhere too
 
 
@@ -111,7 +112,7 @@ class _Reached(Captured):
         if kind is variables.TensorValues:
             if id(owner) not in self.tensors and _can_change(owner):
                 self.tensors[id(owner)] = _TensorState(name, owner)
-        elif kind is not variables.ArrayValues:  # a copy for each layer would cost too much
+        elif kind is not variables.ArrayValues or owner.nbytes <= _LARGEST_ARRAY_COPIED:
             super()._add(kind, name, owner, is_wanted)
 
     def changed(self) -> list[variables.Variable]:
