@@ -85,6 +85,8 @@ def _stacked(ys: list[Flat]) -> Tree:
         return None
     for index, y in enumerate(ys):
         if y.structure != ys[0].structure:
-            raise UsageError(f"scan's f gave a y of {y.structure} for layer {index}, and {ys[0].structure} for layer 0.")
+            raise UsageError(
+                f"scan's f gave a y of {y.structure} for layer {index}, and {ys[0].structure} for layer 0."
+            )
     columns = zip(*(y.leaves for y in ys), strict=True)
     return ys[0].rebuild(torch.stack([torch.as_tensor(leaf) for leaf in column]) for column in columns)

@@ -319,7 +319,7 @@ def differently_in_backward(self, x):
 
 
 def spoiling(self, x):
-    return self.mlp(x).tanh().mul_(2)
+    return self.mlp(x).tanh().mul_(2).sin()
 
 
 @pytest.mark.long
@@ -397,7 +397,14 @@ def test_a_gradient_penalty_keeps_no_gathered_weight():
 @pytest.mark.long
 def test_a_sequential_of_plain_modules_is_recomputed_in_segments(mesh):
     def modules():
-        return nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ELU(inplace=True), nn.Dropout(0.1), nn.Tanh(), nn.GELU()
+        return (
+            nn.Linear(WIDTH, WIDTH),
+            nn.BatchNorm1d(WIDTH),
+            nn.ELU(inplace=True),
+            nn.Dropout(0.1),
+            nn.Tanh(),
+            nn.GELU(),
+        )
 
     module = nn.Sequential(*(each for _ in range(DEPTH) for each in modules()))
     usual, counts = (measured(module, remat=remat)[0] for remat in (False, True))

@@ -83,7 +83,9 @@ def assert_gradients_match(loss_fn, params, x, mesh, plain=None, **options):
 def test_scan_on_plain_tensors_is_a_loop():
     params, x = stack(), torch.randn(3, 4)
     assert_close(torch.func.grad_and_value(scanned)(params, x), torch.func.grad_and_value(plain)(params, x))
-    assert_close(torch.func.vmap(scanned, (None, 0))(params, x[:, None]), torch.stack([plain(params, r[None]) for r in x]))
+    assert_close(
+        torch.func.vmap(scanned, (None, 0))(params, x[:, None]), torch.stack([plain(params, r[None]) for r in x])
+    )
     carry, ys = fz.scan(lambda c, x: (c + x, {"before": c, "n": 1}), torch.tensor(0), torch.arange(4), reverse=True)
     assert (carry, ys["before"].tolist(), ys["n"].tolist()) == (6, [6, 5, 3, 0], [1] * 4)
     assert fz.scan(lambda c, x: (2 * c, x), 1, None, length=3) == (8, None)

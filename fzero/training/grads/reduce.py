@@ -61,7 +61,9 @@ class GradientReducer:
             for position in full_grads:
                 self._uses_left[position] = 0 if has_all_uses else self._uses_left[position] - 1
         self._gradients.accumulate(full_grads, self._factor)
-        moving = self._gradients.unreduced(position for position in full_grads if leaf_and_layer(position)[0] in self._due)
+        moving = self._gradients.unreduced(
+            position for position in full_grads if leaf_and_layer(position)[0] in self._due
+        )
         size = self._gradients.full_bytes(moving)
         if size >= self._pool_bytes:
             self._request(moving)

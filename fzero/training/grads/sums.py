@@ -73,7 +73,9 @@ class Gradients:
             copies.copy([self._full_tensors[p] for p in held], [grads[p] for p in held], accumulate=True, factor=factor)
         fresh = {position: grad for position, grad in grads.items() if position not in self._full_tensors}
         # Cast before any is stored: a rank whose cast fails still serves reductions, and must send the agreed dtype.
-        own = self._copies({p: x for p, x in fresh.items() if factor is not None or x.dtype != self._table[p].grad_dtype}, factor)
+        own = self._copies(
+            {p: x for p, x in fresh.items() if factor is not None or x.dtype != self._table[p].grad_dtype}, factor
+        )
         self._full_tensors.update(fresh | own)
         self._borrowed.update(fresh.keys() - own.keys())
         self._borrowed.difference_update(own)

@@ -46,6 +46,7 @@ class Source(Protocol):
 
     def note_hook(self, position: int) -> None:
         """Called when a placeholder is given a hook."""
+        return
 
     def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
         """A placeholder for `weight.to(dtype)`, or None to make the cast now."""

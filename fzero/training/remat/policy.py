@@ -13,7 +13,7 @@ from torch import Tensor
 from fzero import torch_private
 from fzero.runtime.rank import Rank, current_rank
 from fzero.training.remat.recompute import Recomputation
-from fzero.training.remat.snapshot import Snapshot
+from fzero.training.remat.snapshot import SavedCall
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class RematPolicy:
                 return call()
             if torch_private.in_transform() or torch_private.in_dual_level():
                 return self._keep(call, _TRANSFORMED)
-            snapshot = Snapshot(f, args, kwargs, owner)
+            snapshot = SavedCall(f, args, kwargs, owner)
             if snapshot.iterators:
                 return self._keep(call, f"they can reach an iterator, {snapshot.iterators[0]}, which cannot be rewound")
 

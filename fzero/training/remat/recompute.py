@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from fzero import torch_private
 from fzero.errors import UsageError
-from fzero.training.remat.snapshot import Snapshot
+from fzero.training.remat.snapshot import SavedCall
 
 T = TypeVar("T")
 
@@ -41,10 +41,10 @@ class _Complete(BaseException):
 class Recomputation:
     """One call of a layer."""
 
-    def __init__(self, name: str, snapshot: Snapshot, without_memory: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, name: str, snapshot: SavedCall, without_memory: Callable[[Tensor], Tensor]) -> None:
         """`without_memory` gives a placeholder for a gathered weight, and any other tensor as it is."""
         self._name, self._without_memory = name, without_memory
-        self._snapshot: Snapshot | None = snapshot
+        self._snapshot: SavedCall | None = snapshot
         self._activations: list[weakref.ref[_Activation]] = []  # in the order in which they were saved
         self._is_first_run = True
         self._made = self._needed = 0  # in a second run

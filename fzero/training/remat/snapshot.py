@@ -25,14 +25,14 @@ _LARGEST_ARRAY_COPIED = 2**16  # bytes. Each layer would copy it, so a larger Nu
 _DATA: Any = Tensor.data  # a subclass's own setter may write elsewhere too
 
 
-class Snapshot:
+class SavedCall:
     """`f(*args, **kwargs)` as it would run now."""
 
     def __init__(self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], owner: Any) -> None:
         """`owner` is the module or the user's function that `f` runs."""
         self._f, self._args, self._kwargs = f, args, kwargs
         self._ambient, self._context = Ambient(), contextvars.copy_context()
-        self._state = _Reached(owner, args, kwargs, tuple(self._context.values()))
+        self._state = _ReachedState(owner, args, kwargs, tuple(self._context.values()))
         self.iterators = [name for name, _ in self._state.iterators]  # which cannot be rewound
 
     @torch_private.without_function_modes
@@ -90,7 +90,7 @@ class _TensorState:
         return torch_private.copy_on_write(self._copy)
 
 
-class _Reached(Captured):
+class _ReachedState(Captured):
     """What a layer can reach. The search also enters libraries' objects, such as a KV cache, and is lighter."""
 
     def __init__(self, *roots: Any) -> None:

@@ -43,7 +43,7 @@ def broadcast(rank: Rank, table: ParamTable, own: Mapping[int, Tensor | None]) -
 
 def reduce(rank: Rank, table: ParamTable, grads: Tensors) -> Pending[dict[int, Tensor]]:
     """Start summing each layer's gradient on its owner. The other ranks' shards are empty."""
-    arriving, shards = [], {}
+    arriving, shards = [], dict[int, Tensor]()
     for layout, buffer, parts in _buffers(rank, table, {p: grad.dtype for p, grad in grads.items()}):
         copy_many(list(parts.values()), [grads[position] for position in parts])
         arriving.append(rank.transport.carrying(parts).reduce(buffer, layout.axes, layout.owner))
