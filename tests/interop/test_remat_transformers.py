@@ -5,6 +5,7 @@ import contextlib
 import peft
 import pytest
 import torch
+import transformers as hf
 
 import fzero as fz
 from tests.support.compiler import fresh_compiler
@@ -25,8 +26,9 @@ def with_router_loss(model, ids):
 
 
 def continuing_from_the_cache(model, ids):
-    cache = model(input_ids=ids[:, :3]).past_key_values
-    return model(input_ids=ids[:, 3:], past_key_values=cache).logits.square().mean()
+    cache = hf.DynamicCache()
+    model(input_ids=ids[:, :3], cache=cache)
+    return model(input_ids=ids[:, 3:], cache=cache).logits.square().mean()
 
 
 def against_the_base(model, ids):
@@ -42,7 +44,7 @@ def with_lora():
 
 def checkpointing():
     model = ARCHITECTURES["llama"]()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     return model
 
 
@@ -71,7 +73,7 @@ def test_remat_changes_no_gradient_and_adds_no_gather(case):
             with fz.trace(mesh) as trace:
                 trainer.gradients(state, ids)
             gathers.append(sum(event.kind == "all_gather" for event in trace.events))
-            if not options.get("compile"):
+            if case not in ("compiled", "router loss"):  # a dispatch mode cannot follow these
                 runs.append(counts_of(lambda: trainer.gradients(state, ids), mesh).calls.total())  # noqa: B023
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
     assert gathers[1] <= gathers[0]
