@@ -37,6 +37,7 @@ from fzero.interop.huggingface.save import save_pretrained
 from fzero.loop.checkpoints import Checkpoints
 from fzero.loop.loader import loader
 from fzero.loop.preemption import Preemption
+from fzero.interop.trainer.subclass import with_zero
 from fzero.nn.functional import functional
 from fzero.nn.losses.causal_lm import causal_lm_loss
 from fzero.nn.losses.cross_entropy import linear_cross_entropy
@@ -135,5 +136,6 @@ __all__ = [
     "unshard",
     "value_and_grad",
     "vdot",
+    "with_zero",
     "zero",
 ]

@@ -33,7 +33,7 @@ OpenStore = Callable[[float], tuple[dist.Store, bool]]
 _meshes_on_our_group = 0  # if fzero made the default process group, it ends with the last of them
 
 
-def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore) -> Rank:
+def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore, *, default_group: bool = True) -> Rank:
     """Rendezvous with the other processes, connect to them, and return this process's rank."""
     with contextlib.ExitStack() as resources:
         detector = resources.enter_context(contextlib.closing(FailureDetector(info.address)))
@@ -53,7 +53,8 @@ def join(info: RankInfo, grid: Grid, timeout: float, open_store: OpenStore) -> R
             with contextlib.ExitStack() as groups:
                 use_device(device)
                 own_store = dist.PrefixStore(membership.name, store)
-                groups.enter_context(_default_group(own_store, info, patience))
+                if default_group:
+                    groups.enter_context(_default_group(own_store, info, patience))
                 maker = GroupMaker(grid, info.rank, device, own_store, patience)
                 transport = groups.enter_context(
                     contextlib.closing(Transport(grid, info.rank, device, watchdog, maker))
@@ -98,6 +99,12 @@ def join_launch(launch: Launch, grid: Grid, requested_device: Any, timeout: floa
     with contextlib.suppress(MeshError, PortTaken):  # tell the others, if they can be reached, so that they do not wait
         _retry_rendezvous(info, functools.partial(launchers_store, launch.rank == 0 and may_host), _NOTIFY_SECONDS)
     raise type(problem)(f"The mesh cannot start on {info}: {problem}")
+
+
+def join_alone(grid: Grid, device: torch.device, timeout: float) -> Rank:
+    """Make this process the only rank of a job. It gets no default group, which would make it look launched."""
+    info = own_info(0, 1, 0, grid, device, "127.0.0.1")
+    return join(info, grid, timeout, lambda patience: (dist.HashStore(), True), default_group=False)
 
 
 def _retry_rendezvous(info: RankInfo, open_store: OpenStore, patience: float) -> tuple[dist.Store, Membership]:

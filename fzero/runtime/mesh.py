@@ -13,8 +13,8 @@ from fzero.errors import MeshError, OutOfMemoryError, UsageError, require_int, r
 from fzero.runtime import background, memory_stats, signals
 from fzero.runtime.backend.collective_check import Comparison, Withdrawn
 from fzero.runtime.grid import Grid
-from fzero.runtime.job import join_launch
-from fzero.runtime.launch.env import plan_workers, read_launch
+from fzero.runtime.job import join_alone, join_launch
+from fzero.runtime.launch.env import choose_device, plan_workers, read_launch
 from fzero.runtime.local.controller import Workers, usable_cores
 from fzero.runtime.notebook import note_mesh
 from fzero.runtime.rank import Rank, on_a_rank
@@ -127,6 +127,13 @@ def mesh_of_worker(rank: Rank) -> Mesh:
     mesh = object.__new__(Mesh)
     mesh._grid, mesh._ranks = rank.grid, rank
     return mesh
+
+
+def mesh_of_this_process(device: str | torch.device) -> Mesh:
+    """A mesh whose one rank is this process, for functions that cannot be sent to a local worker."""
+    rank = join_alone(Grid.of({"data": 1}), choose_device(device, 0, torch.cuda.device_count()), _FOREVER)
+    rank.mesh = mesh_of_worker(rank)
+    return rank.mesh
 
 
 def launched_mesh() -> Mesh | None:

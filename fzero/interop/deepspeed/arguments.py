@@ -61,14 +61,7 @@ def from_deepspeed(
     grid = grid_of(mesh)
     name, tree = read_config(config)
     settings = Settings(tree, Auto(auto))
-    arguments = ZeroArguments()
-    arguments.batch_size, microbatches = _batch(settings, grid.size(batch_axes(grid)))
-    arguments.update(
-        microbatches=microbatches,
-        clip_norm=settings.get("gradient_clipping") or None,
-        precision=_precision(settings),
-        **_placement(settings, grid),
-    )
+    arguments = options_from(settings, grid)
     if (optimizer := optimizer_from(settings)) is not None:
         arguments["optimizer"] = optimizer
     fix = 'Correct or remove each, and give auto= what "auto" needs. docs/from-deepspeed.md lists every key.'
@@ -78,6 +71,19 @@ def from_deepspeed(
     size = "It sets no batch size." if arguments.batch_size is None else f"A step takes {arguments.batch_size} rows."
     note = size + (" It has no optimizer: pass your own to fz.zero." if optimizer is None else "")
     arguments._report = Table(f"{name}, on {grid}", ("Key", "Value", "Here", ""), rows, "<<<<", note)
+    return arguments
+
+
+def options_from(settings: Settings, grid: Grid) -> ZeroArguments:
+    """All of `zero`'s arguments that a config sets, except the optimizer."""
+    arguments = ZeroArguments()
+    arguments.batch_size, microbatches = _batch(settings, grid.size(batch_axes(grid)))
+    arguments.update(
+        microbatches=microbatches,
+        clip_norm=settings.get("gradient_clipping") or None,
+        precision=_precision(settings),
+        **_placement(settings, grid),
+    )
     return arguments
 
 

@@ -7,7 +7,7 @@ from fzero.interop.deepspeed import kinds
 from fzero.interop.deepspeed.schedulers import SCHEDULERS, cycled_betas
 from fzero.interop.deepspeed.settings import Settings, closest
 from fzero.optim import recipes
-from fzero.optim.schedules import Rate
+from fzero.optim.schedules import Rate, Schedule
 from fzero.optim.transform import Transform, Trusted
 from fzero.optim.updates import AdamState
 from fzero.tree import Tree
@@ -19,6 +19,12 @@ _PASS_YOUR_OWN = "Leave out the optimizer and the scheduler, and pass fz.zero yo
 
 def optimizer_from(settings: Settings) -> Transform | None:
     """The config's optimizer with its scheduler. None if it leaves them to the script, or has a problem."""
+    found = recipe_from(settings)
+    return None if found is None else found[0](found[1])
+
+
+def recipe_from(settings: Settings) -> tuple[Callable[[Rate], Transform], Rate] | None:
+    """`optimizer_from` in two parts: a function from a rate to the optimizer, and the config's rate."""
     kind = _type_of(settings, "optimizer", OPTIMIZERS)
     scheduler = _type_of(settings, "scheduler", SCHEDULERS)
     if kind is None:
@@ -34,7 +40,7 @@ def optimizer_from(settings: Settings) -> Transform | None:
     settings.ignore(_PARAMS + "lr", "the scheduler sets the rate")
     rate: Rate = lr() if scheduler is None else SCHEDULERS[scheduler](settings, lr)
     cycle = cycled_betas(settings, has_betas=kind != "SGD") if scheduler == "OneCycle" else None
-    recipe = functools.partial(_RECIPES[kind](settings, kind), rate)
+    recipe = _RECIPES[kind](settings, kind)
     if cycle is not None:
         settings.ignore(_PARAMS + "betas", "the scheduler sets the betas")
     elif kind != "SGD":
@@ -44,7 +50,22 @@ def optimizer_from(settings: Settings) -> Transform | None:
         settings.refuse_unread("scheduler.params", scheduler)
     if settings.problems:
         return None
-    return recipe() if cycle is None else _with_cycling_betas(recipe, cycle)
+    return recipe if cycle is None else lambda lr: _with_cycling_betas(functools.partial(recipe, lr), cycle), rate
+
+
+def scheduler_from(settings: Settings) -> Callable[[float], Schedule] | None:
+    """For a config without an optimizer: a function from the rate of the script's optimizer to its schedule."""
+    if (scheduler := _type_of(settings, "scheduler", SCHEDULERS)) is None:
+        return None
+
+    def schedule(lr: float) -> Schedule:
+        return SCHEDULERS[scheduler](settings, lambda: lr)
+
+    schedule(1.0)  # reads its keys, so that any problem is noted now
+    if scheduler == "OneCycle" and cycled_betas(settings, has_betas=True) is not None:
+        settings.refuse("scheduler.params.cycle_momentum", "needs an optimizer block: add one, or set it to false")
+    settings.refuse_unread("scheduler.params", scheduler)
+    return schedule
 
 
 def _type_of(settings: Settings, block: str, names: Collection[str]) -> str | None:

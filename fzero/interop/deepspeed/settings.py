@@ -34,6 +34,7 @@ class Settings:
     def __init__(self, config: Mapping[Any, Any], auto: Auto) -> None:
         self.entries: dict[str, Entry] = {}
         self.problems: dict[str, str] = {}
+        self.overruled: dict[str, Any] = {}  # the values that were used where `auto` has another
         self._auto = auto
         self._add_block(config, "", "")
         if config and not any(name in known for name in config for known in (KEYS, BLOCKS, ALIASES)):
@@ -50,6 +51,7 @@ class Settings:
         value = self._read(name, default)
         other = None if self.is_auto(name) else self._offered(name)
         if other not in (None, value):
+            self.overruled[name] = value
             entry = self.entries.setdefault(name, Entry(name, None, f"default: {_show(value)}", Fate.HONOURED))
             entry.note = f"{KEYS[name].note}; auto= has {_show(other)}, which is not used"
         return value
@@ -59,6 +61,7 @@ class Settings:
         if (name in self.entries and self.entries[name].value is not None) or not self._offered(name):
             return False
         self.entries[name] = Entry(name, "auto", "")
+        self.overruled.pop(name, None)
         return bool(self.get(name))
 
     def _offered(self, name: str) -> Any:

@@ -22,6 +22,7 @@ _RECORD = "fzero-export.json"  # which files fzero wrote here, so that it may re
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _SHARD = re.compile(r"(fzero-[0-9a-f]{16}-)?model-\d{5,}-of-\d{5,}\.safetensors")
+_MODEL_FILE = re.compile(r".*(config\.json|model.*\.safetensors|\.index\.json|\.py)")
 _ADAPTER_FILES = {"adapter_model.safetensors", "adapter_config.json"}
 
 
@@ -61,6 +62,14 @@ def write_exports(exports: list[Export], tensors: Iterator[Tensor]) -> None:
                 files.write_durably(staging / _INDEX, [export.index_file()])
         for export, staging, own in zip(exports, stagings, own_files, strict=True):
             _put_in_place(export, staging, own)
+
+
+def allow_replacing(folder: Path) -> None:
+    """Let the next export replace the model that is in `folder`, whoever wrote it."""
+    with files.explaining("write", folder):
+        names = {path.name for path in folder.glob("*") if path.is_file() and _MODEL_FILE.fullmatch(path.name)}
+        if names:
+            _write_record(folder, folder, [{name: _checksum(folder / name) for name in names}])
 
 
 def _own_files(export: Export) -> dict[str, str]:

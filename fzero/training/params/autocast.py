@@ -39,7 +39,7 @@ class _Autocast(TorchFunctionMode):
     @torch_private.only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         name = getattr(func, "__name__", "")
-        if name in RULES:
+        if name in RULES and not (kwargs and "out_dtype" in kwargs):  # with that, its operands differ on purpose
             return RULES[name](func, args, kwargs or {})
         if name in _BACKWARD_NAMES and func in torch_private.BACKWARD_CALLS:
             with self:  # a mode is off while it handles a call, but a checkpoint must recompute with the same casts
