@@ -1,16 +1,16 @@
 """Small runs of transformers' Trainer and of TRL's, as they are and with fz.with_zero.
 
-`python -m tests.support.trainers FOLDER CASE...` compares them, and is what torchrun runs.
+This is also the script that torchrun runs: see its last lines.
 """
 
 import os
 import sys
-from pathlib import Path
 
 import torch
 import transformers as hf
 
 import fzero as fz
+from fzero.sharding.sharded import shard_of
 from tests.support.hub import DECODER
 
 os.environ["CI"] = "1"  # TRL then sends no telemetry
@@ -32,6 +32,9 @@ COMMON = {
 }
 SGD = {"optim": "sgd", "learning_rate": 0.3}  # Adam would hide a gradient's scale
 ADAMW = {"learning_rate": 0.01, "adam_epsilon": 1e-4}
+# The best checkpoint is then an early one, so loading it changes the weights.
+WORST_IS_BEST = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "warmup_steps": 0}
+WORST_IS_BEST |= {"load_best_model_at_end": True, "greater_is_better": True}
 
 
 def save_tiny_llama(folder):
@@ -80,7 +83,7 @@ def plain(name, out, zero, *, cls=hf.Trainer, model=None, given=lambda model: {}
     return quiet(cls(model, args, **options) if zero is None else fz.with_zero(cls)(model, args, zero=zero, **options))
 
 
-def of_trl(kind, name, out, zero, *, lora=False, given=lambda: {}, **arguments):
+def of_trl(kind, name, out, zero, *, lora=False, given=lambda: {}, rows=11, **arguments):
     """One of TRL's trainers, for a model by name: the stock one if `zero` is None."""
     import datasets
     import peft
@@ -92,7 +95,7 @@ def of_trl(kind, name, out, zero, *, lora=False, given=lambda: {}, **arguments):
         return datasets.Dataset.from_dict(data)
 
     datasets.disable_progress_bars()
-    options = {"model": name, "train_dataset": dataset(11, 0), "eval_dataset": dataset(5, 10)}
+    options = {"model": name, "train_dataset": dataset(rows, 0), "eval_dataset": dataset(5, 10)}
     options["args"] = getattr(trl, f"{kind}Config")(out, pad_to_multiple_of=None, **COMMON | arguments)
     if lora:
         task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
@@ -176,7 +179,7 @@ def generating(name, out, zero):
     sizes = {"vocab_size": 19, "d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     model = hf.T5ForConditionalGeneration(hf.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0))
     metrics = {"compute_metrics": lambda prediction: {"tokens": prediction.predictions.clip(0).sum()}}
-    options = {"predict_with_generate": True, "generation_max_length": 6, "label_smoothing_factor": 0.1}
+    options = {"predict_with_generate": True, "generation_max_length": 6}
     return plain(name, out, zero, cls=hf.Seq2SeqTrainer, model=model, given=lambda model: metrics, **options, **SGD)
 
 
@@ -190,6 +193,10 @@ def _trl(kind, **options):
 
 def _with(**options):
     return lambda model: options
+
+
+def _early_stopping(model):
+    return {"callbacks": [hf.EarlyStoppingCallback(1)]}
 
 
 # Each case: the options for zero=, and a function that makes the trainer.
@@ -208,10 +215,14 @@ CASES = {
     "training_step": ({}, _plain(**SGD, cls=OwnStep)),
     "freezing": ({}, _plain(**ADAMW, given=_with(callbacks=[Freezing]))),
     "editing": ({}, _plain(**SGD, given=_with(callbacks=[EditingGradients, Shrinking]))),
+    "smoothing": ({}, _plain(**SGD, label_smoothing_factor=0.1, include_num_input_tokens_seen="all")),
+    "best": ({}, _plain(**SGD, **WORST_IS_BEST, save_total_limit=1, given=_early_stopping)),
+    "best_model_only": ({}, _plain(**SGD, **WORST_IS_BEST, save_only_model=True)),
     "seq2seq": ({}, generating),
     "sft": ({}, _trl("SFT", **SGD)),
     "sft_adamw": ({"stage": 2}, _trl("SFT", **ADAMW, packing=True, max_length=12, loss_type="dft")),
     "sft_lora": ({}, _trl("SFT", **SGD, lora=True, activation_checkpointing_kwargs={"use_reentrant": True})),
+    "sft_lora_best": ({}, _trl("SFT", **SGD, **WORST_IS_BEST, lora=True, save_only_model=True)),
     "dpo": ({}, _trl("DPO", **SGD)),
     "dpo_adamw": ({"stage": 2}, _trl("DPO", **ADAMW, sync_ref_model=True, ref_model_sync_steps=2)),
     "dpo_lora": ({}, _trl("DPO", **SGD, lora=True)),
@@ -225,12 +236,43 @@ CASES = {
 def compare(case, name, out):
     """Check that a case has the stock trainer's weights and logs. Return the largest difference of a weight."""
     zero, make = CASES[case]
-    theirs, ours = (outcome(make(name, out, each)) for each in (None, zero))
+    theirs, ours = outcome(make(name, f"{out}/{case}/stock", None)), outcome(make(name, f"{out}/{case}/zero", zero))
     assert_close(ours, theirs)
     return max((ours["weights"][key] - x).abs().max().item() for key, x in theirs["weights"].items())
 
 
+def resumable(kind, name, out, zero):
+    """A run of 6 examples a step on 1, 2 or 3 ranks, which saves within its second epoch."""
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 6 // int(os.environ.get("WORLD_SIZE", 1))}
+    options = ADAMW | sizes | {"max_steps": 5, "save_strategy": "steps", "save_steps": 3, "rows": 12}
+    return plain(name, out, zero, **options) if kind == "plain" else of_trl(kind, name, out, zero, lora=True, **options)
+
+
+def _compare_all(name, out, *cases):
+    for case in cases:
+        print(f"{case} differs by {compare(case, name, out):.1e}", flush=True)
+
+
+def _train_resumable(name, out, checkpoints=None):
+    for kind in ("plain", "DPO"):
+        trainer = resumable(kind, name, f"{out}/{kind}", {})
+        trainer.train(checkpoints and f"{checkpoints}/{kind}/checkpoint-3")
+        trainer.save_model()
+
+
+def _look_at_shards(name, out):
+    """Models by name are sharded before training, and a read by one process alone is an error and no hang."""
+    trainer = of_trl("DPO", name, out, {}, given=lambda: {"ref_model": name})
+    for model in (trainer.model, trainer.ref_model):
+        held = sum(shard_of(weight.source.leaf).numel() for weight in model.parameters())
+        assert abs(held / model.num_parameters() - 1 / 2) < 0.01
+    try:
+        trainer.model.lm_head.weight.sum() if trainer.is_world_process_zero() else trainer.save_model()
+    except fz.MismatchError as error:
+        print(error, flush=True)
+    trainer.end()
+
+
 if __name__ == "__main__":
-    for case in sys.argv[2:]:
-        difference = compare(case, sys.argv[1], Path(sys.argv[1]).parent / "out")
-        print(f"{case} differs by {difference:.1e}", flush=True)
+    hf.logging.disable_progress_bar()
+    {"compare": _compare_all, "resumable": _train_resumable, "shards": _look_at_shards}[sys.argv[1]](*sys.argv[2:])

@@ -8,6 +8,7 @@ import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -69,7 +70,8 @@ def allow_replacing(folder: Path) -> None:
     with files.explaining("write", folder):
         names = {path.name for path in folder.glob("*") if path.is_file() and _MODEL_FILE.fullmatch(path.name)}
         if names:
-            _write_record(folder, folder, [{name: _checksum(folder / name) for name in names}])
+            with tempfile.TemporaryDirectory(".partial", "fzero-", folder) as staging:
+                _write_record(Path(staging), folder, [{name: _checksum(folder / name) for name in names}])
 
 
 def _own_files(export: Export) -> dict[str, str]:

@@ -98,7 +98,7 @@ class Engine:
         key = settings_of(self._optimizer), self._shows_gradients()
         if self._zero is None or self._zero[0] != key:
             transform = transform_of(self._optimizer, self.model.weights)
-            options = self.options | ({"clip_norm": None} if self._shows_gradients() else {})
+            options: dict[str, Any] = self.options | ({"clip_norm": None} if self._shows_gradients() else {})
             trainer = zero(self._loss, transform, self.argument.mesh, **options)
             self.state = trainer.adopt(self.state) if self._state else trainer.init(self.model.params, donate=True)
             self.trained |= {name for name, weight in self.model.weights.items() if weight.requires_grad}
@@ -186,7 +186,9 @@ class Engine:
             with self._bound(params, reference):
                 results.append(method(trainer, trainer.ref_model if is_reference else trainer.model, *args, **kwargs))
 
-        options = {name: self.options[name] for name in ("precision", "compile", "keep_gathered") if name in self.options}
+        options = {
+            name: self.options[name] for name in ("precision", "compile", "keep_gathered") if name in self.options
+        }
         if self.options.get("stage", 3) < 3:  # there is room for all weights, which makes generation much faster
             options["keep_gathered"] = math.inf
         with self.sharded():

@@ -93,7 +93,7 @@ def load_state(engine: Engine, checkpoint: str | Path, batch_size: int) -> None:
     for leaf in trees.flatten(like.opt_state).leaves:  # so that there need be room for only one
         if isinstance(leaf, Sharded):
             mark_donated(leaf)
-    like = like._replace(params=None, loss_scale=...)
+    like = like.replace(params=None, loss_scale=...)
     loaded = load(Path(checkpoint, FOLDER, _STATE), like={"state": like, "batch_size": ...})
     engine.state = loaded["state"]._replace(params={})
     if loaded["batch_size"] != batch_size:

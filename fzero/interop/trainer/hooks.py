@@ -42,7 +42,10 @@ def require_supported(trainer_class: type) -> None:
     for name, hook in vars(ZeroHooks).items():
         if not problems and name.startswith("_") and not name.endswith("__") and inspect.isfunction(hook):
             theirs = getattr(transformers.Trainer, name, None)
-            if theirs is None or inspect.signature(theirs).parameters.keys() != inspect.signature(hook).parameters.keys():
+            if (
+                theirs is None
+                or inspect.signature(theirs).parameters.keys() != inspect.signature(hook).parameters.keys()
+            ):
                 problems.append(f"transformers {transformers.__version__} has changed Trainer.{name}: install 5.27")
     refuse("fz.with_zero does not support what is installed", problems, "Or upgrade fzero.")
     if from_trl and from_trl[0] not in _TRL_TRAINERS:
@@ -150,7 +153,7 @@ class ZeroHooks(transformers.Trainer):
     lr_scheduler: Any
 
     def unshard_model(self) -> nn.Module:
-        """Give `self.model` ordinary tensors for weights, on the device, and return it. All processes must call this."""
+        """Give `self.model` ordinary weights on the device, and return it. All processes must call this."""
         unshard_module(self.model)
         return self.model
 
@@ -215,7 +218,9 @@ class ZeroHooks(transformers.Trainer):
         files.save_model(self.zero_engine, folder)
         if self.args.should_save:
             processor = self.processing_class
-            if (processor := getattr(self.data_collator, "tokenizer", None) if processor is None else processor) is not None:
+            if (
+                processor := getattr(self.data_collator, "tokenizer", None) if processor is None else processor
+            ) is not None:
                 processor.save_pretrained(folder)
             torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
 

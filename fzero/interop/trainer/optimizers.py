@@ -73,7 +73,7 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
 def transform_of(optimizer: torch.optim.Optimizer, weights: Mapping[str, Tensor]) -> Transform:
     """A transform with a part for each parameter group."""
     names = {id(weight): name for name, weight in weights.items()}
-    labels, parts = {}, {}
+    labels, parts = dict[str, str](), dict[str, Transform]()
     for index, group in enumerate(optimizer.param_groups):
         if foreign := sum(id(weight) not in names for weight in group["params"]):
             raise UsageError(
@@ -136,7 +136,9 @@ def _maker_of_copies(optimizer: Any, settings: dict[str, Any]) -> Callable[..., 
     return make
 
 
-def _in_place(parts: Mapping[str, Fused], labels: Mapping[str, str], params: Tree, state: Tree, scale: float) -> InPlace:
+def _in_place(
+    parts: Mapping[str, Fused], labels: Mapping[str, str], params: Tree, state: Tree, scale: float
+) -> InPlace:
     """Prepare each group's fused update, and join them."""
     names = trees.flatten(params).names
     rows = {label: [row for row, name in enumerate(names) if labels[name] == label] for label in parts}

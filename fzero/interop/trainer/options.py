@@ -14,6 +14,7 @@ from fzero.interop.deepspeed.keys import ALIASES, BLOCKS, KEYS
 from fzero.interop.deepspeed.optimizers import recipe_from, scheduler_from
 from fzero.interop.deepspeed.reading import read_config
 from fzero.interop.deepspeed.settings import Settings, closest
+from fzero.optim.combine import chain
 from fzero.optim.schedules import Rate, Schedule
 from fzero.optim.transform import Transform
 from fzero.runtime.launch.env import read_launch
@@ -106,7 +107,7 @@ class ZeroArgument:
         self._timeout = timeout
         self._options: dict[str, Any] = {}
         self._config: Mapping[str, Any] | None = None
-        if isinstance(given, str | os.PathLike) or (isinstance(given, Mapping) and any(map(_is_deepspeeds, given))):
+        if _is_config(given):
             self._name, config = read_config(given)
             self._config = dict.fromkeys([*_BATCH_KEYS, "gradient_clipping"], "auto") | dict(config)
         elif given is None or isinstance(given, Mapping):
@@ -159,7 +160,9 @@ class ZeroArgument:
         resolved = Resolved(self._from_options(args)) if self._config is None else self._from_config(args, max_steps)
         options = {"seed": args.seed, "compile": args.torch_compile, "donate": True} | resolved.options
         # The Trainer's loader makes the microbatches.
-        return resolved._replace(options={k: v for k, v in options.items() if k not in ("mesh", "microbatches")})
+        options = {name: value for name, value in options.items() if name not in ("mesh", "microbatches")}
+        zero(lambda params, batch: None, chain(), self.mesh, **options)  # which checks them now
+        return resolved._replace(options=options)
 
     def _from_options(self, args: Any) -> dict[str, Any]:
         if args.mixed_precision not in ("no", "fp16", "bf16"):
@@ -220,7 +223,9 @@ def _unused_arguments(settings: Settings, args: Any, knows_steps: bool) -> list[
         problems += [
             f"{block}.type is {kind}, so {name} would have no effect"
             for name in names
-            if kind and _is_set(args, name) and getattr(args, name) not in _SAME_KIND.get(name, {}).get(kind.lower(), [])
+            if kind
+            and _is_set(args, name)
+            and getattr(args, name) not in _SAME_KIND.get(name, {}).get(kind.lower(), [])
         ]
     return problems
 
@@ -231,8 +236,12 @@ def _is_set(args: Any, name: str) -> bool:
     return getattr(args, name) != default and bool(getattr(args, name) or default)
 
 
-def _is_deepspeeds(key: Any) -> bool:
-    return key not in ("compile", "optimizer") and any(key in known for known in (KEYS, BLOCKS, ALIASES))
+def _is_config(given: Any) -> bool:
+    """Whether this is a DeepSpeed config. Where an option of `fz.zero` has a key's name, the key is a block."""
+    if not isinstance(given, Mapping):
+        return isinstance(given, str | os.PathLike)
+    known = {*KEYS, *BLOCKS, *ALIASES}
+    return any(key in known and (key not in _OPTIONS or isinstance(value, Mapping)) for key, value in given.items())
 
 
 _meshes: dict[Any, Mesh] = {}

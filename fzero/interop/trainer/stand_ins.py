@@ -7,7 +7,6 @@ leaf. Reading one gathers the leaf, and writing to one shards the result. So the
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fzero import rules, torch_private
@@ -181,7 +180,7 @@ class ShardedModule:
         params, self.apply = split(module)
         self.in_mode = {True: self.apply.train(), False: self.apply.eval()}
         marks = {name: mark_of(weight) for name, weight in params.items()}
-        leaves = {name: x.source.leaf for name, x in self.weights.items() if _owns_its_leaf(x)}
+        leaves = {name: vars(x)["source"].leaf for name, x in self.weights.items() if _owns_its_leaf(x)}
         plain = {
             name: marked(x.detach().clone(), marks[name]) if isinstance(x, StandIn) else x
             for name, x in params.items()
