@@ -94,7 +94,7 @@ def make_own_step(kind: str, folder: str, stage: int, mesh: fz.Mesh) -> Callable
 
     outputs = {"SFT": ["log_probs", "entropy", "is_top1"], "DPO": ["log_probs", "entropy", "mean_logits", "is_top1"]}
     params, apply = opened(*outputs.get(kind, []))
-    reference, apply_reference = opened("log_probs") if kind == "DPO" else (None, None)
+    reference, apply_reference = opened("log_probs") if kind == "DPO" else (None, apply)
 
     def loss_fn(params: Any, batch: Any, reference: Any) -> Any:
         if kind in ("Trainer", "SFT"):

@@ -62,3 +62,10 @@ def test_a_rank_of_1024_launches_the_collectives_of_a_rank_of_8():
 def test_the_startup_benchmark_runs():
     output = output_of(python(ROOT / "benchmarks/startup.py", "--layers=1", "--moe=1", "--rounds=2"))
     assert "| Growth: Meta initialisation, experts |" in output and "| Growth: from_pretrained, Mixtral |" in output
+
+
+@pytest.mark.long
+def test_the_benchmark_of_with_zero_runs():
+    sizes = "--steps=2", "--layers=1", "--width=64", "--length=8"
+    output = output_of(python(ROOT / "benchmarks/with_zero.py", *sizes, ranks=2, env={"CI": "1"}))
+    assert re.findall(r"^(\w+) +\d+ +[\d.]+ +[\d.]+$", output, re.MULTILINE) == ["Trainer", "SFT", "DPO", "Reward"]

@@ -150,3 +150,14 @@ def test_grpo_raises_distilgpt2s_reward():
     output = output_of(python(ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2", "--steps=5"))
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
     assert len(rewards) == 5 and sum(rewards[-2:]) > 1.2 * sum(rewards[:2])
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_the_trl_example_learns_and_resumes_as_one_process(tmp_path):
+    def held_out_losses(steps, ranks):
+        command = ROOT / "examples/trl_sft.py", "--lora", "--out", tmp_path, f"--steps={steps}"
+        output = output_of(python(*command, ranks=ranks, env={"CI": "1"}))  # with CI, TRL sends no telemetry
+        return [float(loss) for loss in re.findall(r"'eval_loss': '?([\d.]+)", output)]
+
+    first, second = held_out_losses(4, ranks=2), held_out_losses(6, ranks=None)
+    assert first[-1] < first[0] - 0.05 and second[0] == pytest.approx(first[-1], abs=2e-3)
+    assert (tmp_path / "adapter_model.safetensors").exists()

@@ -1,5 +1,6 @@
 """fz.with_zero against the stock trainers: under DDP on two ranks, and as one process."""
 
+import copy
 import json
 import sys
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import fzero as fz
 from tests.support import trainers
-from tests.support.hub import assert_same_folder
+from tests.support.hub import assert_same_folder, tiny
 from tests.support.processes import ROOT, output_of, python
 from tests.support.trainers import ADAMW, CASES, SGD, assert_close, logs_of, of_trl, outcome, plain, weights_of
 
@@ -49,7 +50,9 @@ def test_one_process_equals_the_stock_trainer(case, name, tmp_path):
 @pytest.mark.parametrize("of_trl", [False, True])
 def test_two_ranks_equal_the_stock_trainer_under_ddp(of_trl, name, tmp_path):
     # DDP itself cannot follow a weight that is frozen in mid-run.
-    cases = [case for case in CASES if case.startswith(("sft", "dpo", "reward")) == of_trl and case != "freezing"]
+    cases = [
+        case for case in CASES if case.startswith(("sft", "dpo", "kto", "reward")) == of_trl and case != "freezing"
+    ]
     output = launched("compare", name, tmp_path, *cases)
     print(output)
     assert output.count("differs by") == 2 * len(cases)
@@ -85,7 +88,9 @@ def test_models_by_name_are_born_sharded_and_a_lone_read_is_an_error(name, tmp_p
 def test_a_resumed_run_has_the_unbroken_ones_dropout_and_schedule(options, name, tmp_path):
     def trainer(**more):
         options_ = {"save_strategy": "steps", "save_steps": 2, "neftune_noise_alpha": 5.0, "learning_rate": 0.01}
-        return plain(name, tmp_path, {}, **options_ | options | more)
+        return plain(
+            name, tmp_path, {}, given=lambda model: {"callbacks": [trainers.Freezing]}, **options_ | options | more
+        )
 
     unbroken = outcome(trainer())["weights"]
     assert_close(outcome(trainer(), resume_from_checkpoint=tmp_path / "checkpoint-2")["weights"], unbroken, 0)
@@ -244,6 +249,52 @@ def test_a_sharded_model_may_grow_its_vocabulary_and_take_dora(name, tmp_path):
         return outcome(plain(name, tmp_path, zero, model=peft.get_peft_model(model, config), **SGD))
 
     assert_close(trained({}), trained(None))
+
+
+@long
+def test_a_model_of_the_scripts_own_is_evaluated_as_itself(name, tmp_path):
+    class EvaluatesTheFirstWeights(hf.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **kwargs):
+            self.first = copy.deepcopy(model)
+
+        def on_step_end(self, args, state, control, model, **kwargs):
+            trainer.model = self.first
+            losses.append(trainer.evaluate()["eval_loss"])
+            trainer.model = model
+
+    trainer = plain(name, tmp_path, {}, given=lambda model: {"callbacks": [EvaluatesTheFirstWeights]}, **SGD)
+    losses = [trainer.evaluate()["eval_loss"]]
+    trainer.train()
+    assert losses == pytest.approx([losses[0]] * 5) and trainer.evaluate()["eval_loss"] != pytest.approx(losses[0])
+
+
+@long
+def test_a_class_of_another_library_keeps_its_attributes_and_its_groups_keys(name, tmp_path):
+    class Signs(torch.optim.Optimizer):
+        def __init__(self, params, lr, sharpness):
+            super().__init__(params, {"lr": lr})
+            self.sharpness = sharpness
+
+        @torch.no_grad()
+        def step(self, closure=None):
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    weight -= group["lr"] * group.get("boost", 1) * (self.sharpness * weight.grad).tanh()
+
+    def given(model):
+        first, *others = model.parameters()
+        return {"optimizers": (Signs([{"params": [first], "boost": 3}, {"params": others}], 0.05, 4.0), None)}
+
+    assert_close(*(outcome(plain(name, tmp_path, zero, given=given)) for zero in ({}, None)))
+
+
+@long
+def test_a_mixture_of_experts_by_name_with_its_routers_loss(name, tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path / "experts")
+    hf.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "experts")
+    options = SGD | {"router_aux_loss_coef": 0.1, "activation_checkpointing_kwargs": {"selective": True}}
+    runs = [of_trl("SFT", str(tmp_path / "experts"), tmp_path, zero, **copy.deepcopy(options)) for zero in ({}, None)]
+    assert_close(*map(outcome, runs))
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,24 @@ def test_a_sum_of_log_probabilities_is_not_rounded(mesh):
     torch.testing.assert_close(totals, logits.float().log_softmax(-1)[..., 0].sum(-1))
 
 
+def test_a_product_with_out_dtype_keeps_its_float32_accumulator(mesh):
+    """TRL's chunked loss adds up its gradients so on CUDA. A CPU has no such kernel, so this looks at the operands."""
+
+    def first_operand(w, x):
+        class Looking(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                return args[0] if func.overloadpacket is torch.ops.aten.addmm else func(*args, **kwargs or {})
+
+        total, half = torch.ones(2, 2), torch.ones(2, 2).bfloat16()
+        with Looking():
+            return str(torch.addmm(total, half, half, out_dtype=torch.float32).dtype)
+
+    assert (
+        fz.evaluate(first_operand, precision="bf16")(fz.shard(torch.ones(2), fz.P(), mesh), torch.ones(3))
+        == "torch.float32"
+    )
+
+
 def test_a_named_dtype_and_a_weight_are_not_widened(mesh):
     def dtypes(model, x):
         h = model(x)

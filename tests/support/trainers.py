@@ -3,6 +3,7 @@
 This is also the script that torchrun runs: see its last lines.
 """
 
+import gc
 import os
 import sys
 
@@ -90,8 +91,10 @@ def of_trl(kind, name, out, zero, *, lora=False, given=lambda: {}, rows=11, **ar
     import trl
 
     def dataset(count, seed):
-        columns = ["text"] if kind == "SFT" else ["prompt", "chosen", "rejected"]
+        columns = {"SFT": ["text"], "KTO": ["prompt", "completion"]}.get(kind, ["prompt", "chosen", "rejected"])
         data = {column: texts(count, seed + index) for index, column in enumerate(columns)}
+        if kind == "KTO":
+            data["label"] = [row % 2 == 0 for row in range(count)]
         return datasets.Dataset.from_dict(data)
 
     datasets.disable_progress_bars()
@@ -146,6 +149,13 @@ class OwnStep(hf.Trainer):
         return loss.detach()
 
 
+class OneRowFits(hf.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        if model.training and len(inputs["labels"]) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
 class Freezing(hf.TrainerCallback):
     def on_step_begin(self, args, state, control, model, **kwargs):
         model.model.norm.weight.requires_grad_(state.global_step >= 2)
@@ -153,6 +163,7 @@ class Freezing(hf.TrainerCallback):
 
 class EditingGradients(hf.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
+        torch.nn.utils.clip_grad_norm_(model.model.layers[0].parameters(), 0.1)
         model.model.norm.weight.grad.mul_(3)
         model.lm_head.weight.grad = model.lm_head.weight.grad.clamp(-0.01, 0.01)
 
@@ -218,15 +229,18 @@ CASES = {
     "smoothing": ({}, _plain(**SGD, label_smoothing_factor=0.1, include_num_input_tokens_seen="all")),
     "best": ({}, _plain(**SGD, **WORST_IS_BEST, save_total_limit=1, given=_early_stopping)),
     "best_model_only": ({}, _plain(**SGD, **WORST_IS_BEST, save_only_model=True)),
+    "out_of_memory": ({}, _plain(**SGD, cls=OneRowFits, auto_find_batch_size=True)),
     "seq2seq": ({}, generating),
     "sft": ({}, _trl("SFT", **SGD)),
     "sft_adamw": ({"stage": 2}, _trl("SFT", **ADAMW, packing=True, max_length=12, loss_type="dft")),
-    "sft_lora": ({}, _trl("SFT", **SGD, lora=True, activation_checkpointing_kwargs={"use_reentrant": True})),
+    "sft_lora": ({}, _trl("SFT", **SGD, lora=True, activation_checkpointing_kwargs={"use_reentrant": True},
+                          ddp_find_unused_parameters=False)),
     "sft_lora_best": ({}, _trl("SFT", **SGD, **WORST_IS_BEST, lora=True, save_only_model=True)),
     "dpo": ({}, _trl("DPO", **SGD)),
     "dpo_adamw": ({"stage": 2}, _trl("DPO", **ADAMW, sync_ref_model=True, ref_model_sync_steps=2)),
     "dpo_lora": ({}, _trl("DPO", **SGD, lora=True)),
     "dpo_precomputed": ({"stage": 1}, _trl("DPO", **SGD, precompute_ref_log_probs=True)),
+    "kto": ({}, _trl("KTO", **SGD)),
     "reward": ({}, _trl("Reward", **SGD)),
     "reward_adamw": ({"stage": 1}, _trl("Reward", **ADAMW, center_rewards_coefficient=0.1)),
     "reward_lora": ({}, _trl("Reward", **SGD, lora=True)),
@@ -275,4 +289,5 @@ def _look_at_shards(name, out):
 
 if __name__ == "__main__":
     hf.logging.disable_progress_bar()
+    gc.freeze()  # the Trainer collects garbage at each start
     {"compare": _compare_all, "resumable": _train_resumable, "shards": _look_at_shards}[sys.argv[1]](*sys.argv[2:])

@@ -61,7 +61,7 @@ class Engine:
             yield
         finally:
             self._is_sharded, self._reference, self._zero = False, None, None
-            del self.model
+            vars(self).pop("model", None)
         if self.options.get("stage", 3) < 3 and self.argument.location is None:
             unshard_module(self._trainer.model)
 
@@ -117,6 +117,8 @@ class Engine:
         trainer = self._trainer
         if not self._is_sharded or self._optimizer is None:
             raise UsageError("With fz.with_zero, training_step runs only within trainer.train().")
+        if model is not self.model.module:
+            raise UsageError("With fz.with_zero, the Trainer's model cannot be wrapped or replaced during train().")
         self._pending.append((inputs, args, kwargs))
         if not trainer.accelerator.sync_gradients:
             return torch.zeros((), device=trainer.args.device)
@@ -165,7 +167,7 @@ class Engine:
         with (
             _leaving_no_trace(trainer) if is_a_check else contextlib.nullcontext(),
             self._bound(params, reference),
-            replaced(trainer.accelerator, backward=losses.append),
+            replaced(trainer.accelerator, backward=lambda loss, **options: losses.append(loss)),
         ):
             returned = type(trainer).training_step(trainer, trainer.model, copy.copy(inputs), *args, **kwargs)
         if len(losses) > 1:
@@ -192,6 +194,8 @@ class Engine:
         if self.options.get("stage", 3) < 3:  # there is room for all weights, which makes generation much faster
             options["keep_gathered"] = math.inf
         with self.sharded():
+            if model is not self.model.module and not is_reference:  # such as the program's own average of the weights
+                return method(trainer, model, *args, **kwargs)
             evaluate(forward, **options)(self.model.params, local(microbatches([0])), self._reference_params())
         return results[0]
 

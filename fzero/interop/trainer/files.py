@@ -17,7 +17,7 @@ from fzero.interop.huggingface.load import from_pretrained
 from fzero.interop.huggingface.save import save_pretrained
 from fzero.interop.trainer.engine import Engine
 from fzero.interop.trainer.options import ZeroArgument
-from fzero.interop.trainer.stand_ins import stand_in_for
+from fzero.interop.trainer.stand_ins import QUANTISED, require_unquantised, stand_in_for
 from fzero.sharding.sharded import Sharded, mark_donated
 from fzero.training.offload import Offload
 
@@ -28,10 +28,11 @@ _STATE = "state"
 def open_sharded(open_model: Callable[..., Any], name: str, argument: ZeroArgument, **kwargs: Any) -> nn.Module:
     """`open_model(name, **kwargs)` with stand-ins for its weights, of which each rank has read only its shards."""
     if kwargs.get("quantization_config") is not None:
-        raise UsageError("fz.with_zero cannot take quantization_config. Stage 3 divides the model among the ranks.")
+        raise UsageError(QUANTISED)
     opened: list[nn.Module] = []
 
     def keep(model: nn.Module) -> nn.Module:
+        require_unquantised(model)
         opened.append(model)
         return model
 
@@ -73,7 +74,8 @@ def save_state(engine: Engine, checkpoint: str | Path, batch_size: int) -> None:
     state, weights = engine.state, engine.model.weights
     names = [name for name, x in weights.items() if name in engine.trained or not isinstance(x, nn.Parameter)]
     state = state._replace(params={name: state.params[name] for name in names})
-    save(Path(checkpoint, FOLDER, _STATE), {"state": state, "names": names, "batch_size": batch_size})
+    facts = {"names": names, "trains": {name: x.requires_grad for name, x in weights.items()}, "batch_size": batch_size}
+    save(Path(checkpoint, FOLDER, _STATE), {"state": state, **facts})
 
 
 def load_weights(engine: Engine, checkpoint: str | Path) -> None:
@@ -88,17 +90,24 @@ def load_weights(engine: Engine, checkpoint: str | Path) -> None:
 
 def load_state(engine: Engine, checkpoint: str | Path, batch_size: int) -> None:
     """Load the sharded state, on any number of ranks."""
+    folder, weights = Path(checkpoint, FOLDER, _STATE), engine.model.weights
+    facts = load(folder, like={"trains": ..., "batch_size": ...})
+    # A callback may have frozen or unfrozen weights by then, and the optimizer has state for those that trained.
+    scripts_own = {name: weight.requires_grad for name, weight in weights.items()}
+    for name, weight in weights.items():
+        weight.requires_grad_(facts["trains"].get(name, weight.requires_grad))
+    engine.up_to_date()
+    for name, weight in weights.items():  # the next step takes this in, unless a callback changes it again
+        weight.requires_grad_(scripts_own[name])
     load_weights(engine, checkpoint)
     like = engine.take_state()
     for leaf in trees.flatten(like.opt_state).leaves:  # so that there need be room for only one
         if isinstance(leaf, Sharded):
             mark_donated(leaf)
-    like = like.replace(params=None, loss_scale=...)
-    loaded = load(Path(checkpoint, FOLDER, _STATE), like={"state": like, "batch_size": ...})
-    engine.state = loaded["state"]._replace(params={})
-    if loaded["batch_size"] != batch_size:
+    engine.state = load(folder, like={"state": like.replace(params=None, loss_scale=...)})["state"].replace(params={})
+    if facts["batch_size"] != batch_size:
         warnings.warn(
-            f"{checkpoint} was trained on {loaded['batch_size']} examples a step, and this run has {batch_size}. The "
+            f"{checkpoint} was trained on {facts['batch_size']} examples a step, and this run has {batch_size}. The "
             "Trainer finds its place in the data by the step, so it will skip or repeat examples. To keep the place, "
             "change gradient_accumulation_steps or per_device_train_batch_size along with the number of ranks.",
             stacklevel=2,

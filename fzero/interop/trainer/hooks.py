@@ -107,8 +107,10 @@ def _trl_opening_sharded(trainer_class: type, argument: ZeroArgument) -> Iterato
 
 def _intercept_steps(trainer: Any, engine: Engine) -> None:
     """Put the engine in front of the methods that run the model. On the instance, it is in front of all overrides."""
-    for cls in type(trainer).__mro__:
-        if "grad" in names_in(getattr(vars(cls).get("training_step"), "__code__", (lambda: None).__code__)):
+    classes: Any = type(trainer).__mro__
+    for cls in classes:
+        names = names_in(inspect.unwrap(cls.training_step).__code__) if "training_step" in vars(cls) else frozenset()
+        if names & {"clip_grad_norm_", "clip_grad_value_"} or ("grad" in names and not names & {"autograd", "func"}):
             raise UsageError(
                 f"{cls.__name__}.training_step uses gradients, but backward runs only after it returns. "
                 "Read or change each weight's .grad in a callback's on_pre_optimizer_step."
@@ -153,7 +155,7 @@ class ZeroHooks(transformers.Trainer):
     lr_scheduler: Any
 
     def unshard_model(self) -> nn.Module:
-        """Give `self.model` ordinary weights on the device, and return it. All processes must call this."""
+        """Give `self.model` ordinary weights again, and return it. All processes must call this."""
         unshard_module(self.model)
         return self.model
 
@@ -170,7 +172,12 @@ class ZeroHooks(transformers.Trainer):
             return model if is_ours else prepare_other(model, *args, **kwargs)
 
         accelerator.prepare_model = prepare_model
-        accelerator.clip_grad_norm_ = lambda *args, **kwargs: engine.metrics.grad_norm  # the step has clipped
+
+    def _clip_grad_norm(self, model: nn.Module) -> float:
+        return self.zero_engine.metrics.grad_norm  # the step has clipped
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> float:
+        return self.zero_engine.metrics.grad_norm
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """Leave the model where it is, since only its shards need fit on the device. A teacher, say, is moved."""
@@ -236,7 +243,6 @@ class ZeroHooks(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and files.has_state(checkpoint):
             super()._load_optimizer_and_scheduler(os.path.join(checkpoint, files.FOLDER))
-            self.zero_engine.up_to_date()
             files.load_state(self.zero_engine, checkpoint, self.get_total_train_batch_size(self.args))
 
     def _load_best_model(self) -> None:

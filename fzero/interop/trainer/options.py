@@ -41,6 +41,7 @@ _REFUSED: dict[str, tuple[Callable[[Any], Any], str]] = {
     ),
     "fsdp": (lambda args: args.fsdp, "zero= takes its place"),
     "parallelism_config": (lambda args: args.parallelism_config, "only data parallelism is supported"),
+    "mixed_precision": (lambda args: args.mixed_precision not in ("no", "fp16", "bf16"), "use bf16 or fp16"),
     "optim": (
         lambda args: args.optim not in _OPTIMIZERS,
         f"use one of {', '.join(_OPTIMIZERS)}, or optimizer_cls_and_kwargs. The state is sharded, and can be offloaded",
@@ -165,8 +166,6 @@ class ZeroArgument:
         return resolved._replace(options=options)
 
     def _from_options(self, args: Any) -> dict[str, Any]:
-        if args.mixed_precision not in ("no", "fp16", "bf16"):
-            raise UsageError(f"mixed_precision={args.mixed_precision!r} is not supported. Use bf16 or fp16.")
         asked = None if args.mixed_precision == "no" else args.mixed_precision
         clip_norm = args.max_grad_norm if args.max_grad_norm > 0 else None
         options = {"clip_norm": clip_norm, "precision": asked} | self._options
@@ -187,7 +186,8 @@ class ZeroArgument:
 
     def _from_config(self, args: Any, max_steps: int | None) -> Resolved:
         assert self._config is not None
-        settings = Settings(self._config, Auto(vars(args) | {"max_steps": max_steps or 1}))
+        precisions = {name: args.mixed_precision == name for name in ("fp16", "bf16")}  # `accelerate launch` may set it
+        settings = Settings(self._config, Auto(vars(args) | precisions | {"max_steps": max_steps or 1}))
         resolved = Resolved(dict(options_from(settings, grid_of(self.mesh))))
         if not settings.within("optimizer"):
             resolved = resolved._replace(schedule=scheduler_from(settings))

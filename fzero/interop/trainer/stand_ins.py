@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fzero import rules, torch_private
 from fzero import tree as trees
 from fzero.comm.placement import full_tensors_of, shard_at
-from fzero.errors import UsageError, refuse
+from fzero.errors import UsageError
 from fzero.nn.functional import split
 from fzero.nn.names import named_tensors
 from fzero.runtime.mesh import Mesh, own_rank, run
@@ -34,6 +34,11 @@ from fzero.sharding.sharded import (
 from fzero.sharding.specs import partition
 from fzero.training.params.placeholder import Placeholder, Source
 
+QUANTISED = (
+    "fz.with_zero cannot take a quantised model, as from quantization_config. "
+    "Load it in 16 or 32 bits: stage 3 divides it among the ranks."
+)
+_COPIES_IN_A_GATHER = 4  # of a 16-bit weight: its float32 master, the cast of that, and the result
 _ON_ALL_RANKS = (
     "The model's weights are sharded, so every process must read or write them, and not only the main one. "
     "After trainer.unshard_model() they are ordinary tensors."
@@ -157,10 +162,23 @@ def stand_in_for(module: nn.Module, leaves: Mapping[str, Sharded]) -> None:
 
 
 def unshard_module(module: nn.Module) -> None:
-    """Turn each stand-in back into a full tensor on the rank's device, and free its shards."""
-    for weight in _weights_of(module).values():
-        if isinstance(weight, StandIn):
-            _put_in(weight, weight.detach().clone())
+    """Turn each stand-in into a full tensor, and free its shards. If the GPU lacks room, the module goes to the CPU."""
+    stand_ins = [weight for weight in _weights_of(module).values() if isinstance(weight, StandIn)]
+    if not stand_ins:
+        return
+    device, sizes = stand_ins[0].device, [weight.nbytes for weight in stand_ins]
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        if sum(sizes) + _COPIES_IN_A_GATHER * max(sizes) > torch.cuda.mem_get_info(device)[0]:
+            device = torch.device("cpu")
+    for weight in stand_ins:
+        _put_in(weight, weight.detach().to(device, copy=True))
+    module.to(device)
+
+
+def require_unquantised(module: nn.Module) -> None:
+    if getattr(module, "hf_quantizer", None) is not None or any(map(is_packed, module.parameters())):
+        raise UsageError(QUANTISED)
 
 
 class ShardedModule:
@@ -168,11 +186,7 @@ class ShardedModule:
 
     def __init__(self, module: nn.Module, mesh: Mesh, location: Location) -> None:
         self.module, self.weights = module, _weights_of(module)
-        refuse(
-            "fz.with_zero cannot shard quantised weights, as from quantization_config",
-            [name for name, weight in self.weights.items() if is_packed(weight)][:3],
-            "Load the model in 16 or 32 bits. Stage 3 divides it among the ranks.",
-        )
+        require_unquantised(module)
         rank = own_rank(mesh)
         assert rank is not None
         for constant in named_tensors(module).constants.values():
