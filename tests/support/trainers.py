@@ -95,11 +95,16 @@ def of_trl(kind, name, out, zero, *, lora=False, given=lambda: {}, rows=11, **ar
         data = {column: texts(count, seed + index) for index, column in enumerate(columns)}
         if kind == "KTO":
             data["label"] = [row % 2 == 0 for row in range(count)]
-        return datasets.Dataset.from_dict(data)
+        if not arguments.get("precompute_ref_log_probs"):
+            return datasets.Dataset.from_dict(data)
+        with args.main_process_first():  # TRL passes the results between the processes in a file beside the data
+            if args.process_index == 0:
+                datasets.Dataset.from_dict(data).save_to_disk(f"{out}/data{seed}")
+            return datasets.load_from_disk(f"{out}/data{seed}")
 
     datasets.disable_progress_bars()
-    options = {"model": name, "train_dataset": dataset(rows, 0), "eval_dataset": dataset(5, 10)}
-    options["args"] = getattr(trl, f"{kind}Config")(out, pad_to_multiple_of=None, **COMMON | arguments)
+    args = getattr(trl, f"{kind}Config")(out, pad_to_multiple_of=None, **COMMON | arguments)
+    options = {"model": name, "args": args, "train_dataset": dataset(rows, 0), "eval_dataset": dataset(5, 10)}
     if lora:
         task = "SEQ_CLS" if kind == "Reward" else "CAUSAL_LM"
         options["peft_config"] = peft.LoraConfig(r=2, task_type=task, target_modules="all-linear")

@@ -7,6 +7,7 @@ leaf. Reading one gathers the leaf, and writing to one shards the result. So the
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fzero import rules, torch_private
