@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from fzero.errors import UsageError
 
 _MODELS = "transformers.modeling_utils"
+HAS_RECORDING_HOOKS = "_output_capturing_hooks_installed"  # a model sets it when first asked for its router's logits
 
 
 def _required(owner: Any, name: str) -> Any:

@@ -101,6 +101,22 @@ def test_a_copy_records_its_routers_logits_once_it_is_registered():
     assert twin(torch.ones(1, 3, dtype=torch.int64), output_router_logits=True).router_logits
 
 
+@pytest.mark.long
+def test_the_flag_of_the_recording_hooks_is_not_taken_for_lost_state(mesh):
+    model, tokens = tiny("mixtral"), torch.arange(12).view(3, 4)
+    model.router_aux_loss_coef = 1.0
+    params, apply = fz.functional(model)
+
+    def loss_fn(params, tokens):
+        return fz.Mean(apply(params, tokens, labels=tokens, output_router_logits=True).loss)
+
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh)
+    _, metrics = trainer.step(trainer.init(params), tokens)
+    losses = [model(row, labels=row, output_router_logits=True).loss.item() for row in tokens.split(1)]
+    assert metrics.loss == pytest.approx(sum(losses) / 3, rel=1e-5)
+    assert getattr(model.model, transformers_private.HAS_RECORDING_HOOKS)
+
+
 def test_initialising_again():
     model = tiny("mixtral")
     model.lm_head.weight.data.fill_(7)

@@ -234,7 +234,7 @@ CASES = {
     "smoothing": ({}, _plain(**SGD, label_smoothing_factor=0.1, include_num_input_tokens_seen="all")),
     "best": ({}, _plain(**SGD, **WORST_IS_BEST, save_total_limit=1, given=_early_stopping)),
     "best_model_only": ({}, _plain(**SGD, **WORST_IS_BEST, save_only_model=True)),
-    "out_of_memory": ({}, _plain(**SGD, cls=OneRowFits, auto_find_batch_size=True)),
+    "out_of_memory": ({}, _plain(**SGD, cls=OneRowFits, auto_find_batch_size=True, gradient_accumulation_steps=1)),
     "seq2seq": ({}, generating),
     "sft": ({}, _trl("SFT", **SGD)),
     "sft_adamw": ({"stage": 2}, _trl("SFT", **ADAMW, packing=True, max_length=12, loss_type="dft")),

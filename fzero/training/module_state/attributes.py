@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fzero import torch_private
+from fzero import torch_private, transformers_private
 from fzero.runtime.serialization.captured import is_plain_tensor
 from fzero.sharding.sharded import private_copy
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))  # its mode, and its tables of weights and hooks
+# A module's mode, its tables of weights and hooks, and a flag that means nothing without those hooks.
+_NOT_ITS_OWN = frozenset({*vars(nn.Module()), transformers_private.HAS_RECORDING_HOOKS})
 _FAR_AHEAD = 1_000_003
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
     """A module's own attributes and non-persistent buffers, by name."""
-    own = {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
+    own = {name: value for name, value in vars(module).items() if name not in _NOT_ITS_OWN}
     return own | {name: torch_private.buffer_table(module)[name] for name in _non_persistent(module)}
 
 
