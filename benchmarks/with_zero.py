@@ -63,6 +63,7 @@ def make_trainer(kind: str, folder: str, arguments: argparse.Namespace) -> Any:
         logging_steps=10,
         save_strategy="no",
         disable_tqdm=True,
+        log_level_replica="error",
     )
 
     class Keeping(hf.Trainer if kind == "Trainer" else getattr(trl, f"{kind}Trainer")):  # type: ignore[misc]
@@ -129,7 +130,7 @@ def clocks() -> torch.Tensor:
 
 def measure(kind: str, folder: str, arguments: argparse.Namespace) -> None:
     trainer = make_trainer(kind, folder, arguments)
-    own_step = make_own_step(kind, folder, arguments.stage, trainer.zero_engine.argument.mesh)
+    own_step = make_own_step(kind, folder, arguments.stage, trainer.zero_mesh)
     marks = [clocks()]
 
     class TakingTurns(hf.TrainerCallback):

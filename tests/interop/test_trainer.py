@@ -59,6 +59,11 @@ def test_two_ranks_equal_the_stock_trainer_under_ddp(of_trl, name, tmp_path):
 
 
 @long
+def test_a_config_with_hpz_on_four_ranks(name, tmp_path):
+    assert launched("compare", name, tmp_path, "hpz", ranks=4).count("differs by") == 4
+
+
+@long
 def test_a_run_resumes_on_other_numbers_of_ranks(name, tmp_path):
     launched("resumable", name, tmp_path / "2")
     launched("resumable", name, tmp_path / "3", tmp_path / "2", ranks=3)

@@ -6,6 +6,7 @@ tests/interop/test_trainer.py runs each, against the stock trainers.
 import contextlib
 import functools
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -24,6 +25,7 @@ from fzero.interop.trainer.engine import Engine, replaced
 from fzero.interop.trainer.optimizers import ConfigOptimizer, ConfigScheduler, require_unused
 from fzero.interop.trainer.options import Resolved, ZeroArgument, require_honoured
 from fzero.interop.trainer.stand_ins import has_stand_ins, unshard_module
+from fzero.runtime.mesh import Mesh
 from fzero.runtime.serialization.captured import names_in
 
 VERSIONS = {"transformers": ("5.27", "6"), "accelerate": ("1.16", "2"), "trl": ("1.20", "2")}  # from, and below
@@ -41,11 +43,8 @@ def require_supported(trainer_class: type) -> None:
                 problems.append(f'{library} is {found}: pip install "{library}>={first},<{beyond}"')
     for name, hook in vars(ZeroHooks).items():
         if not problems and name.startswith("_") and not name.endswith("__") and inspect.isfunction(hook):
-            theirs = getattr(transformers.Trainer, name, None)
-            if (
-                theirs is None
-                or inspect.signature(theirs).parameters.keys() != inspect.signature(hook).parameters.keys()
-            ):
+            theirs = getattr(transformers.Trainer, name, lambda: None)
+            if inspect.signature(theirs).parameters.keys() != inspect.signature(hook).parameters.keys():
                 problems.append(f"transformers {transformers.__version__} has changed Trainer.{name}: install 5.27")
     refuse("fz.with_zero does not support what is installed", problems, "Or upgrade fzero.")
     if from_trl and from_trl[0] not in _TRL_TRAINERS:
@@ -67,17 +66,24 @@ class TakesZero:
         _intercept_steps(self, self.zero_engine)
         with _trl_opening_sharded(type(self), argument) as open_for_trl:
 
-            def opened(model: Any, is_reference: bool) -> Any:
-                if not isinstance(model, str | os.PathLike):
-                    return model
+            def opened(parameter: str, value: Any) -> Any:
+                if parameter not in ("model", "ref_model") or not isinstance(value, str | os.PathLike):
+                    return value
+                name = os.fspath(value)
                 if open_for_trl is None:
-                    return files.open_sharded(_open_as_saved, os.fspath(model), argument)
+                    return files.open_sharded(_open_as_saved, name, argument)
                 kwargs = getattr(given[0], "model_init_kwargs", None) if given else None
-                return open_for_trl(os.fspath(model), **kwargs or {}) if is_reference else os.fspath(model)
+                return open_for_trl(name, **kwargs or {}) if parameter == "ref_model" else name
 
-            models = [opened(x, place == 1) for place, x in enumerate(positional[:2])]
-            named |= {key: opened(named[key], key == "ref_model") for key in ("model", "ref_model") if key in named}
-            super().__init__(*models, *positional[2:], **named)
+            parameters = _positional_parameters(super().__init__)
+            super().__init__(*map(opened, parameters, positional), **{k: opened(k, x) for k, x in named.items()})
+
+
+def _positional_parameters(constructor: Callable[..., None]) -> Iterator[str]:
+    """The name of each positional argument. Where a constructor passes its `*args` on, the first is the model."""
+    parameters = inspect.signature(constructor).parameters.values()
+    names = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    return itertools.chain(names, [] if "model" in names else ["model"], itertools.repeat(""))
 
 
 def _open_as_saved(name: str, **kwargs: Any) -> Any:
@@ -153,6 +159,11 @@ class ZeroHooks(transformers.Trainer):
     zero_engine: Engine
     optimizer: Any
     lr_scheduler: Any
+
+    @property
+    def zero_mesh(self) -> Mesh:
+        """The mesh that the model is sharded on."""
+        return self.zero_engine.argument.mesh
 
     def unshard_model(self) -> nn.Module:
         """Give `self.model` ordinary weights again, and return it. All processes must call this."""
