@@ -50,6 +50,7 @@ def main() -> None:
         per_device_eval_batch_size=1,
         gradient_accumulation_steps=max(1, EXAMPLES_A_STEP // int(os.environ.get("WORLD_SIZE", 1))),
         learning_rate=1e-3 if arguments.lora else 1e-4,
+        lr_scheduler_type="constant",
         max_length=128,
         pad_to_multiple_of=None,
         use_cpu=not torch.cuda.is_available(),
