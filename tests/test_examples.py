@@ -150,6 +150,8 @@ def test_grpo_raises_distilgpt2s_reward():
     output = output_of(python(ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2", "--steps=5"))
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
     assert len(rewards) == 5 and sum(rewards[-2:]) > 1.2 * sum(rewards[:2])
+
+
 @pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_the_trl_example_learns_and_resumes_as_one_process(tmp_path):
