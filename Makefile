@@ -13,7 +13,7 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/python -m pytest -q
 
-test-long: .venv/.dev .venv/.bench .venv/.ray .venv/.mpi
+test-long: .venv/.dev .venv/.bench .venv/.ray .venv/.torchao .venv/.mpi
 	$(BIN)/python -m pytest -q -m "long and not hypothesis"
 	HYPOTHESIS_PROFILE=long $(BIN)/python -m pytest -q -m hypothesis --timeout=0
 	$(MAKE) test-torch
@@ -82,6 +82,11 @@ $(BIN)/python:
 
 .venv/.ray: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[ray]'
+	@touch $@
+
+# Not in `dev`: once it is installed, transformers imports it in every process.
+.venv/.torchao: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[torchao]'
 	@touch $@
 
 .venv/.bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -259,6 +259,8 @@ def test_a_step_is_the_whole_batchs(mesh, stage, name):
 @pytest.mark.parametrize("name", ["router loss", "LoRA on the head", "z-loss", "soft cap"])
 def test_in_16_bits_a_step_is_as_exact_as_with_the_models_own_loss(mesh, name):
     model, batch = MODELS[name]().eval(), padded([6] * 6)
+    for matrix in (weight for weight in model.parameters() if weight.ndim > 1):
+        matrix.data *= 0.3  # attention is otherwise so sharp that bf16 alone changes a fifth of the gradient
     exact = step_results(own_loss, model, batch, mesh)
     assert_near(step_results(fz.causal_lm_loss, model, batch, mesh), exact)
 

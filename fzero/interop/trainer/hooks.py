@@ -236,9 +236,9 @@ class ZeroHooks(transformers.Trainer):
         files.save_model(self.zero_engine, folder)
         if self.args.should_save:
             processor = self.processing_class
-            if (
-                processor := getattr(self.data_collator, "tokenizer", None) if processor is None else processor
-            ) is not None:
+            if processor is None:
+                processor = getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
                 processor.save_pretrained(folder)
             torch.save(self.args, folder / transformers.trainer.TRAINING_ARGS_NAME)
 

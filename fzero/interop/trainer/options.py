@@ -28,8 +28,6 @@ from fzero.training.trainer import zero
 _OPTIONS = list(inspect.signature(zero).parameters)[1:]
 _NOT_OPTIONS = {
     "optimizer": "give the Trainer optim=, optimizers= or optimizer_cls_and_kwargs=",
-    "microbatch_size": "set per_device_train_batch_size",
-    "bitwise": "the Trainer's batches depend on the number of ranks",
 }
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop")
 
