@@ -11,12 +11,14 @@ from typing import Any
 
 import fzero as fz
 from fzero.checkpoint.save import Saving
-from fzero.debug.plan import Plan
 from fzero.debug.trace import Trace
 from fzero.interop.deepspeed.arguments import ZeroArguments
+from fzero.loop.autotune import Options
 from fzero.nn.functional import Apply
 from fzero.runtime.backend.recorder import Event
 from fzero.runtime.memory_stats import MemoryStats
+
+from fzero.training.planning.plan import Plan
 from fzero.training.trainer import Trainer
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -37,7 +39,8 @@ def page() -> str:
             ("fz.testing.strategies", fz.testing.strategies),
         ]
     }
-    returned = Apply, Event, MemoryStats, Plan, Saving, Trace, Trainer, ZeroArguments
+    returned = Apply, Event, MemoryStats, Options, Plan, Saving, Trace, Trainer, ZeroArguments
+
     sections["Returned objects"] = {cls.__name__: cls for cls in returned}
     blocks = [INTRODUCTION]
     for title, entries in sections.items():

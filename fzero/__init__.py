@@ -38,6 +38,8 @@ from fzero.interop.trainer.subclass import with_zero
 from fzero.loop.checkpoints import Checkpoints
 from fzero.loop.loader import loader
 from fzero.loop.preemption import Preemption
+
+from fzero.loop.autotune import autotune
 from fzero.nn.functional import functional
 from fzero.nn.losses.causal_lm import causal_lm_loss
 from fzero.nn.losses.cross_entropy import linear_cross_entropy
@@ -91,6 +93,7 @@ __all__ = [
     "UsageError",
     "all_gather",
     "all_to_all",
+    "autotune",
     "axis_index",
     "axis_size",
     "broadcast",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import sys
+import threading
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,8 +14,9 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._functorch import config as functorch_config
+from torch._subclasses import fake_tensor
 from torch.autograd.graph import Node
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 T = TypeVar("T", bound=Tensor)
 F = TypeVar("F", bound=Callable[..., Any])
@@ -313,10 +315,39 @@ class plain_operations:
             self._guards.pop().__exit__(None, None, None)
 
 
+class PersistentMode(TorchDispatchMode):
+    """A dispatch mode that sees `plain_operations` too."""
+
+    is_plain = False  # whether it is inside one, where a subclass's `__torch_dispatch__` must not run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would wrap each call. Use it only where nothing is compiled
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if torch._C._len_torch_dispatch_stack() > 1:
+                stack.enter_context(_disable_current_modes())
+                stack.enter_context(self)
+            stack.callback(setattr, self, "is_plain", self.is_plain)
+            self.is_plain = True
+            yield
+
+
+def _hiding_from_dispatch() -> Any:
+    for index in range(torch._C._len_torch_dispatch_stack()):
+        if isinstance(mode := torch._C._get_dispatch_stack_at(index), PersistentMode):
+            return mode._alone()
+    return no_dispatch()
+
+
+no_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch  # hides operations from modes and subclasses
+
 _GUARDS: tuple[tuple[Callable[[], Any], Callable[[], Any]], ...] = (
     (torch._C._are_functorch_transforms_active, torch._C._DisableFuncTorch),
     (torch.is_inference_mode_enabled, functools.partial(torch._C._InferenceMode, False)),
-    (lambda: True, torch._C._DisableTorchDispatch),
+    (lambda: True, _hiding_from_dispatch),
     (torch._C._is_any_autocast_enabled, torch._C._DisableAutocast),
     (lambda: True, torch._C.DisableTorchFunction),
 )
@@ -509,4 +540,73 @@ def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
         args[i] if i < len(args) else kwargs.get(argument.name)
         for i, argument in enumerate(operator._schema.arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+lazy_clone: Any = torch.ops.aten._lazy_clone.default  # what `copy_on_write` comes down to
+
+# What fake tensors raise if a result depends on values, and if they cannot tell it for any reason.
+DEPENDS_ON_VALUES = fake_tensor.DynamicOutputShapeException, fake_tensor.DataDependentOutputException
+NO_OUTLINE = (*DEPENDS_ON_VALUES, fake_tensor.UnsupportedOperatorException)
+
+
+@functools.cache
+def fake_tensor_mode() -> Any:
+    """A mode in which new tensors have a shape and a device, and no values."""
+    mode = fake_tensor.FakeTensorMode()
+    mode.cache_enabled = False  # its caller remembers the results
+    return mode
+
+
+def fake_on_cpu(mode: Any, meta: Tensor) -> Tensor:
+    """A fake CPU tensor of that mode, with the geometry of a meta tensor."""
+    return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
+
+
+def storage_at(address: int, size: int) -> torch.UntypedStorage:
+    """A CPU storage of memory that something else owns."""
+    return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
+
+
+def forbid_writing(tensor: Tensor) -> None:
+    """Make native code raise if it asks for the address at which to write to a tensor's storage."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` is dense, and no transform's or `__torch_dispatch__` subclass's wrapper of another."""
+    with torch._C.DisableTorchFunction():
+        keys = torch._C._dispatch_keys(tensor)
+        return (
+            torch._C._has_storage(tensor) and not keys.has(torch._C.DispatchKey.Python) and not is_transformed(tensor)
+        )
+
+
+@contextlib.contextmanager
+def replacing_composites(rules: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """On this thread, run these functions in place of the composite operators that they name, for CPU tensors."""
+    thread = threading.get_ident()
+
+    def choose(name: str, *args: Any, **kwargs: Any) -> Any:
+        is_ours = threading.get_ident() == thread
+        return (rules[name] if is_ours else getattr(torch.ops.aten, name).default.decompose)(*args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in rules:
+            library.impl(name, functools.partial(choose, name), "AutogradCPU")
+        yield
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, p: float, causal: bool, scale: Any, kernel: str
+) -> Tensor:
+    """`scaled_dot_product_attention` by one of CUDA's kernels: "flash", "efficient" or "math"."""
+    aten, operands = torch.ops.aten, (query, key, value)
+    if kernel == "flash":
+        return aten._scaled_dot_product_flash_attention(*operands, p, causal, scale=scale)[0]
+    if kernel == "efficient":
+        bias = None if bias is None else bias.expand(*query.shape[:-1], key.shape[-2])
+        return aten._scaled_dot_product_efficient_attention(*operands, bias, True, p, causal, scale=scale)[0]
+    return aten._scaled_dot_product_attention_math(*operands, bias, p, causal, scale=scale, enable_gqa=query.ndim > 2)[
+        0
     ]

@@ -69,3 +69,17 @@ def test_the_benchmark_of_with_zero_runs():
     sizes = "--steps=2", "--layers=1", "--width=64", "--length=8"
     output = output_of(python(ROOT / "benchmarks/with_zero.py", *sizes, ranks=2, env={"CI": "1"}))
     assert re.findall(r"^(\w+) +\d+ +[\d.]+ +[\d.]+$", output, re.MULTILINE) == ["Trainer", "SFT", "DPO", "Reward"]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_plans_are_within_10_percent_of_resident_memory_for_each_family():
+    output = output_of(python(ROOT / "benchmarks/plans.py", "--rows=4", "--cases", "2", "5", timeout=1700))
+    assert "| Llama |" in output and "| at most 10 | met |" in output
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_autotunes_choices_fit_their_budgets():
+    output = output_of(python(ROOT / "benchmarks/autotune.py", "--width=96", "--rounds=1", timeout=1700))
+    assert "| at most 1 | met |" in output

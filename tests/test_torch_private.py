@@ -5,6 +5,7 @@ import contextvars
 import importlib.util
 import inspect
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -515,3 +516,55 @@ def test_saved_tensor_hooks_can_be_turned_off_for_a_while():
         x.sin()
     with torch_private.without_saved_tensor_hooks() as had_hooks:
         assert not had_hooks and len(packed) == 1
+
+def test_a_persistent_mode_alone_sees_plain_operations():
+    class Spy(torch_private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append((type(self), func, getattr(self, "is_plain", None)))
+            return func(*args, **kwargs)
+
+    class Persistent(torch_private.PersistentMode):
+        __torch_dispatch__ = Spy.__torch_dispatch__
+
+    seen, x = [], torch.ones(2)
+    with Persistent(), Spy():
+        with torch_private.plain_operations():
+            torch_private.copy_on_write(x)
+        with torch_private.no_dispatch():
+            x.sin()
+        x.cos()
+    cos = torch.ops.aten.cos.default
+    assert seen == [(Persistent, torch_private.lazy_clone, True), (Spy, cos, None), (Persistent, cos, False)]
+
+
+def test_fake_tensors_have_shapes_unless_those_depend_on_values():
+    mode = torch_private.fake_tensor_mode()
+    x = torch_private.fake_on_cpu(mode, torch.empty(10**9, 2, device="meta"))
+    with mode:
+        assert (x.T @ x).shape == (2, 2) and x.is_cpu and not torch_private.has_own_storage(x)
+        with pytest.raises(torch_private.DEPENDS_ON_VALUES):
+            x.nonzero()
+
+
+def test_a_storage_at_an_address_can_be_read_and_not_written():
+    owner = torch.arange(4, dtype=torch.uint8)
+    x = torch.empty(0, dtype=torch.uint8).set_(torch_private.storage_at(owner.data_ptr(), 4))
+    torch_private.forbid_writing(x)
+    assert x.sum() == 6 and torch_private.has_own_storage(x)
+    with pytest.raises(RuntimeError, match="data pointer"):
+        x.zero_()
+
+
+def test_a_composite_operator_is_replaced_for_a_while_on_one_thread():
+    x = torch.ones(2)
+    with torch_private.replacing_composites({"dropout": lambda x, p, train: x * p}), ThreadPoolExecutor() as pool:
+        assert nn.Dropout(0.25).eval()(x).tolist() == [0.25] * 2
+        assert pool.submit(nn.Dropout(0.25).eval(), x).result().tolist() == [1] * 2
+    assert nn.Dropout(0.25).eval()(x).tolist() == [1] * 2
+
+
+@pytest.mark.parametrize(("kernel", "node"), [("flash", "Flash"), ("efficient", "Efficient"), ("math", "View")])
+def test_each_kernel_of_attention_can_be_called(kernel, node):
+    x = torch.empty(1, 2, 3, 8, dtype=torch.float32, device="meta", requires_grad=True)
+    result = torch_private.attention(x, x, x, None, 0.1, True, None, kernel)
+    assert result.shape == x.shape and node in result.grad_fn.name()

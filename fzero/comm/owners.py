@@ -49,7 +49,12 @@ def run_once(rank: Rank, jobs: Sequence[Job], purpose: str = "the optimizer") ->
         rank.checker.barrier(f"gathering {len(owners)} leaves for {purpose}")
         full_tensors = _collect(rank, {i: flats[i] for i in owners}, owners)
         made = {i: trees.flatten(jobs[i].work(full_tensors.pop(i))) for i in list(full_tensors)}
-        told = {i: f.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in f.leaves) for i, f in made.items()}
+
+        theirs = {i: _on_meta(jobs[i]) for i in owners if i not in made} if rank.is_simulated else {}
+        told = {
+            i: flat.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in flat.leaves)
+            for i, flat in (made | theirs).items()
+        }
         everyone = rank.checker.barrier(f"the results of {purpose}", told)
         outlines = {i: trees.flatten(everyone[owner][i]) for i, owner in owners.items()}
         results |= _hand_back(rank, jobs, outlines, made, owners)
@@ -137,17 +142,21 @@ def _exchange(rank: Rank, transfers: list[_Delivery]) -> None:
             target.copy_(part)
 
 
-def _abstract(rank: Rank, job: Job) -> Tree:
+def _on_meta(job: Job) -> Flat:
     def full(leaf: Any) -> Any:
         return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") if isinstance(leaf, Sharded) else leaf
 
+    return trees.flatten(job.work(trees.map_leaves(full, job.inputs)))
+
+
+def _abstract(rank: Rank, job: Job) -> Tree:
     def sharded(path: Path, tensor: Tensor) -> Sharded:
         layout = _layout(rank, job, path, tuple(tensor.shape))
         return from_shard(
             rank, tensor.new_empty(layout.shard_shape(rank.index), device="meta"), layout, location=job.location
         )
 
-    flat = trees.flatten(job.work(trees.map_leaves(full, job.inputs)))
+    flat = _on_meta(job)
     return flat.rebuild(
         sharded(p, x) if isinstance(x, Tensor) else x for p, x in zip(flat.paths, flat.leaves, strict=True)
     )

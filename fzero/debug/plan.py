@@ -1,6 +1,5 @@
 """What a rank will hold and send, from shapes alone."""
 
-import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -8,7 +7,6 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-import fzero.kernels.quantize as codec
 from fzero import rules
 from fzero import tree as trees
 from fzero.errors import UsageError, require_int
@@ -18,62 +16,21 @@ from fzero.runtime.mesh import Mesh
 from fzero.sharding.layout import layout_of
 from fzero.sharding.offload import Location
 from fzero.sharding.specs import P
-from fzero.tables import Shown, Table, in_units
-from fzero.training.axes import STATE_AXIS, batch_axes
-from fzero.training.collectives.zeropp import INTER_NODE, INTRA_NODE
+from fzero.training.axes import STATE_AXIS
+from fzero.training.collectives.zeropp import INTER_NODE
 from fzero.training.config import Config, config_from
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
 from fzero.training.params.table import Param, ParamTable, Storage, param_table
+from fzero.training.planning import traffic
+from fzero.training.planning.plan import STATE_KINDS, Plan
 from fzero.training.precision import Precision, at_least_fp32
 from fzero.training.quantize import Quantize
 from fzero.training.update.opt_state import expected_state, state_specs
-from fzero.tree import Flat, Path, Tree
+from fzero.tree import Flat, Tree
 
-_KINDS = (
-    "master weights",
-    "frozen leaves and buffers",
-    "optimizer state",
-    "compute copies",
-    "gradients",
-    "second state",
-    "updates",
-)
 _TREES_IN_A_CHAIN = 3  # the gradients, and what one part of the optimizer takes and makes
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Plan(Shown):
-    """Made by `plan`. The bytes are those of the rank that holds the most. It prints as a table."""
-
-    bytes_by_kind: dict[str, int]
-    """On its device."""
-    offloaded_bytes: dict[str, int]
-    """In host memory, under "cpu", and in each folder."""
-    largest_unit: str
-    """The path of the largest layer that is gathered at once at stage 3."""
-    largest_unit_bytes: int
-    bytes_sent: int
-    """In one step, if the loss uses each leaf once. From stage 2, a leaf may travel again for each further use."""
-    _title: str
-
-    @property
-    def state_bytes(self) -> int:
-        """The sum of `bytes_by_kind`. Activations and the units in flight come on top."""
-        return sum(self.bytes_by_kind.values())
-
-    def _table(self) -> Table:
-        rows = [(f"  {kind}", size) for kind, size in self.bytes_by_kind.items() if size]
-        rows += [(f"offloaded to {location}", size) for location, size in self.offloaded_bytes.items()]
-        rows = [("state", self.state_bytes), *rows, (f"largest unit, {self.largest_unit}", self.largest_unit_bytes)]
-        return Table(
-            self._title,
-            ("", "a rank"),
-            [(label, in_units(size)) for label, size in [*rows, ("sent in a step", self.bytes_sent)]],
-            "<>",
-            "Activations are not counted, and nor are the few units whose weights or gradients are in flight.",
-        )
 
 
 def plan(
@@ -97,7 +54,9 @@ def plan(
     quantize: Quantize | None = None,
     remat: bool | float = False,
 ) -> Plan:
-    """Will it fit? The bytes that a rank of `zero` holds and sends with these options. Activations are not counted.
+    """The state that a rank of `zero` holds with these options, and what it sends. Activations are not counted.
+
+    These are the ZeRO paper's figures. `trainer.plan` also runs the loss, and gives the peak of a real step.
 
     `params` may be meta tensors, and no mesh is needed: `ranks` is a number, the sizes of a mesh's axes, or a mesh.
 
@@ -137,15 +96,13 @@ def plan(
     memory.add_weights(table, set(trainable))
     memory.add_gradients(table[position] for position in trainable)
     memory.add("optimizer state", _optimizer_bytes(optimizer, flat, trainable, table, config), config.offload.optimizer)
-    sent = _gathered_bytes(table, config) + sum(_reduced_bytes(table[position], config) for position in trainable)
-
-    units = Counter[Path]()
-    for position, param in table.items():
-        units[_unit_of(flat.paths[position])] += _compute_bytes(param)
-    [(unit, unit_bytes)] = units.most_common(1)
-    count = sum(flat.leaves[position].numel() for position in table)
-    title = f"Plan for {count:,} parameters at stage {stage} on {grid}"
-    return Plan(memory.on_device, dict(memory.offloaded), trees.dotted(unit), unit_bytes, round(sent), title)
+    return Plan(
+        memory.on_device,
+        dict(memory.offloaded),
+        *traffic.largest_unit(flat, table),
+        traffic.bytes_sent(table, trainable, config),
+        traffic.title(flat, table, config, grid),
+    )
 
 
 def _storages(params: Flat, specs: Mapping[int, P], trainable: set[int], config: Config) -> dict[int, Storage]:
@@ -165,7 +122,7 @@ class _MemoryEstimate:
 
     def __init__(self, config: Config, updates_in_place: bool) -> None:
         self._config, self._updates_in_place = config, updates_in_place
-        self.on_device = dict.fromkeys(_KINDS, 0)
+        self.on_device = dict.fromkeys(STATE_KINDS, 0)
         self.offloaded = Counter[str]()
 
     def add(self, kind: str, size: int, location: Location = None) -> None:
@@ -182,15 +139,15 @@ class _MemoryEstimate:
             kind = "master weights" if position in trainable else "frozen leaves and buffers"
             self.add(kind, param.layout.row_length * param.storage.dtype.itemsize, param.storage.location)
             self.add("compute copies", self._copy_bytes(param))
-        self.add("compute copies", int(min(self._config.keep_gathered, _on_use_bytes(table, self._config))))
+        self.add("compute copies", int(min(self._config.keep_gathered, traffic.on_use_bytes(table, self._config))))
 
     def _copy_bytes(self, param: Param) -> int:
-        if not _is_gathered_on_use(param, self._config):
-            return _compute_bytes(param) if param.needs_copy else 0
+        if not traffic.is_gathered_on_use(param, self._config):
+            return traffic.compute_bytes(param) if param.needs_copy else 0
         if param.keeps_cast_shard:
             return param.layout.row_length * param.compute_dtype.itemsize
         if param.two_hops:  # hpZ's copy within the host
-            return param.layout.grid.size(INTER_NODE) * _weight_row_bytes(param)
+            return param.layout.grid.size(INTER_NODE) * traffic.weight_row_bytes(param)
         # The ZeRO paper's 16-bit shard. A step makes it for each gather, and does not keep it.
         has_cast_shard = param.compute_dtype != param.storage.dtype and param.storage.location is None
         return param.layout.row_length * param.compute_dtype.itemsize if has_cast_shard else 0
@@ -207,64 +164,9 @@ class _MemoryEstimate:
                 self.add("updates", shard * max(_TREES_IN_A_CHAIN * param.storage.dtype.itemsize - width, 0), location)
 
 
-def _is_gathered_on_use(param: Param, config: Config) -> bool:
-    return config.stage == 3 and param.can_gather_on_use
-
-
-def _compute_bytes(param: Param) -> int:
-    return math.prod(param.layout.shape) * param.compute_dtype.itemsize
-
-
-def _on_use_bytes(table: ParamTable, config: Config) -> int:
-    return sum(_compute_bytes(param) for param in table.values() if _is_gathered_on_use(param, config))
-
-
-def _row_bytes(length: int, width: int, bits: int | None) -> int:
-    return codec.coded_bytes(length, bits) if bits else length * width
-
-
-def _weight_row_bytes(param: Param) -> int:
-    return _row_bytes(param.layout.row_length, param.compute_dtype.itemsize, param.weight_bits)
-
-
-def _gathered_bytes(table: ParamTable, config: Config) -> int:
-    """What a rank sends in a step's all-gathers."""
-    keeps_all = config.keep_gathered >= _on_use_bytes(table, config)
-    sent = 0
-    for param in table.values():
-        # Once for each forward and each backward pass. With hpZ, only the first of them crosses the hosts.
-        times = 2 * config.microbatches if _is_gathered_on_use(param, config) and not keeps_all else 1
-        hosts = param.layout.grid.size(INTER_NODE) if param.two_hops else 1
-        sent += (hosts - 1 + (param.layout.ranks - hosts) * times) * _weight_row_bytes(param)
-    return sent
-
-
-def _reduced_bytes(param: Param, config: Config) -> float:
-    """What a rank sends of one gradient in a step: its reduce-scatters, and then the all-reduce among replicas."""
-    layout, width, bits = param.layout, param.grad_dtype.itemsize, param.grad_bits
-    grid, shard = layout.grid, layout.row_length
-    if param.two_hops:
-        hosts = grid.size(INTER_NODE)
-        scattered = (grid.size(INTRA_NODE) - 1) * _row_bytes(hosts * shard, width, bits)
-        scattered += (hosts - 1) * _row_bytes(shard, width, bits)
-    else:
-        scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
-    times = config.microbatches if config.stage >= 2 else 1
-    replicas = grid.size(batch_axes(grid)) // layout.ranks
-    part = codec.coded_bytes(-(-shard // replicas), bits) if bits else shard * width / replicas
-    return scattered * times + 2 * (replicas - 1) * part
-
-
 def _grid_of(ranks: int | Mapping[str, int] | Mesh) -> Grid:
     sizes = ranks if isinstance(ranks, Mapping) else ranks.shape if isinstance(ranks, Mesh) else {STATE_AXIS: ranks}
     return Grid.of({axis: require_int("ranks", size, 1) for axis, size in sizes.items()})
-
-
-def _unit_of(path: Path) -> Path:
-    """Guess a leaf's unit from its path: the innermost numbered module with others in it, or else its own module."""
-    keys = trees.dotted(path).split(".")
-    depths = [depth + 1 for depth, key in enumerate(keys[:-2]) if key.isdigit()]
-    return tuple(keys[: depths[-1]] if depths else keys if keys[-1].isdigit() else keys[:-1] or keys)
 
 
 def _optimizer_bytes(

@@ -30,6 +30,18 @@ _LESS_MEMORY = "To use less, pass fewer rows or raise microbatches=, and drop th
 _launched: list[weakref.ref["Mesh"]] = []
 
 
+class _NoRanks:
+    """Stands for the ranks of an abstract mesh."""
+
+    closed_by = "it came from fz.Mesh.abstract, which has no ranks, and serves only trainer.plan and fz.autotune."
+
+    def __init__(self, places: list[str]) -> None:
+        self.places = places
+
+    def close(self, reason: str) -> None:
+        pass
+
+
 class Mesh:
     """Ranks, arranged on named axes. Each rank is a process, with its own GPU if there are any.
 
@@ -55,8 +67,8 @@ class Mesh:
             raise UsageError("A mesh cannot be made inside shard_map or a loss_fn. Make it in the main program.")
         timeout = _FOREVER if timeout == math.inf else require_number("timeout", timeout, positive=True)
         timeout = min(_FOREVER, timeout)
-        sizes = {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
-        self._ranks: Rank | Workers
+        sizes = _checked_sizes(axis_sizes)
+        self._ranks: Rank | Workers | _NoRanks
         if (launch := read_launch(os.environ)) is None:
             self._grid, devices = plan_workers(sizes, device, torch.cuda.device_count(), usable_cores())
             self._ranks = Workers(self, self._grid, devices, timeout)
@@ -67,6 +79,29 @@ class Mesh:
         self._ranks = join_launch(launch, self._grid, device, timeout)
         self._ranks.mesh = self
         _launched.append(weakref.ref(self))
+
+    @classmethod
+    def abstract(cls, *, device: str = "cuda", **axis_sizes: int) -> "Mesh":
+        """A mesh with no processes, on which to plan for a cluster. `device` is "cuda" or "cpu", whatever is here.
+
+        It counts as launched, so `fz.local(rows)` are the rows of each rank.
+
+        >>> fz.Mesh.abstract(replica=128, data=8).size
+        1024
+        """
+        if device not in ("cuda", "cpu"):
+            raise UsageError(f'device must be "cuda" or "cpu", not {device!r}.')
+        if not axis_sizes:
+            raise UsageError("An abstract mesh needs the size of each axis, as in fz.Mesh.abstract(data=64).")
+        mesh = object.__new__(cls)
+        mesh._grid = Grid.of(_checked_sizes(axis_sizes))
+        mesh._ranks, mesh.process_count = _NoRanks([device] * mesh.size), mesh.size
+        return mesh
+
+    @property
+    def is_abstract(self) -> bool:
+        """Whether it came from `Mesh.abstract`."""
+        return isinstance(self._ranks, _NoRanks)
 
     @property
     def size(self) -> int:
@@ -107,19 +142,26 @@ class Mesh:
             self._ranks.close(f"its `with` block raised:\n{users_traceback(error)}")
 
     def __repr__(self) -> str:
+        if self.is_abstract:
+            return f"{self._grid} (abstract)"
         return f"{self._grid}{'' if self._ranks.closed_by is None else ' (closed)'}"
 
     def _repr_html_(self) -> str:
         grid, ranks = self._grid, range(min(self.size, _RANKS_SHOWN))
         rows = [(*(str(grid.index(rank, [axis])) for axis in grid.names), self._ranks.places[rank]) for rank in ranks]
         chips = [f'<span style="background:{colour_of(r)};color:white;padding:1px 8px">{r}</span>' for r in ranks]
-        title = f"{self!r}: {'local workers' if isinstance(self._ranks, Workers) else 'launched processes'}"
+        kinds = {Workers: "local workers", _NoRanks: "no processes"}
+        title = f"{self!r}: {kinds.get(type(self._ranks), 'launched processes')}"
         hidden = self.size - len(ranks)
         note = f"{hidden} more ranks are not shown." if hidden else ""
         return Table(title, (*grid.names, "device"), rows, ">" * len(grid.names) + "<", note, chips).html()
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(f"{self!r} is made of processes: it cannot be copied, saved or sent to another mesh.")
+
+
+def _checked_sizes(axis_sizes: dict[str, int]) -> dict[str, int]:
+    return {name: require_int(f"The size of axis {name!r}", n, 1) for name, n in axis_sizes.items()}
 
 
 def mesh_of_worker(rank: Rank) -> Mesh:
@@ -153,6 +195,10 @@ def grid_of(mesh: Mesh) -> Grid:
     return mesh._grid
 
 
+def device_type_of(mesh: Mesh) -> str:
+    return "cuda" if mesh._ranks.places[0].startswith("cuda") else "cpu"
+
+
 def own_rank(mesh: Mesh) -> Rank | None:
     """This process's rank, or None if the process controls local workers."""
     return mesh._ranks if isinstance(mesh._ranks, Rank) else None
@@ -177,7 +223,7 @@ def run(
             f"{name} involves all ranks, so it cannot run inside shard_map or a loss_fn. "
             "Call it in the main program, or use a collective such as fz.all_gather."
         )
-    if ranks.closed_by is not None:
+    if ranks.closed_by is not None or isinstance(ranks, _NoRanks):
         raise MeshError(f"{name} needs {mesh._grid}, which is closed. Make a new mesh. The cause: {ranks.closed_by}")
 
     def own_arguments(index: int) -> tuple[Any, ...]:

@@ -36,6 +36,7 @@ class Rank:
     """This process's part of a mesh: its place, its communication, and the state of the call that it is running."""
 
     mesh: Any
+    simulated_shard: Callable[..., Any] | None = None  # in `trainer.plan`: makes the stand-in for an offloaded shard
 
     def __init__(self, transport: Transport, infos: list[RankInfo], resources: contextlib.ExitStack) -> None:
         """Made by `job.join`. Closing `resources` releases what the join set up."""
@@ -136,6 +137,11 @@ class Rank:
                 del verdict  # it would make a cycle, which keeps the failed call's tensors until a garbage collection
         self.transport.settle()
         return result
+
+    @property
+    def is_simulated(self) -> bool:
+        """Whether this is the rank of `trainer.plan`, whose peers do not exist."""
+        return self.simulated_shard is not None
 
     @property
     def places(self) -> list[str]:

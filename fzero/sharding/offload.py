@@ -193,6 +193,8 @@ def _cannot_offload(folder: Path, error: OSError) -> CheckpointError:
 
 def reserve(rank: Rank, folder: Path, size: int) -> None:
     """Make sure that, until this call ends, `size` more bytes fit in `folder`, beyond any that are freed there."""
+    if rank.is_simulated:
+        return
     try:
         rank.cleanup.enter_context(swap_file_in(folder).reserved(size))
     except OSError as error:
@@ -222,6 +224,8 @@ def move_to(rank: Rank, shard: Shard, location: Location) -> Shard:
     tensor = loaded(shard)
     if location is None:
         return tensor
+    if rank.simulated_shard is not None:
+        return rank.simulated_shard(tensor, location)
     if location == "cpu":  # a background save must not find memory that is still copy-on-write
         own = tensor.contiguous() if tensor.is_cuda else tensor.clone(memory_format=torch.contiguous_format)
         return _InHost(rank, own)

@@ -1,5 +1,6 @@
 """`zero`: from a loss for one device to a pure step over sharded state."""
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.offload import Offload
 from fzero.training.params import placing
 from fzero.training.params.placeholder import needed_memory
+from fzero.training.planning.plan import Plan
+from fzero.training.planning.step import plan_step
 from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
 from fzero.training.state import Metrics, State
@@ -225,6 +228,27 @@ class Trainer:
         updater = Updater(evaluating(self._updater.optimizer), self._config._replace(donate=False))
         return run(self._mesh, "trainer.eval_params", steps.eval_params, updater, state, objective.trainable)
 
+    def plan(self, params: Tree, batch: Tree, *consts: Any) -> Plan:
+        """Will it fit? The most that a rank holds during a step on `batch`, by kind, without taking that memory.
+
+        It runs the step in this process, on tensors that have no values. `params` may be meta tensors, and the mesh may
+        be `Mesh.abstract`. A loss that branches on values that come from the weights is refused.
+
+        >>> trainer = fz.zero(lambda w, x: (x @ w).tanh().mean(), fz.optim.adamw(), mesh, donate=True)
+        >>> plan = trainer.plan(torch.empty(1000, 1000, device="meta"), torch.ones(20_000, 1000))
+        >>> plan.bytes_by_kind["optimizer state"], round(plan.peak_bytes, -7)
+        (4000000, 210000000)
+        """
+        if isinstance(params, State):
+            raise UsageError("trainer.plan takes the params, not a state. Pass state.params.")
+        return plan_step(self._start_on, self._updater, self._mesh, params, batch, consts, self._loss_fn)
+
+    def _start_on(self, mesh: Mesh, params: Tree) -> tuple[State, Objective]:
+        """The first state and the objective that this trainer would have on another mesh."""
+        twin = copy.copy(self)
+        twin._mesh, twin._latest = mesh, None
+        return twin._prepare(twin.init(params, donate=True), "trainer.plan")
+
     def _run_loss(self, name: str, fn: Callable[..., T], batch: Tree, objective: Objective, *arguments: Any) -> T:
         """Call `fn(rank, local_batch, objective, *arguments)` on every rank.
 
@@ -254,7 +278,7 @@ class Trainer:
             'offload="cpu" or a fz.Offload folder': self._config.offload.optimizer is None,
         }
         unused = ", ".join(option for option, helps in options.items() if helps)
-        return f"To use less memory, try fz.zero's {unused}. fz.plan shows what each saves."
+        return f"To use less memory, try fz.zero's {unused}. trainer.plan shows what each saves."
 
     def _prepare(self, state: State, name: str) -> tuple[State, Objective]:
         """Check a state, and move whatever is not in this trainer's layout."""
