@@ -50,7 +50,7 @@ def assert_close_to_a_run(loss_fn, params, batch, *consts, mesh=None, optimizer=
     return plan
 
 
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -108,7 +108,6 @@ def test_a_sharded_teacher_is_counted():
     assert plan.bytes_by_kind["consts"] == 16 * 257 * 256 * 4 // 2
 
 
-@pytest.mark.sweep
 @given(cases.cases([torch.float64, torch.float32, torch.bfloat16]), st.sampled_from(["cpu", "cuda"]))
 def test_any_step_can_be_planned_and_holds_the_state_of_the_static_plan(case, device):
     _, recipe, hyperparameters = cases.OPTIMIZERS[case.optimizer]
@@ -190,6 +189,7 @@ def test_a_gpu_saves_no_attention_matrix_for_dropout_and_bytes_for_its_mask():
     assert 20 * 4 <= saved[0] <= 20 * 4 + 20 and 20 <= saved[1] <= 20 + 20
 
 
+@pytest.mark.long
 def test_cudas_autocast_applies_to_a_plan_for_gpus():
     def loss_fn(w, x):
         torch.set_autocast_enabled("cuda", True)  # `torch.autocast` does nothing without a GPU
@@ -229,6 +229,7 @@ def test_a_branch_on_the_batch_is_followed_and_numbers_may_be_reported():
     assert peaks[0].peak_bytes > 100 * 100 * 100 * 4 * 2 > 100 * peaks[1].peak_bytes
 
 
+@pytest.mark.long
 def test_inference_mode_in_a_loss_holds_what_no_grad_does():
     def peak(mode):
         def loss_fn(w, x):
@@ -241,6 +242,7 @@ def test_inference_mode_in_a_loss_holds_what_no_grad_does():
     assert peak(torch.inference_mode) == peak(torch.no_grad) > 12e6
 
 
+@pytest.mark.long
 def test_the_largest_ready_made_microbatch_counts_on_whichever_rank():
     def peak(*lengths):
         packs = fz.microbatches([torch.ones(length, 100) for length in lengths])
@@ -249,6 +251,7 @@ def test_the_largest_ready_made_microbatch_counts_on_whichever_rank():
     assert peak(1, 1, 1, 5000) == pytest.approx(peak(5000), rel=0.01)
 
 
+@pytest.mark.sweep(1)
 @pytest.mark.parametrize(
     "read",
     [
@@ -290,6 +293,7 @@ def test_it_leaves_no_trace(capsys):
     assert torch.equal(fz.unshard(sharded), w)
 
 
+@pytest.mark.long
 def test_no_cache_is_left_with_a_tensor_that_passes_for_real(monkeypatch):
     cache = functools.cache(lambda: (torch.ones(1000, 1000), None))
     monkeypatch.setattr(F, "kept", None, raising=False)
@@ -317,6 +321,7 @@ def test_a_launched_process_plans_alone():
     assert rows == 7 and first == second
 
 
+@pytest.mark.long
 def test_bad_input():
     trainer, w = fz.zero(lambda w, x: (x @ w).mean(), fz.optim.sgd(), CPUS), torch.ones(4)
     counter = itertools.count()

@@ -34,6 +34,7 @@ class Ledger:
     def __init__(self) -> None:
         self._held: dict[weakref.ref[Any], Allocation] = {}  # by the storage or other object that holds each
         self._log: list[tuple[Allocation, int]] = []  # with the bytes that were gained or lost
+        self._start = 0  # how many of those entries are for what was alive at `restart`
 
     def __contains__(self, tensor: Tensor) -> bool:
         return self._allocation_of(tensor) is not None

@@ -49,7 +49,7 @@ for _name in ["lt", "le", "gt", "ge", "eq", "ne", "bool", "int", "index", "trunc
     setattr(UnknownNumber, f"__{_name}__", UnknownNumber._refuse)
 
 
-class Reads(TorchFunctionMode):
+class DirectReads(TorchFunctionMode):
     """Answers the calls that reach a tensor's memory without an operator, and takes unknown values to be finite."""
 
     def __init__(self, simulation: Simulation) -> None:

@@ -33,7 +33,7 @@ from fzero.training.planning.ledger import Ledger, Usage
 from fzero.training.planning.leftovers import expire
 from fzero.training.planning.plan import STEP_KINDS, Plan
 from fzero.training.planning.ranks import OFFLOADED, SimulatedRank
-from fzero.training.planning.reads import Reads
+from fzero.training.planning.reads import DirectReads
 from fzero.training.planning.tensors import CPU, Simulation
 from fzero.training.state import State
 from fzero.training.update import updater
@@ -96,7 +96,7 @@ class _Planner:
         with contextlib.ExitStack() as stack:
             stack.callback(rank.close, "the plan was made.")
             self._count_batch(local_batch)
-            for context in (self.simulation, Reads(self.simulation), operators_of(is_cuda=self._is_cuda)):
+            for context in (self.simulation, DirectReads(self.simulation), operators_of(is_cuda=self._is_cuda)):
                 stack.enter_context(context)
             state, objective = start(rank.mesh, run(rank.mesh, _NAME, self._hollow_copy, params, True))
             consts = run(rank.mesh, _NAME, self._hollow_copy, consts, False)

@@ -78,6 +78,7 @@ def test_the_search_misses_no_choice_that_could_be_the_fastest(memory):
     assert search.counts == (1, 2, 3, 4, 6, 8, 12, 24)
 
 
+@pytest.mark.long
 def test_ample_memory_needs_no_saving_and_given_options_stay():
     assert tune(GPUS, "1 GiB") == {"stage": 1, "microbatches": 1, "remat": False, "keep_gathered": 0, "offload": None}
     fixed = {"stage": 3, "microbatches": 2, "remat": 0.3, "offload": "cpu", "precision": "bf16", "clip_norm": 1.0}
