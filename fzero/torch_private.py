@@ -563,7 +563,7 @@ def fake_on_cpu(mode: Any, meta: Tensor) -> Tensor:
     return fake_tensor.FakeTensor(mode, meta, torch.device("cpu"))
 
 
-def storage_at(address: int, size: int) -> torch.UntypedStorage:
+def storage_at(address: int, size: int) -> Any:
     """A CPU storage of memory that something else owns."""
     return torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
 

@@ -46,7 +46,7 @@ class Returned:
 
 def outline_of(operator: Any, arguments: Flat) -> Flat:
     """The result of `operator(*args, **kwargs)`, with a `Returned` for each tensor. `arguments` has that pair."""
-    leaves = tuple([Geometry.of(x) if isinstance(x, Tensor) else (type(x), x) for x in arguments.leaves])
+    leaves: Any = tuple([Geometry.of(x) if isinstance(x, Tensor) else (type(x), x) for x in arguments.leaves])
     return _outline(operator, arguments.structure, leaves, torch.get_default_dtype())
 
 

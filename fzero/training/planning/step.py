@@ -153,7 +153,7 @@ class _Planner:
                 spec = leaf.spec if isinstance(leaf, Sharded) else P()
                 layout = layout_of(leaf.shape, spec, rank.grid)
                 is_count = isinstance(leaf, nn.Buffer) and not leaf.ndim
-                shard = leaf if is_count else self.simulation.hollow(layout.shard_shape(0), leaf.dtype)
+                shard: Any = leaf if is_count else self.simulation.hollow(layout.shard_shape(0), leaf.dtype)
                 shard = shard.detach().to(CPU, copy=True)
                 copies[position] = from_shard(rank, shard, layout, mark_of(leaf), location_of(leaf))
         return flat.replacing(copies)

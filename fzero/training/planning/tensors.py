@@ -144,7 +144,7 @@ class Simulation(torch_private.PersistentMode):
     def _new(self, geometry: Geometry, size: int = 0) -> Tensor:
         size = size or geometry.storage_bytes
         storage = torch_private.storage_at(_zeros(size.bit_length()).ctypes.data, size)
-        storage.resizable = lambda: True  # type: ignore[method-assign]  # or fzero would make no copy-on-write of it
+        storage.resizable = lambda: True  # or fzero would make no copy-on-write of it
         tensor = torch.empty(0, dtype=geometry.dtype, device=CPU)
         tensor.set_(storage, geometry.offset, geometry.shape, geometry.stride)
         torch_private.forbid_writing(tensor)
