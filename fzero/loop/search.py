@@ -74,16 +74,14 @@ class Search:
 
     def candidates(self, memory: float) -> list[Choice]:
         """The choices within `memory` that are worth timing. The first is the fastest on a typical machine."""
-        if found := self._fitting(memory * (1 - HEADROOM)):
-            memory *= 1 - HEADROOM
-        elif not (found := self._fitting(memory)):
-            return []
+        roomy = memory * (1 - HEADROOM)
+        found = self._fitting(roomy) or self._fitting(memory)
         rankings = [sorted(found, key=machine.time_of) for machine in MACHINES]
         best = dict.fromkeys(ranking[place] for place in (0, 1) for ranking in rankings if place < len(found))
-        chosen = [self._keeping(choice, memory) for choice in best]
+        chosen = [self._keeping(choice, roomy) for choice in best]
         if "stage" not in self._fixed:  # stage 0 gathers nothing, but each rank updates all weights
             unsharded = [choice._replace(stage=0) for choice in chosen if choice.stage == 1]
-            chosen += [choice for choice in unsharded[:1] if self.peak(choice) <= memory]
+            chosen += [choice for choice in unsharded[:1] if self.peak(choice) <= roomy]
         return chosen
 
     def _fitting(self, memory: float) -> list[Choice]:
