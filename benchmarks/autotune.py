@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 import statistics
+import sys
 from typing import Any
 
 from families import Job, gpt
@@ -60,7 +61,6 @@ def main() -> None:
         least, most = (1.05 * extreme(peak for _, peak, _ in points) for extreme in (min, max))
         for budget in (least * (most / least) ** (i / (BUDGETS - 1)) for i in range(BUDGETS)):
             chosen = fz.autotune(job.loss_fn, fz.optim.adamw(), mesh, job.params, job.batch, memory=budget, donate=True)
-            print(chosen, flush=True)
             rivals = [options for _, peak, options in points if peak <= budget][:RIVALS]
             rounds = [[step_seconds(mesh, job, x) for x in (chosen, *rivals)] for _ in range(given.rounds)]
             ours, *theirs = zip(*rounds, strict=True)
@@ -69,6 +69,7 @@ def main() -> None:
             slowest, fullest = max(slowest, ratio), max(fullest, peak / budget)
             best = described(rivals[against.index(ratio)])
             rows.append([f"{budget / 1e6:.0f}", described(chosen), f"{peak / 1e6:.0f}", best, f"{ratio:.2f}"])
+            print(chosen, rows[-1], sep="\n", file=sys.stderr)
     print_table(["Budget, MB", "Choice", "Its peak, MB", "Best of the grid", "Time: choice / best"], rows)
     print_targets([Target("Peak / budget", fullest, "at most", 1), Target("Time / best", slowest, "at most", 1.1)])
 

@@ -4,6 +4,7 @@ The measure is the highest resident memory of any rank during two steps, less th
 has loaded the code. Glibc is told to return freed tensors to the system. On a GPU it is the allocator's peak.
 """
 
+import ctypes
 import math
 import os
 import sys
@@ -39,6 +40,7 @@ def _restart_peak() -> int:
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()
         return torch.cuda.memory_allocated()
+    ctypes.CDLL(None).malloc_trim(0)  # or small tensors would take the place of an earlier run's, unseen
     Path("/proc/self/clear_refs").write_text("5")
     return status("VmRSS")
 

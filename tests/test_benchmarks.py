@@ -81,5 +81,5 @@ def test_plans_are_within_10_percent_of_resident_memory_for_each_family():
 @pytest.mark.long
 @pytest.mark.timeout(1800)
 def test_autotunes_choices_fit_their_budgets():
-    output = output_of(python(ROOT / "benchmarks/autotune.py", "--width=96", "--rounds=1", timeout=1700))
+    output = output_of(python(ROOT / "benchmarks/autotune.py", "--rounds=1", timeout=1700))
     assert "| at most 1 | met |" in output
