@@ -17,7 +17,6 @@ from fzero.loop.autotune import Options
 from fzero.nn.functional import Apply
 from fzero.runtime.backend.recorder import Event
 from fzero.runtime.memory_stats import MemoryStats
-
 from fzero.training.planning.plan import Plan
 from fzero.training.trainer import Trainer
 

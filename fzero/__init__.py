@@ -35,11 +35,10 @@ from fzero.interop.dtensor import from_dtensor, to_dtensor
 from fzero.interop.huggingface.load import from_pretrained
 from fzero.interop.huggingface.save import save_pretrained
 from fzero.interop.trainer.subclass import with_zero
+from fzero.loop.autotune import autotune
 from fzero.loop.checkpoints import Checkpoints
 from fzero.loop.loader import loader
 from fzero.loop.preemption import Preemption
-
-from fzero.loop.autotune import autotune
 from fzero.nn.functional import functional
 from fzero.nn.losses.causal_lm import causal_lm_loss
 from fzero.nn.losses.cross_entropy import linear_cross_entropy

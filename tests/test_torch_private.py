@@ -517,6 +517,7 @@ def test_saved_tensor_hooks_can_be_turned_off_for_a_while():
     with torch_private.without_saved_tensor_hooks() as had_hooks:
         assert not had_hooks and len(packed) == 1
 
+
 def test_a_persistent_mode_alone_sees_plain_operations():
     class Spy(torch_private.DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

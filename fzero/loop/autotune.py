@@ -87,7 +87,9 @@ def autotune(
         raise _nothing_fits(search, budget, fixed)
 
     seconds: dict[Choice, float] = {}
-    if not mesh.is_abstract and not any(getattr(leaf, "is_meta", False) for leaf in trees.flatten((params, batch)).leaves):
+    if not mesh.is_abstract and not any(
+        getattr(leaf, "is_meta", False) for leaf in trees.flatten((params, batch)).leaves
+    ):
         seconds = _race(candidates, lambda c: highest(_seconds(trainer_for(c), params, batch, consts)), search, budget)
         candidates = sorted(seconds, key=seconds.__getitem__)
     best = candidates[0]
