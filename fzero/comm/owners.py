@@ -49,7 +49,6 @@ def run_once(rank: Rank, jobs: Sequence[Job], purpose: str = "the optimizer") ->
         rank.checker.barrier(f"gathering {len(owners)} leaves for {purpose}")
         full_tensors = _collect(rank, {i: flats[i] for i in owners}, owners)
         made = {i: trees.flatten(jobs[i].work(full_tensors.pop(i))) for i in list(full_tensors)}
-
         theirs = {i: _on_meta(jobs[i]) for i in owners if i not in made} if rank.is_simulated else {}
         told = {
             i: flat.rebuild(_Outline(x) if isinstance(x, Tensor) else x for x in flat.leaves)
