@@ -30,10 +30,12 @@ _STAYS_IN = 1.25  # a choice is timed again if it took at most so many times the
 class Options(Shown, dict[str, Any]):
     """Made by `autotune`: a dict of `zero`'s options. It prints as a table of the choices that fitted."""
 
+    plan: Plan
+    """Of a step with these options."""
+
     def __init__(self, options: dict[str, Any], plan: Plan, table: Table) -> None:
         super().__init__(options)
         self.plan = plan
-        """The plan of a step with these options."""
         self._shown = table
 
     def _table(self) -> Table:
