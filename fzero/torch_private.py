@@ -607,6 +607,5 @@ def attention(
     if kernel == "efficient":
         bias = None if bias is None else bias.expand(*query.shape[:-1], key.shape[-2])
         return aten._scaled_dot_product_efficient_attention(*operands, bias, True, p, causal, scale=scale)[0]
-    return aten._scaled_dot_product_attention_math(*operands, bias, p, causal, scale=scale, enable_gqa=query.ndim > 2)[
-        0
-    ]
+    has_heads = query.ndim > 2
+    return aten._scaled_dot_product_attention_math(*operands, bias, p, causal, scale=scale, enable_gqa=has_heads)[0]

@@ -17,6 +17,9 @@ settings.register_profile("quick", QUICK, phases=[Phase.generate])  # shrinking 
 settings.register_profile("long", QUICK, max_examples=160)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+# Importing bitsandbytes would ask the hub for a kernel. A test that downloads a model takes the fixture `online`.
+os.environ["HF_HUB_OFFLINE"] = "1"
+
 # tests/launched runs only under torchrun, which tests/runtime/test_launch.py starts.
 collect_ignore = [] if LAUNCHED else ["launched"]
 
@@ -46,6 +49,12 @@ def _seeded_float64(request):
         torch.set_default_dtype(torch.float64)
     yield
     torch.set_default_dtype(torch.float32)
+
+
+@pytest.fixture
+def online(monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def test_encodings(tmp_path, text, encoding, newline):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(b"", "has 0 characters"), (b"short", "needs 65"), (bytes(range(256)) * 4, "not text")]
+    ("content", "message"), [(b"", "has 0 characters"), (b"short", "at least 65"), (bytes(range(256)) * 4, "not text")]
 )
 def test_files_that_cannot_be_learned(tmp_path, content, message):
     (tmp_path / "text").write_bytes(content)

@@ -189,12 +189,15 @@ def test_a_step_is_pure(case):
     mesh, trainer, state = make_trainer(case, initial_values(case))
     batch, other = make_batch(case, case.rows[0], 0), make_batch(case, case.rows[1], 1)
 
+    def numbers_in(tree):
+        return [hash(leaf) if isinstance(leaf, str) else leaf for leaf in fz.tree.flatten(tree).leaves]
+
     def observed():
         rng = [torch.get_rng_state(), *each_rank(mesh, lambda rank: torch.get_rng_state())]
-        return fz.tree.flatten([fz.unshard(state), rng, {k: v.clone() for k, v in batch.items()}]).leaves
+        return numbers_in([fz.unshard(state), rng, {k: v.clone() for k, v in batch.items()}])
 
     def result():
-        return fz.tree.flatten(fz.unshard(trainer.step(state, batch))).leaves
+        return numbers_in(fz.unshard(trainer.step(state, batch)))
 
     before, first = observed(), result()
     assert_equal(result(), first)

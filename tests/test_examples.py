@@ -31,7 +31,7 @@ def test_an_example_learns_with_the_unsharded_gradient(name, ranks, tmp_path):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("lora", "launched"), [(False, False), (True, False), (False, True)])
-def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp_path, lora, launched):
+def test_distilgpt2_is_killed_resumed_and_exported_and_follows_plain_pytorch(tmp_path, lora, launched, online):
     from transformers import AutoModelForCausalLM
 
     from examples import finetune
@@ -146,7 +146,7 @@ def test_grpos_update_is_that_of_plain_pytorch_on_unpadded_answers(mesh):
 
 
 @pytest.mark.long
-def test_grpo_raises_distilgpt2s_reward():
+def test_grpo_raises_distilgpt2s_reward(online):
     output = output_of(python(ROOT / "examples/grpo.py", "--model=distilbert/distilgpt2", "--steps=5"))
     rewards = [float(reward) for reward in re.findall(r"reward (\S+)", output)]
     assert len(rewards) == 5 and sum(rewards[-2:]) > 1.2 * sum(rewards[:2])

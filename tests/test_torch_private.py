@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import fzero
 from fzero import torch_private
 from fzero.training.params.guarded import Guarded, guarded
-from fzero.training.params.placeholder import Placeholder
+from fzero.training.params.placeholder import Placeholder, Source
 from tests.support.launcher import launch
 
 
@@ -176,7 +176,8 @@ def test_is_unreferenced():
 
 
 def test_a_leaf_becomes_another_tensor_and_keeps_its_attributes_and_hooks():
-    leaf, seen = Placeholder(None, 0, torch.ones(2), torch.device("cpu")).requires_grad_(), []
+    source = type("Empty", (Source,), {})()
+    leaf, seen = Placeholder(source, 0, torch.ones(2), torch.device("cpu")).requires_grad_(), []
     leaf.scale = 3
     leaf.register_hook(lambda grad: 5 * grad)
     leaf.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.tolist()))

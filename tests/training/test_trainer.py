@@ -22,11 +22,11 @@ def test_a_step_is_its_two_halves(mesh, stage):
     state, batch = trainer.init(models.mlp()), models.regression()
     whole, metrics = trainer.step(state, batch)
     halfway, first, grads = trainer.gradients(state, batch)
-    assert first == metrics
+    assert (first, metrics.lr) == (metrics._replace(lr=None), 0.1)
     assert [type(value) for value in (*metrics[:3], whole.step)] == [float, float, bool, int]
     for given in (grads, fz.unshard(grads), grads):
         halves, second = trainer.apply_gradients(halfway, given)
-        assert_close((fz.unshard(halves), second.grad_norm), (fz.unshard(whole), metrics.grad_norm))
+        assert_close((fz.unshard(halves), second.grad_norm, second.lr), (fz.unshard(whole), metrics.grad_norm, 0.1))
 
 
 def test_apply_gradients_skips_what_is_not_finite(mesh):

@@ -34,7 +34,8 @@ def leaf_and_layer(position: int) -> tuple[int, int | None]:
 def has_layers(param: Param) -> bool:
     """Whether dimension 0 of a leaf that has more can be gathered one index at a time, and may be worth it."""
     layout = param.layout
-    if layout.shape[0] < 2:
+    is_coded_matrix = len(layout.shape) == 2 and (param.weight_bits or param.grad_bits)  # a row would not be rounded
+    if layout.shape[0] < 2 or is_coded_matrix:
         return False
     # Along the user's own axis, ranks may have different numbers of layers.
     first = axes_by_dim(param.storage.spec, len(layout.shape))[0]
