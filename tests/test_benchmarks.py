@@ -83,3 +83,9 @@ def test_plans_are_within_10_percent_of_resident_memory_for_each_family():
 def test_autotunes_choices_fit_their_budgets():
     output = output_of(python(ROOT / "benchmarks/autotune.py", "--rounds=1", timeout=1700))
     assert "| at most 1 | met |" in output
+
+
+@pytest.mark.long
+def test_the_table_of_savings_runs():
+    sizes = "--layers=2", "--width=32", "--tokens=8", "--rounds=1"
+    assert "| `remat=True` |" in output_of(python(ROOT / "benchmarks/savings.py", *sizes))
