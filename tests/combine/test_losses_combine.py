@@ -10,6 +10,7 @@ import fzero as fz
 from tests.support import reference
 from tests.support.checks import assert_close, assert_equal
 from tests.support.meshes import each_rank, shared_mesh
+from tests.support.operations import counts_of
 
 CLASSES = 5
 
@@ -417,3 +418,10 @@ def test_a_penalty_that_is_attached_in_backward_has_its_true_size(w, stage, stri
 def test_bad_input(mesh, w, loss_fn, message):
     with pytest.raises(fz.UsageError, match=message):
         sharded(loss_fn, w, padded(), mesh)
+
+
+def test_a_term_that_a_number_scales_is_read_under_a_dispatch_mode(mesh):
+    trainer = fz.zero(lambda w, x: 0.25 * (w * x).mean(), fz.optim.sgd(), mesh)
+    state, results = trainer.init(torch.ones(3)), []
+    counts_of(lambda: results.append(trainer.step(state, torch.ones(6, 3))[1].loss), mesh)
+    assert results == [0.25]

@@ -73,7 +73,7 @@ def test_remat_changes_no_gradient_and_adds_no_gather(case):
             with fz.trace(mesh) as trace:
                 trainer.gradients(state, ids)
             gathers.append(sum(event.kind == "all_gather" for event in trace.events))
-            if case not in ("compiled", "router loss"):  # a dispatch mode cannot follow these
+            if case != "compiled":  # which a dispatch mode cannot follow
                 runs.append(counts_of(lambda: trainer.gradients(state, ids), mesh).calls.total())  # noqa: B023
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
     assert gathers[1] <= gathers[0]

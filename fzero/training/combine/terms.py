@@ -68,7 +68,8 @@ def number_from(value: Any) -> Weight:
     """A number or a one-element tensor as a float, unless it is on a GPU."""
     if not isinstance(value, Tensor):
         return float(value)
-    value = value.detach().clone().reshape(())  # a stage 3 leaf is gathered by this
+    # The sum gathers a stage 3 leaf. Unlike a copy, it also takes a saved Python number under a dispatch mode.
+    value = (value + 0).detach().reshape(())
     return value.double() if is_on_gpu(value) else float(value)
 
 
