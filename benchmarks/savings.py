@@ -27,7 +27,6 @@ def cases(folder: str) -> dict[str, dict[str, Any]]:
         "Stage 3": {},
         "`stage=1`": {"stage": 1},
         "`donate=True`": {"donate": True},
-        '`precision="bf16"`': {"precision": "bf16"},
         "`microbatches=4`": {"microbatches": 4},
         "`remat=True`": {"remat": True},
         "`fz.causal_lm_loss`": {"chunked": True},
