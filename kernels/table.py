@@ -46,7 +46,9 @@ class Table:
         """Run `programs` programs of `kernel`, whose first two arguments must be `table` and `count`."""
         if programs:
             with torch.cuda.device_of(self.entries):  # Triton launches on the current device
-                kernel[(programs,)](self.entries, self.count, *arguments, enable_fp_fusion=True)
+                # The compiler may fuse a multiply and an add in a tensor's body, and not in its tail.
+                fuses = not torch.are_deterministic_algorithms_enabled()
+                kernel[(programs,)](self.entries, self.count, *arguments, enable_fp_fusion=fuses)
 
 
 class Cache:

@@ -94,7 +94,8 @@ def _check_steps(case, cast, bound):
                 fz.save(folder, state)
                 state = fz.load(folder, like)
         batch = make_batch(case, rows, step)
-        loss = reference.weighted_loss(plain_loss, reference.pieces(batch, mesh.size, case.options["microbatches"]))
+        pieces = reference.pieces(batch, mesh.size, case.options["microbatches"], case.options.get("microbatch_size"))
+        loss = reference.weighted_loss(plain_loss, pieces)
         for value, grad in zip(trained, reference.gradients(loss, trained), strict=True):
             value.grad = grad
         norm = math.sqrt(sum(value.grad.double().square().sum() for value in trained))
@@ -177,9 +178,54 @@ def test_mixed_precision_equals_a_cast_of_unsharded_masters(compute, case, grads
 @given(cases([torch.float64]))
 def test_compiled_training_equals_unsharded(case):
     layers = [layer._replace(wrapper="gathered") if layer.wrapper == "plain" else layer for layer in case.layers]
-    case = case._replace(layers=layers, resume=None, options=case.options | {"compile": True})
+    case = case._replace(layers=layers, resume=None, options=case.options | {"compile": True, "bitwise": False})
     with fresh_compiler(shared_mesh(case.strict, **case.axes)):
         check_case(case)
+
+
+def bits_of(tree):
+    """Equal only for equal bits: it tells 0 from -0."""
+    leaves = [torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else x for x in fz.tree.flatten(tree).leaves]
+    return [x.detach().reshape(-1).view(torch.uint8).tolist() if isinstance(x, torch.Tensor) else x for x in leaves]
+
+
+def bitwise_run(case):
+    """The bits of each step's state and metrics."""
+    mesh, trainer, state = make_trainer(case, initial_values(case))
+    results = []
+    with bucket_bytes(mesh, 64 if case.small_buckets else None):
+        for step, rows in enumerate(case.rows):
+            if case.resume and step == STEPS - 1:
+                axes, stage = case.resume
+                moved = case._replace(
+                    axes=axes, default_specs=True, options=case.options | {"stage": stage, "hpz": False}
+                )
+                mesh, trainer, like = make_trainer(moved, initial_values(case))
+                with tempfile.TemporaryDirectory() as folder:
+                    fz.save(folder, state)
+                    state = fz.load(folder, like)
+            state, metrics = trainer.step(state, as_given(case, make_batch(case, rows, step), mesh))
+            results.append(bits_of((fz.unshard(state), metrics)))
+    if case.strict:
+        strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
+    return results
+
+
+@given(
+    case=cases([torch.float32, torch.float32, torch.float64, torch.bfloat16]),
+    size=st.integers(1, 3),
+    precision=st.sampled_from(
+        [None, "bf16", None, fz.Precision("fp16", loss_scale=16), fz.Precision("bf16", grads="bf16")]
+    ),
+)
+def test_bitwise_training_has_the_bits_of_one_rank_at_stage_0(case, size, precision):
+    """With the properties above, which draw `bitwise` too, those are the unsharded result."""
+    same = {"microbatches": None, "microbatch_size": size, "bitwise": True, "precision": precision}
+    case = case._replace(options=case.options | same)
+    plain = {"stage": 0, "clip_norm": case.options["clip_norm"]} | same
+    axes = {"data": LAUNCHED or 1}
+    alone = case._replace(axes=axes, strict=False, default_specs=True, local=False, resume=None, options=plain)
+    assert bitwise_run(case) == bitwise_run(alone)
 
 
 @given(cases([torch.float64, torch.float32]))

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fzero import torch_private
 from fzero import tree as trees
 from fzero.comm import bucketing
 from fzero.comm.equality import checksum
-from fzero.errors import refuse
+from fzero.errors import UsageError, refuse
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, grid_of, run
-from fzero.runtime.rank import Rank
+from fzero.runtime.rank import Rank, on_a_rank
 from fzero.sharding.layout import Layout, layout_of
 from fzero.sharding.offload import Location
 from fzero.sharding.sharded import (
@@ -43,7 +44,19 @@ def shard(tree: Tree, specs: Tree, mesh: Mesh) -> Tree:
     >>> fz.shard({"w": torch.ones(3, 4), "b": torch.ones(4)}, {"w": fz.P(None, "data"), "b": fz.P()}, mesh)
     {'w': Sharded(float32[3, 4], P(None, 'data')), 'b': Sharded(float32[4], P())}
     """
+    if any(isinstance(leaf, Tensor) and torch_private.is_transformed(leaf) for leaf in trees.flatten(tree).leaves):
+        refuse_transform("fz.shard")
     return shard_at(tree, specs, mesh, None)
+
+
+def refuse_transform(name: str) -> None:
+    """Raise if the program calls `name` under a transform of torch.func, which would see a constant."""
+    if (torch_private.in_transform() or torch_private.in_dual_level()) and not on_a_rank():
+        raise UsageError(
+            f"{name} runs on the ranks, where torch.func's grad, jvp and vmap cannot follow it. To differentiate "
+            "through training, use fz.grad_through. For one loss, use fz.grad, fz.jvp, fz.hvp or fz.per_example_grads. "
+            "In the place of vmap, write a loop."
+        )
 
 
 def shard_at(tree: Tree, specs: Tree, mesh: Mesh, location: Location) -> Tree:

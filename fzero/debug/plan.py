@@ -40,7 +40,9 @@ def plan(
     ranks: int | Mapping[str, int] | Mesh,
     stage: int = 3,
     specs: Tree = None,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
+    bitwise: bool = False,
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
     buffers: Mapping[str, str] | None = None,
@@ -59,6 +61,7 @@ def plan(
     These are the ZeRO paper's figures. `trainer.plan` also runs the loss, and gives the peak of a real step.
 
     `params` may be meta tensors, and no mesh is needed: `ranks` is a number, the sizes of a mesh's axes, or a mesh.
+    It has no batch, so with `microbatch_size` it counts what one microbatch a rank sends.
 
     >>> params = {"w": torch.empty(7_500_000_000, device="meta")}
     >>> options = {"ranks": 64, "precision": fz.Precision("bf16", grads="bf16"), "donate": True}
@@ -70,6 +73,8 @@ def plan(
     config = config_from(
         stage=stage,
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
+        bitwise=bitwise,
         clip_norm=clip_norm,
         precision=precision,
         offload=offload,
@@ -153,12 +158,12 @@ class _MemoryEstimate:
         return param.layout.row_length * param.compute_dtype.itemsize if has_cast_shard else 0
 
     def add_gradients(self, trainable: Iterable[Param]) -> None:
-        stage, location = self._config.stage, self._config.offload.optimizer
+        stays_sharded, location = self._config.reduces_each_microbatch, self._config.offload.optimizer
         for param in trainable:
             shard, width = param.layout.row_length, param.grad_dtype.itemsize
-            if stage >= 2 or location:
+            if stays_sharded or location:
                 self.add("gradients", shard * width, location)
-            if stage < 2:
+            if not stays_sharded:
                 self.add("gradients", math.prod(param.layout.shape) * width)
             if not self._updates_in_place:  # the first tree takes the place of the gradients' shards
                 self.add("updates", shard * max(_TREES_IN_A_CHAIN * param.storage.dtype.itemsize - width, 0), location)

@@ -71,7 +71,7 @@ def autotune(
     budget = _bytes_of(memory)
 
     def trainer_for(choice: Choice) -> Trainer:
-        return zero(loss_fn, optimizer, mesh, **choice._asdict() | fixed)
+        return zero(loss_fn, optimizer, mesh, **_options_of(choice, fixed))
 
     def highest(number: float) -> float:
         return _highest(mesh, number) if mesh.process_count > 1 and not mesh.is_abstract else number
@@ -80,10 +80,12 @@ def autotune(
         own = first if choice == start else trainer_for(choice).plan(params, batch, *consts)
         return own, int(highest(own.peak_bytes or 0))
 
-    start = Choice(1, 1, False, 0, None)._replace(**{name: fixed[name] for name in Choice._fields if name in fixed})
+    # With `microbatch_size`, the number of microbatches is no choice.
+    given = fixed | {"microbatches": fixed.get("microbatches") or 1} if _cuts_the_batch(fixed) else fixed
+    start = Choice(1, 1, False, 0, None)._replace(**{name: given[name] for name in Choice._fields if name in given})
     first = trainer_for(start).plan(params, batch, *consts)
     unchosen = {"offload": None} if device_type_of(mesh) == "cpu" else {}  # a CPU's memory is the host's
-    search = Search(plan, unchosen | fixed, int(highest(first.microbatch_rows or 0)))
+    search = Search(plan, unchosen | given, int(highest(first.microbatch_rows or 0)))
     candidates = search.candidates(budget)
     if not candidates:
         raise _nothing_fits(search, budget, fixed)
@@ -95,7 +97,16 @@ def autotune(
         seconds = _race(candidates, lambda c: highest(_seconds(trainer_for(c), params, batch, consts)), search, budget)
         candidates = sorted(seconds, key=seconds.__getitem__)
     best = candidates[0]
-    return Options(best._asdict() | fixed, search.plans[best], _table(candidates, search, seconds, budget))
+    return Options(_options_of(best, fixed), search.plans[best], _table(candidates, search, seconds, budget))
+
+
+def _cuts_the_batch(fixed: dict[str, Any]) -> bool:
+    return "microbatches" in fixed or fixed.get("microbatch_size") is not None
+
+
+def _options_of(choice: Choice, fixed: dict[str, Any]) -> dict[str, Any]:
+    chosen = {name: x for name, x in choice._asdict().items() if name != "microbatches" or not _cuts_the_batch(fixed)}
+    return chosen | fixed
 
 
 def _race(
@@ -168,7 +179,8 @@ def _table(choices: list[Choice], search: Search, seconds: dict[Choice, float], 
 
 def _nothing_fits(search: Search, budget: float, fixed: dict[str, Any]) -> UsageError:
     choice = search.smallest()
-    least, options = search.peak(choice), ", ".join(f"{name}={value!r}" for name, value in choice._asdict().items())
+    shown = {name: value for name, value in _options_of(choice, fixed).items() if name in Choice._fields}
+    least, options = search.peak(choice), ", ".join(f"{name}={value!r}" for name, value in shown.items())
     ideas = {
         "donate=True": not fixed.get("donate"),
         'precision="bf16"': not fixed.get("precision"),

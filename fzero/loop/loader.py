@@ -39,6 +39,7 @@ def loader(
     seed: int = 0,
     shuffle: bool = True,
     epochs: int | None = None,
+    microbatch_size: int | None = None,
     **dataloader_options: Any,
 ) -> Iterable[Tree]:
     """Batches of `dataset` for `trainer.step` or `evaluate`, from torch's `DataLoader`. `batch_size` is global.
@@ -51,6 +52,8 @@ def loader(
         start: the number of the first batch, counted over all epochs. Earlier ones are not read.
         epochs: with None, the result is an endless iterator. Otherwise it has a `len`, and each loop over it begins
             at `start`.
+        microbatch_size: collate so many examples at a time, and yield `fz.microbatches`. The padding and the random
+            numbers of a `collate_fn` are then the same for any number of processes.
         dataloader_options: such as `num_workers`, `collate_fn`, `pin_memory` and `drop_last`.
 
     >>> list(fz.loader(torch.arange(5), mesh, 2, shuffle=False, epochs=2, start=2))
@@ -71,6 +74,7 @@ def loader(
         seed=require_int("seed", seed),
         shuffle=bool(shuffle),
         drop_last=bool(options.pop("drop_last", False)),
+        microbatch_size=None if microbatch_size is None else require_int("microbatch_size", microbatch_size, 1),
         start=require_int("start", start, 0),
         epochs=None if epochs is None else require_int("epochs", epochs, 0),
         part=grid.index(mesh.process_index, axes),
@@ -102,7 +106,7 @@ def _length_of(dataset: Any) -> int:
 
 
 class _Part(NamedTuple):
-    """One process's part of a batch."""
+    """One process's part of a batch, or one microbatch."""
 
     indices: list[int]
     epoch_seed: int
@@ -118,6 +122,7 @@ class _Sampler:
     seed: int
     shuffle: bool
     drop_last: bool
+    microbatch_size: int | None
     # The repr has only what all processes must share.
     start: int = dataclasses.field(repr=False)
     epochs: int | None = dataclasses.field(repr=False)
@@ -129,7 +134,7 @@ class _Sampler:
         full, rest = divmod(self.examples, self.batch_size)
         return full + (rest > 0 and not self.drop_last)
 
-    def __iter__(self) -> Iterator[_Part]:
+    def __iter__(self) -> Iterator[_Part | list[_Part]]:
         first_epoch, first = divmod(self.start, self.batches_per_epoch)
         for epoch in itertools.count(first_epoch) if self.epochs is None else range(first_epoch, self.epochs):
             seed = digest((self.seed, epoch))
@@ -138,9 +143,16 @@ class _Sampler:
                 order = np.random.RandomState(divmod(seed, 2**32)).permutation(self.examples)
             for position in range(first, self.batches_per_epoch):
                 rows = order[position * self.batch_size : (position + 1) * self.batch_size]
-                own = np.array_split(rows, self.parts)[self.part]
-                yield _Part(own.tolist(), seed, digest((seed, position, self.part)))
+                yield self._own_part(np.asarray(rows), seed, position)
             first = 0
+
+    def _own_part(self, rows: np.ndarray, seed: int, position: int) -> _Part | list[_Part]:
+        if (size := self.microbatch_size) is None:
+            return _Part(
+                np.array_split(rows, self.parts)[self.part].tolist(), seed, digest((seed, position, self.part))
+            )
+        places = np.array_split(np.arange(-(-len(rows) // size)), self.parts)[self.part].tolist()
+        return [_Part(rows[p * size : (p + 1) * size].tolist(), seed, digest((seed, position, p))) for p in places]
 
 
 class _PartReader:
@@ -156,7 +168,9 @@ class _PartReader:
         self._reads_at_once = self._has_getitems
         self._has_drawn = False
 
-    def __getitem__(self, part: _Part) -> Tree:
+    def __getitem__(self, part: _Part | list[_Part]) -> Tree:
+        if isinstance(part, list):
+            return microbatches(map(self.__getitem__, part))
         if not part.indices:  # a collate_fn need not take an empty list
             return microbatches([])
         with keeping_rng(_CPU):

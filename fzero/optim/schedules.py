@@ -1,8 +1,10 @@
 """Schedules, for a learning rate or a weight decay: functions of the number of updates applied so far."""
 
 import bisect
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 from fzero.errors import UsageError, require_int, require_number
 
@@ -20,6 +22,24 @@ def rate_at(rate: Rate, count: int, name: str = "rate") -> float:
     if not callable(rate):
         return rate
     return require_number(f"The schedule's {name} at update {count}", float(rate(count)))
+
+
+_shift = ContextVar("shift", default=0.0)
+
+
+def learning_rate_at(lr: Rate, count: int) -> float:
+    """`rate_at` for a learning rate, which `shifting_rates` may have moved."""
+    return rate_at(lr, count) + _shift.get()
+
+
+@contextlib.contextmanager
+def shifting_rates(shift: float) -> Iterator[None]:
+    """Add `shift` to the learning rate of any update in the block, so as to measure its effect."""
+    token = _shift.set(shift)
+    try:
+        yield
+    finally:
+        _shift.reset(token)
 
 
 def linear_schedule(init_value: float, end_value: float, transition_steps: int) -> Schedule:

@@ -10,7 +10,7 @@ from fzero.errors import UsageError, require_number
 from fzero.optim.combine import masked
 from fzero.optim.lr_scale import LrScale, given_factors
 from fzero.optim.many import map_many
-from fzero.optim.schedules import Rate, rate_at, require_rate
+from fzero.optim.schedules import Rate, learning_rate_at, rate_at, require_rate
 from fzero.optim.transform import Transform, Trusted, note
 from fzero.records import known_record
 from fzero.tree import Tree, flatten, map_leaves
@@ -71,7 +71,7 @@ def scale_by_learning_rate(learning_rate: Rate, lr_scale: LrScale = None) -> Tra
     require_rate(learning_rate)
 
     def update(updates: Tree, state: ScheduleState, factors: Tree) -> tuple[Tree, Tree]:
-        rate = rate_at(learning_rate, state.count)
+        rate = learning_rate_at(learning_rate, state.count)
         note(lr=rate)
         scaled = map_many(lambda u, factor: u * (-rate * factor), updates, numbers=flatten(factors).leaves)
         return scaled, ScheduleState(state.count + 1)

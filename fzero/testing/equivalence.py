@@ -25,6 +25,7 @@ from fzero.testing.unsharded import Problem, Reference, loss_and_gradients, upda
 from fzero.training.batch.split import splitter
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.reductions import as_tensor, is_numeric
+from fzero.training.config import config_from
 from fzero.training.module_state.buffers import buffer_rules_from, buffer_ways
 from fzero.training.params.placing import trainable_positions
 from fzero.training.precision import cast_positions, precision_from
@@ -95,7 +96,7 @@ def assert_equivalent(
         zero(loss_fn, optimizer or sgd(), single_rank, stage=max(stages), **zero_options)  # which checks the options
         problem = _problem(loss_fn, unshard(params), given, zero_options)
         comparison = _TrainingComparison(single_rank, problem, without_local(batch), optimizer, tolerance, zero_options)
-        unsplit = None if by_piece else _require_usable(comparison.reference(single_rank, 1), by_piece)
+        unsplit = None if by_piece else _require_usable(comparison.reference(single_rank, whole=True), by_piece)
         for count in counts:
             with _mesh_of(count, zero_options) as mesh:
                 reference = unsplit or _require_usable(comparison.reference(mesh), by_piece)
@@ -198,10 +199,13 @@ class _TrainingComparison:
         default = max((_TOLERANCES.get(dtype, 1.0) for dtype in dtypes), default=0.0)
         self.tolerance = default if tolerance is None else require_number("tolerance", tolerance)
 
-    def reference(self, mesh: Mesh, microbatches: int | None = None) -> Reference:
-        """The unsharded result, on the microbatches into which `mesh` would split the batch."""
-        local_batch_of = splitter(self._batch, mesh, microbatches or self._options.get("microbatches", 1))
-        local_batches = [local_batch_of(rank).microbatches for rank in range(mesh.size)]
+    def reference(self, mesh: Mesh, *, whole: bool = False) -> Reference:
+        """The unsharded result, on the microbatches into which `mesh` would split the batch, or on the `whole`."""
+        cutting = {name: self._options.get(name) for name in ("microbatches", "microbatch_size") if not whole}
+        parts = list(map(splitter(self._batch, mesh, config_from(**cutting)), range(mesh.size)))
+        local_batches = [part.microbatches for part in parts]
+        if parts[0].in_turn:  # each microbatch counts as a rank
+            local_batches = [[microbatch] for microbatch in parts[0].in_order(local_batches)]
         return run(self._single_rank, "the unsharded reference", loss_and_gradients, self._problem, local_batches)
 
     def train(self, mesh: Mesh, stage: int, consts: tuple[Any, ...]) -> Result:

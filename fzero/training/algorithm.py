@@ -39,6 +39,8 @@ from fzero.training.module_state.buffers import Buffers
 from fzero.training.state import State
 from fzero.training.update.updater import Updater
 
+CLIP_EPSILON = 1e-6
+
 
 def all_gather_weights(context: StepContext) -> None:
     """Give the user's function its weights. At stage 3 they are placeholders, which have the full shape and no data.
@@ -52,6 +54,8 @@ def all_gather_weights(context: StepContext) -> None:
     with context.rank.checker.committed():
         weights.use_placeholders(on_use, objective.config.keep_gathered)
         weights.all_gather_the_rest(context.awaited_on_use)
+        if objective.config.bitwise and not objective.waits_for_weights:
+            weights.use_only_placeholders()
         weights.require_grads(objective.trainable)
 
 
@@ -84,7 +88,7 @@ def forward_backward(
     all_gather_weights(context)
 
     param_buffers = [position for position in weights.buffers if position not in weights.const_positions]
-    buffers = Buffers(rank, weights, param_buffers, objective.buffer_ways or {})
+    buffers = Buffers(rank, weights, param_buffers, objective.buffer_ways or {}, config=config)
     backward = BackwardTwice(context) if inputs.tangents else Backward(context)
     cotangent = first_cotangent(config.precision, loss_scale, context.microbatch_count)
     metrics = MetricsAccumulator(context, buffers, by_labels)
@@ -108,6 +112,8 @@ def forward_backward(
 def _due_now(context: StepContext) -> set[int]:
     """The leaves whose gradients this microbatch reduce-scatters. The others add up in full, for a later one."""
     objective = context.inputs.objective
+    if objective.config.bitwise:  # each microbatch's are added to the sum in their turn
+        return set() if objective.findings.holds_gradients else set(objective.trainable)
     if context.is_last_microbatch:
         return set(objective.trainable)
     if objective.config.stage >= 2:
@@ -129,10 +135,12 @@ def clip_and_update(
 
     Each rank updates only its own shards. The next step's all-gather brings the new weights to the others.
     """
-    clip_norm = updater.config.clip_norm
-    if clip_norm is not None:
-        scale *= min(1.0, clip_norm / (norm + 1e-6))  # as torch.nn.utils.clip_grad_norm_ does
-    return updater.apply(rank, state, grads, scale, buffers)
+    return updater.apply(rank, state, grads, scale * clip_factor(updater.config.clip_norm, norm), buffers)
+
+
+def clip_factor(clip_norm: float | None, norm: float) -> float:
+    """What a gradient of this `norm` is multiplied by, as in `torch.nn.utils.clip_grad_norm_`."""
+    return 1.0 if clip_norm is None else min(1.0, clip_norm / (norm + CLIP_EPSILON))
 
 
 def _what_ranks_must_share(inputs: StepInputs, step: int, loss_scale: float) -> str:

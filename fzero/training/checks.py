@@ -27,6 +27,17 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
     rank.call_state(BoundModules).observer = watch
     result, observed = forward_backward(inputs, step, loss_scale, findings.tries_labels)
 
+    def correct_the_order(findings: Findings) -> Findings:
+        """Run again if a bitwise step has sent a gradient that was not complete, and from now on hold each longer."""
+        nonlocal inputs, result, observed
+        if not observed.is_out_of_order:
+            return findings
+        findings = dataclasses.replace(findings, holds_gradients=True)
+        inputs = inputs._replace(objective=inputs.objective._replace(findings=findings))
+        result.grads.clear()
+        result, observed = forward_backward(inputs, step, loss_scale, observed.weighed.by_labels)
+        return findings
+
     def correct_the_weights(findings: Findings) -> Findings:
         """Run again if the step guessed wrongly whether the microbatches are weighted by labels or by rows."""
         nonlocal result, observed
@@ -34,7 +45,7 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
         if not weighed.has_labels:
             return findings
         by_labels = weighed.labels_agree and findings.ways.get(LOSS) is not Way.BY_ROWS
-        if by_labels != weighed.by_labels and weighed.labels_matter:
+        if by_labels != weighed.by_labels and (weighed.labels_matter or inputs.objective.config.bitwise):
             result.grads.clear()
             result, observed = forward_backward(inputs, step, loss_scale, by_labels)
         return dataclasses.replace(findings, tries_labels=by_labels)
@@ -44,6 +55,7 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
     if observed.microbatch_count > 1:
         findings = check_step(findings, observed, lambda asked: _investigate(inputs, observed, asked))
         findings = correct_the_weights(findings)
+    findings = correct_the_order(findings)
     aux = as_numbers(join(observed.outputs, "aux", findings.ways))
 
     if watch.needs_check:
@@ -55,7 +67,8 @@ def checked_gradients(inputs: StepInputs, step: int, loss_scale: float) -> Gradi
 def _investigate(inputs: StepInputs, observed: Observed, asked: set[Path]) -> tuple[Evidence, list[Output]]:
     """Run the loss on parts of a microbatch, to see how the values at `asked` depend on its rows."""
     title = "a check of the loss"
-    outputs = in_batch_order(inputs.rank.grid, inputs.rank.checker.barrier(title, observed.own_outputs))
+    everyone = inputs.rank.checker.barrier(title, observed.own_outputs)
+    outputs = in_batch_order(inputs.rank.grid, inputs.local_batch, everyone)
     if observed.has_collectives:  # which a rank cannot run on rows of its own choice
         return NO_EVIDENCE, outputs
     rerun = Rerun(inputs._replace(tangents={}), title, observe, grad_enabled=True)

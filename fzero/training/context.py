@@ -14,6 +14,8 @@ from fzero.sharding.sharded import Sharded, identity, require_usable
 from fzero.training.axes import batch_axes
 from fzero.training.batch.randomness import seed_microbatch
 from fzero.training.batch.split import LocalBatch, Microbatch, global_size
+from fzero.training.bitwise.arithmetic import fix_arithmetic
+from fzero.training.bitwise.ordered_sums import OrderedGradients
 from fzero.training.collectives.prefetch import History, Prefetcher
 from fzero.training.collectives.zeropp import ZeroPlusPlus
 from fzero.training.combine.findings import Findings
@@ -60,6 +62,14 @@ class StepInputs(NamedTuple):
     consts: tuple[Any, ...]
     tangents: Mapping[int, Sharded] = {}  # by the position of their parameter
 
+    @property
+    def trained(self) -> Flat:
+        """The leaves to which the trainable positions refer: the parameters, and then any consts that train."""
+        if max(self.objective.trainable, default=-1) < len(self.params.leaves):
+            return self.params
+        consts = trees.flatten({"consts": self.consts})
+        return trees.listed([*self.params.paths, *consts.paths], [*self.params.leaves, *consts.leaves])
+
     def training(self, positions: list[int]) -> "StepInputs":
         """The same call, in which the parameters at `positions` require gradients."""
         return self._replace(objective=self.objective._replace(trainable=positions))
@@ -76,6 +86,7 @@ class _Ending(NamedTuple):
     why_kept: str
     whole_stacks: list[str]
     has_changed_attributes: bool
+    is_out_of_order: bool
 
 
 class _History(NamedTuple):
@@ -104,6 +115,7 @@ class StepContext:
     has_compiled: bool
     why_kept: str  # why `remat=` kept activations that it was asked to drop, if it did
     whole_stacks: list[str]  # the stacked leaves that were used by layer, and yet held whole
+    is_out_of_order: bool  # whether a bitwise step has added some gradient out of its turn
 
     def __init__(self, inputs: StepInputs, title: str, *, per_example: bool = False) -> None:
         """`title` says what is being done with the function, and is the same from step to step.
@@ -121,6 +133,7 @@ class StepContext:
         prepare_compiler(rank, config.compile)
         rank.call_state(RematPolicy).share = config.remat
         rank.cleanup.enter_context(collecting_rarely())
+        fix_arithmetic(rank, config)
 
         table = TableWithLayers(step_table(rank, config, params, consts, inputs.tangents))
         rank.transport.name_leaves(lambda position: table[position].name)
@@ -129,6 +142,8 @@ class StepContext:
 
         history: _History = rank.recall(self._history_key) or _History({}, set())
         self.awaited_on_use = set() if inputs.objective.waits_for_weights else history.first_used_by_units
+        if config.bitwise and not inputs.objective.waits_for_weights:
+            self.awaited_on_use = set(table)
 
         # Each of these calls only those before it.
         self._zeropp = ZeroPlusPlus(rank, table, step_leaves(params, consts, inputs.tangents))
@@ -152,6 +167,8 @@ class StepContext:
             text += f" in {config.precision.compute}, {config.precision.grads} #{digest(cast):x}"
         if config.hpz or config.quantize != Quantize():
             text += f" with hpz={config.hpz} and {config.quantize}"
+        if config.microbatch_size is not None:
+            text += f" with microbatch_size={config.microbatch_size} and bitwise={config.bitwise}"
         return text
 
     def _key_of_history(self, title: str, table: ParamTable) -> Any:
@@ -159,10 +176,14 @@ class StepContext:
         objective, config = self.inputs.objective, self.inputs.objective.config
         leaves = tuple((position, param.layout, param.compute_dtype) for position, param in table.items())
         options = config.keep_gathered, config.compile, config.offload, config.hpz, config.quantize, config.remat
-        return title, getattr(objective.fn, "__qualname__", ""), leaves, tuple(objective.trainable), options
+        order = config.bitwise, objective.findings.holds_gradients
+        return title, getattr(objective.fn, "__qualname__", ""), leaves, tuple(objective.trainable), options, order
 
     def _new_gradients(self, per_example: bool) -> Gradients:
         rank, objective = self.rank, self.inputs.objective
+        if objective.config.bitwise:
+            holds = objective.findings.holds_gradients
+            return OrderedGradients(rank, self._zeropp, objective.trainable, objective.config, holds=holds)
         if not per_example:
             return Gradients(rank, self._zeropp, objective.trainable, objective.config)
         own_rows = [microbatch.rows or 0 for microbatch in self.inputs.local_batch.microbatches]
@@ -187,7 +208,16 @@ class StepContext:
         self._prefetcher.begin_forward(index)
         self.gradients.make_room_for_forward()
         rank.collectives = UserCollectives(phase=f" in microbatch {index}")
-        seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
+        if self.inputs.local_batch.in_turn:  # as if each microbatch had a rank of its own
+            seed_microbatch(rank.device, seed, self.place, 0)
+        else:
+            seed_microbatch(rank.device, seed, rank.along(batch_axes(rank.grid)), index)
+
+    @property
+    def place(self) -> int:
+        """The running microbatch's number in the global batch, if the ranks take those in turn."""
+        axes = batch_axes(self.rank.grid)
+        return self._index * self.rank.grid.size(axes) + self.rank.along(axes)
 
     def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
         """`fn(params, batch, *consts)` for one microbatch."""
@@ -208,6 +238,8 @@ class StepContext:
 
     def begin_backward(self, graph: int, weight: float) -> None:
         """Wait for the ranks that are still in this microbatch's forward. `graph` digests what backward will do."""
+        if self.inputs.objective.config.bitwise and self.place > 0:  # only the first is in round 0 on every mesh
+            weight = 0
         (level,) = struct.unpack("q", struct.pack("d", weight))  # positive floats sort as their bits do
         self._prefetcher.pre_backward(graph, level)
 
@@ -226,6 +258,7 @@ class StepContext:
 
         It is the largest weight in the first round of microbatches that has any, and all ranks learn it in
         `begin_backward`. Where all microbatches weigh alike, no gradient then needs to be multiplied.
+        In a bitwise step it is the first microbatch's.
         """
         return struct.unpack("d", struct.pack("q", self.rank.checker.level))[0] or 1.0
 
@@ -244,6 +277,7 @@ class StepContext:
             why_kept=rank.call_state(RematPolicy).why_kept,
             whole_stacks=self.weights.stacks.held_whole(),
             has_changed_attributes=watch is not None and watch.finish(),
+            is_out_of_order=self.gradients.is_out_of_order,
         )
         rank.after_use.close()
         everyone = rank.checker.barrier("the end of its last microbatch", (detail, ending))
@@ -256,6 +290,7 @@ class StepContext:
         has_layers = any(ending.has_layers for ending in endings)
         self.why_kept = max(ending.why_kept for ending in endings) if has_layers else NO_LAYERS
         self.whole_stacks = sorted({name for ending in endings for name in ending.whole_stacks})
+        self.is_out_of_order = any(ending.is_out_of_order for ending in endings)
         if watch is not None:
             watch.needs_check = any(ending.has_changed_attributes for ending in endings)
 

@@ -25,6 +25,7 @@ from fzero.sharding.sharded import (
 )
 from fzero.training.algorithm import clip_and_update
 from fzero.training.batch.split import LocalBatch
+from fzero.training.bitwise.totals import read_exact_totals
 from fzero.training.checks import checked_gradients
 from fzero.training.combine.findings import Findings
 from fzero.training.config import Config
@@ -78,7 +79,7 @@ def _master_weights(rank: Rank, config: Config, given: Flat, trainable: list[int
 def step(
     rank: Rank, local_batch: LocalBatch, objective: Objective, updater: Updater, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, GradStatistics, Findings]:
-    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
+    state, result, metrics = scaled_gradients(rank, local_batch, objective, state, consts)
     rate: float | None = 0.0
     if not metrics.skipped:
         state, rate = clip_and_update(
@@ -90,7 +91,7 @@ def step(
 def gradients(
     rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, Metrics, Tree, GradStatistics, Findings]:
-    state, result, metrics = _scaled_gradients(rank, local_batch, objective, state, consts)
+    state, result, metrics = scaled_gradients(rank, local_batch, objective, state, consts)
     params = trees.flatten(state.params)
     if not metrics.skipped:
         buffers = {p: with_shard(rank, params.leaves[p], shard) for p, shard in result.buffers.items()}
@@ -118,7 +119,7 @@ def apply_gradients(
         is_ready = location_of(grad) is not None and grad.dtype == dtype
         shard = stored(grad) if is_ready else private_copy(shard_of(grad)).to(dtype)
         shards[position] = move_to(rank, shard, updater.config.offload.optimizer)
-    totals = read_totals(rank, params, shards)
+    totals = (read_exact_totals if updater.config.bitwise else read_totals)(rank, params, shards)
     norm = totals.grad_norm
     metrics = Metrics(math.nan, norm, skipped=not math.isfinite(norm))
     rate: float | None = 0.0
@@ -138,7 +139,7 @@ def eval_params(rank: Rank, updater: Updater, state: State, trainable: list[int]
     return _master_weights(rank, updater.config, trees.flatten(switched.params), trainable)  # with its own buffers
 
 
-def _scaled_gradients(
+def scaled_gradients(
     rank: Rank, local_batch: LocalBatch, objective: Objective, state: State, consts: tuple[Any, ...]
 ) -> tuple[State, GradientResult, Metrics]:
     """The gradients, and the state with its next loss scale."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from fzero import rules
 from fzero import tree as trees
 from fzero.comm.equality import compare_consts
-from fzero.comm.placement import place
+from fzero.comm.placement import place, refuse_transform
 from fzero.errors import RankError, UsageError, refuse, require_callable, require_int
 from fzero.optim.torch_optim.adapter import evaluating
 from fzero.optim.transform import Transform, require_transform
@@ -44,7 +44,9 @@ def zero(
     *,
     stage: int = 3,
     specs: Tree = None,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
+    bitwise: bool = False,
     clip_norm: float | None = None,
     frozen: rules.Selector = None,
     buffers: Mapping[str, str] | None = None,
@@ -68,7 +70,11 @@ def zero(
         stage: 0 replicates everything; 1 shards the master weights and the optimizer's state; 2 also the
             gradients; 3 also the weights that `loss_fn` computes with.
         specs: where each leaf lives, as a prefix of the parameters. The default is `partition`'s.
-        microbatches: how many each rank cuts its rows into, accumulating their gradients.
+        microbatches: how many each rank cuts its rows into, accumulating their gradients. The default is 1.
+        microbatch_size: cut the global batch into microbatches of this many rows instead, and seed each by its place.
+            Dropout and BatchNorm then give the same result on any mesh.
+        bitwise: with `microbatch_size`, give the same bits on any mesh and at any stage, for one kind of hardware
+            and one build of torch.
         clip_norm: the largest global norm of the gradient, as in `torch.nn.utils.clip_grad_norm_`.
         frozen: leaves that do not train: globs on the dotted path, or `f(path, leaf) -> bool`, which
             is shown a meta tensor.
@@ -97,6 +103,8 @@ def zero(
     config = config_from(
         stage=stage,
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
+        bitwise=bitwise,
         clip_norm=clip_norm,
         precision=precision,
         offload=offload,
@@ -142,6 +150,7 @@ class Trainer:
 
     def init(self, params: Tree, *, donate: bool = False) -> State:
         """The state at step 0, from plain or sharded `params`. It copies them; `donate` uses up sharded ones."""
+        refuse_transform("trainer.init")
         given = trees.flatten(params)
         trainable = placing.trainable_positions(given, self._frozen)
         named = {given.names[position]: given.leaves[position] for position in trainable}
@@ -255,7 +264,7 @@ class Trainer:
         Up to stage 2 a loss may read any weight's memory. If it finds one that is still on its way, the call starts
         again, and from then on waits for all weights first.
         """
-        local_batch = splitter(batch, self._mesh, self._config.microbatches)
+        local_batch = splitter(batch, self._mesh, self._config)
         while True:
             objective = objective._replace(waits_for_weights=self._waits_for_weights)
             try:
@@ -268,8 +277,10 @@ class Trainer:
     def _less_memory(self) -> str:
         """The options that would help, among those that this trainer does not use yet."""
         config = self._config
+        size = config.microbatch_size
         options = {
-            f"microbatches={2 * self._config.microbatches}": True,
+            f"microbatches={2 * config.microbatches}": size is None,
+            "a smaller microbatch_size": size is not None and size > 1,
             "remat=True": config.remat < 1,
             "donate=True": not self._config.donate,
             "stage=3": config.stage < 3,
@@ -322,6 +333,7 @@ class Trainer:
 
 
 def _checked_state(state: State, name: str) -> State:
+    refuse_transform(name)
     if not isinstance(state, State):
         raise UsageError(f"{name} takes the state from trainer.init(params), not a {type(state).__name__}.")
     return state._replace(step=require_int("state.step", state.step, 0))

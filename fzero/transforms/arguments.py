@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fzero import rules
 from fzero import tree as trees
-from fzero.comm.placement import place
+from fzero.comm.placement import place, refuse_transform
 from fzero.errors import UsageError, require_callable
 from fzero.runtime.mesh import Mesh, grid_of
 from fzero.sharding.sharded import Sharded, mesh_of
@@ -56,7 +56,7 @@ def preparer(name: str, loss_fn: Any, frozen: Any, **options: Any) -> Callable[[
         if config.precision is not None:
             rules.require_matches("keep_fp32", config.precision.keep_fp32, flat.names)
         objective = Objective(loss_fn, config, placing.trainable_positions(flat, rule), findings=memory.findings)
-        local_batch = splitter(batch, mesh, config.microbatches)
+        local_batch = splitter(batch, mesh, config)
         return Call(mesh, objective, placed, prepare_consts(consts, mesh), local_batch, memory)
 
     return prepare
@@ -64,6 +64,7 @@ def preparer(name: str, loss_fn: Any, frozen: Any, **options: Any) -> Callable[[
 
 def on_their_mesh(params: Tree, name: str) -> tuple[Mesh, Tree]:
     """The mesh of the sharded leaves, and the tree with any plain ones copied to it."""
+    refuse_transform(name)
     flat = trees.flatten(params)
     mesh = mesh_of(flat.leaves)
     if mesh is None:

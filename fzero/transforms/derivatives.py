@@ -45,7 +45,8 @@ def value_and_grad(
     loss_fn: Callable[..., Any],
     *,
     has_aux: bool = False,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
     precision: str | Precision | None = None,
     frozen: rules.Selector = None,
     seed: int = 0,
@@ -68,6 +69,7 @@ def value_and_grad(
         loss_fn,
         frozen,
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
         precision=precision,
         seed=seed,
         keep_gathered=keep_gathered,
@@ -91,7 +93,8 @@ def value_and_grad(
 def hvp(
     loss_fn: Callable[..., Any],
     *,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
     precision: str | Precision | None = None,
     frozen: rules.Selector = None,
     seed: int = 0,
@@ -110,6 +113,7 @@ def hvp(
         loss_fn,
         frozen,
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
         precision=precision,
         seed=seed,
         keep_gathered=keep_gathered,
@@ -130,7 +134,8 @@ def hvp(
 def jvp(
     loss_fn: Callable[..., Any],
     *,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
     precision: str | Precision | None = None,
     frozen: rules.Selector = None,
     seed: int = 0,
@@ -150,6 +155,7 @@ def jvp(
         loss_fn,
         frozen,
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
         precision=precision,
         seed=seed,
         keep_gathered=keep_gathered,
@@ -204,7 +210,7 @@ def _forward(
         for microbatch in each_microbatch(context, Buffers(rank, weights, weights.buffers), (seed, 0)):
             push_forward = functools.partial(_push_forward, objective.fn, along, microbatch.rows)
             outputs.append(Output(context.forward(push_forward, microbatch), microbatch.rows))
-    outputs = in_batch_order(rank.grid, context.close(for_sending(rank, outputs)))
+    outputs = in_batch_order(rank.grid, local_batch, context.close(for_sending(rank, outputs)))
     if not outputs:
         return _scalar(0.0, flat), _scalar(0.0, flat), objective.findings
 

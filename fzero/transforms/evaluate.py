@@ -36,7 +36,8 @@ _ROOT = "the result"
 def evaluate(
     fn: Callable[..., Tree],
     *,
-    microbatches: int = 1,
+    microbatches: int | None = None,
+    microbatch_size: int | None = None,
     precision: str | Precision | None = None,
     frozen: rules.Selector = None,
     seed: int | None = None,
@@ -63,6 +64,7 @@ def evaluate(
     require_callable("evaluate's fn", fn)
     config = config_from(
         microbatches=microbatches,
+        microbatch_size=microbatch_size,
         precision=precision,
         seed=0 if seed is None else seed,
         keep_gathered=keep_gathered,
@@ -81,7 +83,7 @@ def evaluate(
             drawn_seed = _draw_seed() if seed is None else None
         objective = Objective(fn, config, trainable=[], findings=memory.findings)
         arguments = objective, placed, prepare_consts(consts, mesh), pad_value, drawn_seed
-        local_batch = splitter(batch, mesh, config.microbatches)
+        local_batch = splitter(batch, mesh, config)
         result, has_drawn, memory.findings = run(mesh, "fz.evaluate", _evaluate, *arguments, own=local_batch)
         if has_drawn and seed is None:  # as in plain torch, only a function that draws moves the generator on
             _draw_seed()
@@ -124,7 +126,7 @@ def _evaluate(
             del returned, tracer
             has_drawn |= rng_fingerprint(rank.device) != before
     everyone, drew = zip(*context.close((for_sending(rank, outputs), has_drawn)), strict=True)
-    outputs = in_batch_order(rank.grid, list(everyone))
+    outputs = in_batch_order(rank.grid, local_batch, list(everyone))
 
     def rerun() -> Rerun:
         floats = [p for p, x in distinct(inputs.params).items() if x.dtype.is_floating_point and mark_of(x).trains]

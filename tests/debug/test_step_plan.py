@@ -113,7 +113,8 @@ def test_any_step_can_be_planned_and_holds_the_state_of_the_static_plan(case, de
     _, recipe, hyperparameters = cases.OPTIMIZERS[case.optimizer]
     params, optimizer = cases.params_of(case, cases.initial_values(case)), recipe(**hyperparameters)
     options = case.options | {"frozen": cases.frozen_of(case), "specs": cases.specs_of(case)}
-    mesh, batch = fz.Mesh.abstract(**case.axes, device=device), cases.make_batch(case, 24, 0)
+    mesh, size = fz.Mesh.abstract(**case.axes, device=device), options.get("microbatch_size")
+    batch = cases.make_batch(case, size * mesh.size if size else 24, 0)  # the static plan then counts one microbatch
     plan = plan_of(cases.loss_fn_of(case), params, batch, mesh=mesh, optimizer=optimizer, **options)
     static = fz.plan(params, optimizer, ranks=mesh, **options)
     assert plan.bytes_by_kind["master weights"] <= static.bytes_by_kind["master weights"]

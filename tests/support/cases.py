@@ -92,6 +92,8 @@ def cases(draw, dtypes, wrappers=None):
         "hpz": "replica" in axes and draw(st.booleans()),
         "remat": draw(st.sampled_from([False, True, 0.5])),
     }
+    if size := draw(st.sampled_from([None, 2, None, 1, 3])):
+        options |= {"microbatches": None, "microbatch_size": size, "bitwise": draw(st.booleans())}
     return Case(
         axes=axes,
         strict=not LAUNCHED and draw(st.booleans()),

@@ -3,10 +3,13 @@
 import torch
 
 
-def pieces(batch, ranks, microbatches):
+def pieces(batch, ranks, microbatches, size=None):
     """The pieces of a dict of tensors that have any rows."""
     rows = torch.arange(len(next(iter(batch.values()))))
-    cuts = [cut for share in rows.tensor_split(ranks) for cut in share.tensor_split(microbatches)]
+    if size is None:
+        cuts = [cut for share in rows.tensor_split(ranks) for cut in share.tensor_split(microbatches)]
+    else:
+        cuts = rows.split(size)
     return [{name: column[cut] for name, column in batch.items()} for cut in cuts if len(cut)]
 
 

@@ -33,7 +33,7 @@ def weights_as_seen(case, mesh, state, options):
     def loss_fn(params, x):
         return fz.Loss(x.sum(), aux=[programs.at(params, paths[i])[None].detach().clone() for i in sorted(paths)])
 
-    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, **options | {"microbatches": 1})
+    trainer = fz.zero(loss_fn, fz.optim.sgd(), mesh, **options | {"microbatches": 1, "microbatch_size": None})
     return trainer.gradients(state, torch.ones(mesh.size))[1].aux
 
 
@@ -70,7 +70,7 @@ def check_bound(case, quantize, on_two_hosts, eps, floor):
     """`eps` is the compute dtype's relative rounding, and `floor` its absolute one."""
     axes = axes_of(case, on_two_hosts)
     mesh, values = shared_mesh(case.strict, **axes), cases.initial_values(case)
-    options = case.options | {"quantize": quantize, "frozen": cases.frozen_of(case)}
+    options = case.options | {"quantize": quantize, "bitwise": False, "frozen": cases.frozen_of(case)}
     options |= {"specs": None if case.default_specs else cases.specs_of(case)}
     options |= {"hpz": case.seed % 3 > 0} if "replica" in axes else {}
     trainer = fz.zero(cases.loss_fn_of(case), fz.optim.sgd(), mesh, **options)
@@ -102,7 +102,7 @@ def check_bound(case, quantize, on_two_hosts, eps, floor):
         batch, params = cases.make_batch(case, rows, step), programs.build(case.nest, rounded)
         loss = reference.weighted_loss(
             lambda piece, params=params: programs.loss_and_weight(case.layers, case.masked, watching, params, piece),
-            reference.pieces(batch, mesh.size, options["microbatches"]),
+            reference.pieces(batch, mesh.size, options["microbatches"], options.get("microbatch_size")),
         )
         uses.clear()
         expected = dict(zip(trained, reference.gradients(loss, list(trained.values())), strict=True))

@@ -46,6 +46,10 @@ class Setting:
 
     def transformed(self, transform):
         options = {name: self.case.options[name] for name in ("microbatches", "keep_gathered")}
+        if transform is fz.per_example_grads:
+            options["microbatches"] = options["microbatches"] or 1
+        else:
+            options["microbatch_size"] = self.case.options.get("microbatch_size")
         precision = self.compute and fz.Precision(self.compute)
         return transform(cases.loss_fn_of(self.case), frozen=cases.frozen_of(self.case), precision=precision, **options)
 
@@ -69,7 +73,8 @@ class Setting:
             if self.compute and leaf.role not in ("integer", "buffer"):
                 values[i] = values[i] + (values[i].to(self.compute).float() - values[i]).detach()
         params = programs.build(case.nest, values)
-        pieces = reference.pieces(batch, ranks or self.mesh.size, case.options["microbatches"])
+        cutting = case.options["microbatches"], case.options.get("microbatch_size")
+        pieces = reference.pieces(batch, ranks or self.mesh.size, *cutting)
         return reference.weighted_loss(
             lambda piece: programs.loss_and_weight(case.layers, case.masked, lambda name, f: f, params, piece), pieces
         )

@@ -28,6 +28,8 @@ from fzero.training.trainer import zero
 _OPTIONS = list(inspect.signature(zero).parameters)[1:]
 _NOT_OPTIONS = {
     "optimizer": "give the Trainer optim=, optimizers= or optimizer_cls_and_kwargs=",
+    "microbatch_size": "a Trainer's loader makes the microbatches, so use per_device_train_batch_size",
+    "bitwise": "a Trainer's microbatches depend on the number of processes, so use fz.zero and fz.loader",
 }
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adafactor", "adagrad", "rmsprop")
 

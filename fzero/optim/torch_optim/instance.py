@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
-from fzero.optim.schedules import Rate, rate_at
+from fzero.optim.schedules import Rate, learning_rate_at, rate_at
 from fzero.records import known_record, open_record
 from fzero.runtime.backend.collective_check import digest
 from fzero.tree import Tree
@@ -80,7 +80,7 @@ class Builder:
         """A new instance, ready to step, with a parameter group for each kind of member."""
         options = dict(self.kwargs)
         if self.lr is not None:
-            options["lr"] = self.built_with if callable(self.lr) else self.lr
+            options["lr"] = self.built_with if callable(self.lr) else learning_rate_at(self.lr, count)
         if "weight_decay" in options:
             options["weight_decay"] = rate_at(options["weight_decay"], count, "weight decay")
         groups: dict[tuple[float, bool], dict[str, Any]] = {}
@@ -100,7 +100,7 @@ class Builder:
         """What the schedule sets in each group of a new instance, as `LambdaLR` would."""
         if not callable(self.lr):
             return [{} for _ in optimizer.param_groups]
-        rate = rate_at(self.lr, count)
+        rate = learning_rate_at(self.lr, count)
         return [{"lr": group["lr"] / self.built_with * rate} for group in optimizer.param_groups]
 
     def run(self, members: Sequence[Member], shared: SharedState, count: int) -> Outcome:

@@ -146,6 +146,24 @@ class Transport:
 
         return self._after(works, waiting, add_up)
 
+    def exchange(self, buffer: Tensor, axes: Axes) -> Pending[Sequence[Tensor]]:
+        """This rank's part of every rank's contiguous buffer, as vectors in rank order.
+
+        It sends what a reduce-scatter does, and leaves the sum to the caller.
+        """
+        _, me, count = self._place(axes)
+        parts = buffer.view(count, buffer.numel() // count)
+        if count == 1 or buffer.numel() == 0:
+            return Pending(parts.unbind)
+        waiting = self._note("all_to_all", axes, buffer.nbytes * (count - 1) / count)
+        if self.native:
+            arrived = torch.empty_like(parts)
+            work = self._launch(dist.all_to_all_single, axes, as_bytes(arrived), as_bytes(buffer))
+            return self._after([work], waiting, arrived.unbind)
+        rows = [part if peer == me else torch.empty_like(part) for peer, part in enumerate(parts)]
+        works = [self._shift(parts[(me + by) % count], rows[(me - by) % count], by, axes) for by in range(1, count)]
+        return self._after(works, waiting, lambda: rows)
+
     def all_reduce(self, tensor: Tensor, axes: Axes, operation: str = "sum") -> Pending[Tensor]:
         """Reduce a contiguous tensor in place."""
         _, _, count = self._place(axes)

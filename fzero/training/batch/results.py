@@ -13,6 +13,7 @@ from fzero.runtime.grid import Grid
 from fzero.runtime.rank import Rank
 from fzero.training.axes import COPY_TOLERANCE, user_axes
 from fzero.training.batch.ragged import Rows
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.terms import Term
 from fzero.training.combine.tracing import Tracer
@@ -80,7 +81,7 @@ def _map_tensors(fn: Any, tree: Tree) -> Tree:
     return trees.map_leaves(mapped, tree)
 
 
-def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
+def in_batch_order(grid: Grid, local_batch: LocalBatch, everyone: list[list[Output]]) -> list[Output]:
     """All ranks' outputs as one list. Ranks along the user's axes must repeat one another, and count once."""
     groups = grid.groups(user_axes(grid))
     for first, *others in groups:
@@ -91,7 +92,7 @@ def in_batch_order(grid: Grid, everyone: list[list[Output]]) -> list[Output]:
                     f"The result or aux on rank {other} differs from rank {first}'s, which has the same part of the "
                     f"batch. Join it along {', '.join(user_axes(grid))} first, with fz.psum or fz.all_gather."
                 )
-    return [output for group in groups for output in everyone[group[0]]]
+    return local_batch.in_order([everyone[group[0]] for group in groups])
 
 
 def _alike(a: Any, b: Any) -> bool:

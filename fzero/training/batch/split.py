@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -15,14 +15,17 @@ from fzero.comm.equality import Checksums, require_equal_leaves
 from fzero.errors import MismatchError, refuse
 from fzero.runtime.grid import by_value, name_ranks
 from fzero.runtime.mesh import Mesh, grid_of
-from fzero.runtime.rank import Rank
+from fzero.runtime.rank import Rank, current_rank
 from fzero.sharding.local import Local, without_local
 from fzero.sharding.sharded import Sharded
 from fzero.training.axes import batch_axes, user_axes
+from fzero.training.batch.exchange import first_place, send_to_their_ranks
 from fzero.training.batch.ragged import Microbatches, Rows
+from fzero.training.config import Config
 from fzero.tree import Flat, Tree
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
 
 _OTHER_WAYS = (
     "A list with one entry for each example goes in fz.rows(list). "
@@ -103,28 +106,41 @@ class LocalBatch(NamedTuple):
     info: BatchInfo
     is_ready_made: bool = False
     compared: Sequence[Any] = ()  # the leaves of the given batch, if other processes must have the same
+    given: int = 0  # how many rows or ready-made microbatches an `fz.local` batch had, before any were dealt out
+    in_turn: bool = False  # whether the ranks take the batch's microbatches in turn, and not each a run of them
+
+    def in_order(self, ranks: Sequence[Sequence[T]]) -> list[T]:
+        """From each rank's value for each of its microbatches, one list in the order of the batch."""
+        if not self.in_turn:
+            return list(itertools.chain(*ranks))
+        return [own[index] for index in range(max(map(len, ranks))) for own in ranks if index < len(own)]
 
 
-def splitter(batch: Tree, mesh: Mesh, per_rank: int) -> Callable[[int], LocalBatch]:
+def splitter(batch: Tree, mesh: Mesh, config: Config) -> Callable[[int], LocalBatch]:
     """A function from a rank to its local batch. A launched rank runs it itself, so that all ranks hear of an error."""
     grid = grid_of(mesh)
     axes = batch_axes(grid)
-    launched = mesh.process_count > 1
+    launched, size = mesh.process_count > 1, config.microbatch_size
 
     def local_batch(rank: int) -> LocalBatch:
         given = without_local(batch)
         is_own = _is_local(batch) and launched
         ranks, index = (1, 0) if is_own else (grid.size(axes), grid.index(rank, axes))
-        if isinstance(given, Microbatches):
+        if size is None and isinstance(given, Microbatches):
             microbatches, rows = _split_ready_made(given, ranks, index)
+        elif size is None:
+            microbatches, rows = _split_by_row(given, ranks, index, config.microbatches)
+        elif is_own and (running := current_rank()) is not None:  # `trainer.plan` has no other processes
+            microbatches, rows = _deal_local(running, given, size)
         else:
-            microbatches, rows = _split_by_row(given, ranks, index, per_rank)
+            microbatches, rows = _deal(given, ranks, index, size)
         count = sum(microbatch.rows != 0 for microbatch in microbatches)
         has_sequences = any(getattr(leaf, "ndim", 0) > 1 for leaf in trees.flatten(given).leaves)
         compared = _all_leaves(given) if launched and (not is_own or user_axes(grid)) else []
+        own_count = _length_of(given) if is_own else 0
         source = batch.source if isinstance(batch, Local) else ""
         info = BatchInfo(is_own, rows, count, Checksums.of(compared), has_sequences, source=source)
-        return LocalBatch(microbatches, info, isinstance(given, Microbatches), compared)
+        return LocalBatch(microbatches, info, isinstance(given, Microbatches), compared, own_count, size is not None)
 
     return local_batch
 
@@ -164,24 +180,91 @@ def _split_by_row(batch: Tree, ranks: int, index: int, per_rank: int) -> tuple[l
     if rows is None:  # with nothing to split, all microbatches count alike
         rows = ranks * per_rank
     local_rows = _split(range(rows), ranks)[index]
-    microbatches = [
-        Microbatch(flat.rebuild(x[cut.start : cut.stop] if has_rows(x) else x for x in flat.leaves), len(cut))
-        for cut in _split(local_rows, per_rank)
-    ]
-    return microbatches, rows
+    return [_cut(flat, cut) for cut in _split(local_rows, per_rank)], rows
 
 
-def _split_ready_made(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch], int]:
-    """The ready-made microbatches of the rank at `index`, and the rows of the batch."""
+def _cut(batch: Flat, rows: range) -> Microbatch:
+    return Microbatch(batch.rebuild(x[rows.start : rows.stop] if has_rows(x) else x for x in batch.leaves), len(rows))
+
+
+def ready_made(batch: Microbatches) -> list[Microbatch]:
+    """All the microbatches of a batch that is made of them."""
     microbatches = []
     for entry in batch.entries:
         leaves = _flatten(entry).leaves
         lengths = {len(leaf) for leaf in leaves if has_rows(leaf)}
         agree = len(lengths) == 1 and not any(map(_hides_tensors, leaves))
         microbatches.append(Microbatch(entry, lengths.pop() if agree else None))
+    return microbatches
+
+
+def _split_ready_made(batch: Microbatches, ranks: int, index: int) -> tuple[list[Microbatch], int]:
+    """The ready-made microbatches of the rank at `index`, and the rows of the batch."""
+    microbatches = ready_made(batch)
     own = _split(range(len(microbatches)), ranks)[index]
-    rows = [1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches]
-    return microbatches[own.start : own.stop], sum(rows)
+    return microbatches[own.start : own.stop], _rows_of(microbatches)
+
+
+def _rows_of(microbatches: list[Microbatch]) -> int:
+    return sum(1 if microbatch.rows is None else microbatch.rows for microbatch in microbatches)
+
+
+def _deal(batch: Tree, ranks: int, index: int, size: int) -> tuple[list[Microbatch], int]:
+    """The turns of the rank at `index` among the batch's microbatches of `size` rows, and the rows of the batch."""
+    if (uncut := _uncut(batch)) is not None:
+        return uncut[index::ranks], _rows_of(uncut)
+    flat = _flatten(batch)
+    rows = range(_count_rows(flat) or 0)
+    return [_cut(flat, rows[start : start + size]) for start in rows[index * size :: ranks * size]], len(rows)
+
+
+def _length_of(batch: Tree) -> int:
+    """The rows of a batch, or its microbatches if it is not cut by row."""
+    uncut = _uncut(batch)
+    return _count_rows(_flatten(batch)) or 0 if uncut is None else len(uncut)
+
+
+def _uncut(batch: Tree) -> list[Microbatch] | None:
+    """Those microbatches that are not empty, of a batch that is not cut by row. None for any other batch."""
+    if isinstance(batch, Microbatches):
+        return [microbatch for microbatch in ready_made(batch) if microbatch.rows != 0]
+    return [Microbatch(batch, 1)] if _count_rows(_flatten(batch)) is None else None
+
+
+def _deal_local(rank: Rank, batch: Tree, size: int) -> tuple[list[Microbatch], int]:
+    """`_deal` for the batch that all processes' own make together. The rows that it gives are this process's."""
+    flat, uncut = trees.flatten(batch, is_strings), _uncut(batch)
+    if uncut is not None:
+        start = first_place(rank, len(uncut), "ready-made microbatches")
+        pieces = dict(enumerate(uncut, start))
+    else:
+        rows = range(_count_rows(flat) or 0)
+        shapes = [
+            f"{name}: {list(getattr(x, 'shape', ())[1:])}" for name, x in zip(flat.names, flat.leaves, strict=True)
+        ]
+        start = first_place(rank, len(rows), f"rows of {', '.join(shapes)}")
+        places = range(start // size, -(-(start + len(rows)) // size) if rows else 0)
+        pieces = {p: _cut(flat, rows[max(0, p * size - start) : (p + 1) * size - start]) for p in places}
+    microbatches = [_joined(parts) for parts in send_to_their_ranks(rank, pieces)]
+    return microbatches, _rows_of(microbatches)
+
+
+def _joined(parts: list[Microbatch]) -> Microbatch:
+    """One microbatch from consecutive parts of it."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def join(first: Any, *others: Any) -> Any:
+        if isinstance(first, Rows):
+            return Rows([entry for rows in (first, *others) for entry in rows.entries])
+        if is_strings(first):
+            return type(first)(itertools.chain(first, *others))
+        if not has_rows(first):
+            return first
+        return torch.cat([first, *others]) if isinstance(first, Tensor) else np.concatenate([first, *others])
+
+    flats = [trees.flatten(part.batch, is_strings) for part in parts]
+    return Microbatch(flats[0].rebuild(map(join, *(flat.leaves for flat in flats))), _rows_of(parts))
 
 
 def _split(rows: range, parts: int) -> list[range]:

@@ -27,6 +27,10 @@ class EarlyGather(dict[int, Pending[dict[int, Tensor]]]):
             if table[position].two_hops:  # the wait launches the second hop, so all ranks must wait at one point
                 self[position].wait()
 
+    def add_arrived(self, position: int, full: Tensor) -> None:
+        """Add a leaf that needs no collective."""
+        self[position] = Pending(lambda: {position: full})
+
     def wait_for(self, position: int) -> Tensor:
         """The leaf's full tensor. Each rank may wait for it when it likes."""
         pending = self[position]

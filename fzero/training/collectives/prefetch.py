@@ -77,7 +77,7 @@ class Prefetcher:
         request = Request(PRE_BACKWARD, (self._microbatch,))
         mine = Post(request, (self._microbatch, _BEFORE_BACKWARD), self.pause(), level=level)
         posts = self._checker.post(mine)
-        self._gradients.microbatch = self._microbatch
+        self._gradients.begin_round(self._microbatch)
         self.resume(all((post.want, post.proposal) == (mine.want, mine.proposal) for post in posts))
         self._phase = _BACKWARD
 
@@ -108,7 +108,7 @@ class Prefetcher:
     def serve(self, request: Request) -> None:
         """Take part in another rank's request."""
         if request.kind == PRE_BACKWARD:
-            self._gradients.microbatch = request.items[0]
+            self._gradients.begin_round(request.items[0])
         else:
             self._wait(self._launch(request))
 

@@ -29,6 +29,7 @@ class Findings:
     asked: Mapping[int, int] = dataclasses.field(default_factory=dict)  # how often each open question has come up
     settled: frozenset[int] = frozenset()
     tries_labels: bool = True  # whether a step first tries to weigh by labels; a wrong guess costs only time
+    holds_gradients: bool = False  # whether a bitwise step must hold each until its backward pass has ended
     refuses: bool = True  # `assert_equivalent` would rather measure the error
 
     def asking(self, question: int) -> tuple["Findings", bool]:

@@ -13,7 +13,7 @@ from fzero.runtime.serialization.captured import without_side_effects
 from fzero.training.algorithm import all_gather_weights
 from fzero.training.axes import user_axes
 from fzero.training.batch.randomness import python_rng_fingerprint
-from fzero.training.batch.split import Microbatch
+from fzero.training.batch.split import LocalBatch, Microbatch
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
 from fzero.training.combine.probe import (
@@ -90,7 +90,7 @@ class Rerun:
         """Probe the largest of each rank's microbatches. With `replay`, also run each of them as it is."""
         grid = self._rank.grid
         everyone = self.on_all_ranks(lambda: self._own_evidence(asked, replay))
-        return _merged([everyone[group[0]] for group in grid.groups(user_axes(grid))])
+        return _merged(self._context.inputs.local_batch, [everyone[group[0]] for group in grid.groups(user_axes(grid))])
 
     def error_on(self, microbatch: Microbatch) -> str | None:
         """The message of the error that the function raises on `microbatch`, or None if it runs."""
@@ -172,13 +172,13 @@ def _shapes_of(microbatch: Microbatch) -> int:
     return digest([tuple(leaf.shape[1:]) for leaf in trees.flatten(microbatch.batch).leaves if hasattr(leaf, "shape")])
 
 
-def _merged(ranks: list[Evidence]) -> Evidence:
+def _merged(local_batch: LocalBatch, ranks: list[Evidence]) -> Evidence:
     claims: dict[Claim, bool] = {}
     for evidence in ranks:
         claims |= {claim: holds and claims.get(claim, True) for claim, holds in evidence.claims.items()}
     return Evidence(
         claims,
-        [shapes for evidence in ranks for shapes in evidence.shapes],
-        [tree for evidence in ranks for tree in evidence.replayed],
+        local_batch.in_order([evidence.shapes for evidence in ranks]),
+        local_batch.in_order([evidence.replayed for evidence in ranks]),
         max(evidence.tolerance for evidence in ranks),
     )

@@ -104,6 +104,25 @@ def terms_in_graph(scalar: Tensor) -> list[Term]:
     return terms
 
 
+def scalar_divisors(scalar: Tensor) -> list[Node]:
+    """The sums in the graph by which `scalar` or one of its terms is divided, as in `losses.sum() / mask.sum()`."""
+    divisors, seen = [], set()
+    waiting: list[tuple[Node | None, bool]] = [(scalar.grad_fn, False)]
+    while waiting:
+        visit = node, is_divisor = waiting.pop()
+        if node is None or visit in seen:
+            continue
+        seen.add(visit)
+        operation, sources = node.name().partition("Backward")[0], [source for source, _ in node.next_functions]
+        if is_divisor and node.name() in ("SumBackward0", "MeanBackward0"):
+            divisors.append(node)
+        elif operation in ("Div", "Reciprocal"):
+            waiting += [(source, is_divisor or slot == 1 or operation != "Div") for slot, source in enumerate(sources)]
+        elif operation in (*_UNCHANGED, *_SUMMED, "Mul", "Sum", "Mean", "Clamp", "ClampMin", "Maximum"):
+            waiting += [(source, is_divisor) for source in sources]
+    return divisors
+
+
 def _scalar_inputs(node: Node, operation: str, term: Term) -> list[tuple[Node, Term]] | None:
     """If `node` is linear in scalars, the node of each, with how it is scaled on the way to the loss."""
     inputs = {slot: source for slot, (source, _) in enumerate(node.next_functions) if source is not None}

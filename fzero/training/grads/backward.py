@@ -61,6 +61,11 @@ class Backward:
             context.begin_backward(0, 0)
             return
         feeds_others = not rank.collectives.axes.isdisjoint(batch_axes(rank.grid))
+        if feeds_others and context.inputs.objective.config.bitwise:
+            raise UsageError(
+                "bitwise=True cannot keep the same bits for a loss that calls a collective, as SyncBatchNorm does: "
+                "which microbatches meet there depends on the mesh. Leave out the collective, or bitwise."
+            )
         if feeds_others and not known_weight and not loss.isfinite():
             raise UsageError(
                 "A microbatch of weight 0 has a non-finite loss, which would reach the other ranks' gradients through "
@@ -114,7 +119,7 @@ class Backward:
 
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
         weights = self._context.weights
-        if stacks := weights.stacks.reduced_by_layer(weights.copies):
+        if weights.reduces_each_use and (stacks := weights.stacks.reduced_by_layer(weights.copies)):
             divert_layers(loss, stacks, self._context.reducer.reduce_scatter)
         interruptible(loss.backward, cotangent)
 
@@ -129,7 +134,8 @@ class Backward:
                 "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
             )
         if grad is not None:
-            self._context.weights.stacks.note_full_gradient(position)
+            if self._context.weights.reduces_each_use:  # else no use of a stack could have spared it
+                self._context.weights.stacks.note_full_gradient(position)
             self._context.reducer.reduce_scatter({position: grad}, has_all_uses=True)
 
     def _survey(self, loss: Tensor) -> tuple[list[int], list[Tensor]]:

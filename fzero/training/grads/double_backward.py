@@ -50,7 +50,7 @@ class BackwardTwice(Backward):
                 edges[position] = get_gradient_edge(grad.to_dense())
             return emptied(grad)
 
-        leaves = {position: self._context.weights.copies[position] for position in self._positions.values()}
+        leaves = {position: self._context.weights.copies[position] for position in self._context.inputs.tangents}
         hooks = [leaf.register_hook(functools.partial(keep_edge, position)) for position, leaf in leaves.items()]
         custom = [node for node in nodes_since(0, [loss.grad_fn]) if isinstance(node, FunctionCtx)]
         hooks += [node.register_hook(functools.partial(_require_recorded, node.name())) for node in custom]

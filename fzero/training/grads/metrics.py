@@ -10,6 +10,7 @@ from fzero.errors import UsageError
 from fzero.sharding.offload import Shard
 from fzero.training.axes import batch_axes
 from fzero.training.batch.results import Output, in_batch_order, kept_copy, start_copy_to_host
+from fzero.training.bitwise.totals import read_exact_totals
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.weighing import Form, Weighed, Weighing
 from fzero.training.context import StepContext
@@ -33,6 +34,7 @@ class GradientResult(NamedTuple):
     buffers: dict[int, Tensor]  # this rank's shards of their new values
     stats: GradStatistics
     findings: Findings
+    own_weights: list[Weight]  # of this rank's microbatches
     aux: Tree = None  # is joined after the checks, which say how
 
 
@@ -46,6 +48,7 @@ class Observed(NamedTuple):
     microbatch_count: int
     has_collectives: bool
     has_time_first: bool  # whether any rank has used a module with batch_first=False
+    is_out_of_order: bool  # see `OrderedGradients`
 
 
 class RankReport(NamedTuple):
@@ -73,7 +76,8 @@ class MetricsAccumulator:
         is_declared = loss.weight is not None
         self._outputs.append(Output(kept_copy(loss.aux, rows), rows, aux_weight, is_declared))
         if isinstance(weight, Tensor) or weight:
-            self._losses.append(MicrobatchLoss(loss.value.detach().clone(), weight, loss.value.requires_grad))
+            value = loss.value.detach().clone()
+            self._losses.append(MicrobatchLoss(value, weight, loss.value.requires_grad, self._context.place))
         return weight
 
     def _usable(self, weight: Weight) -> Weight:
@@ -103,16 +107,22 @@ class MetricsAccumulator:
     ) -> tuple[GradientResult, Observed]:
         """Sum over the ranks, and work out the factor that turns `grads` into the gradient of the batch's loss."""
         rank, context = self._rank, self._context
-        params, objective = context.inputs.params, context.inputs.objective
+        params, objective = context.inputs.trained, context.inputs.objective
         own_outputs = start_copy_to_host(self._outputs)
-        checks_buffers = objective.buffer_ways is not None and bool(batch_axes(rank.grid))
+        is_combined = bool(batch_axes(rank.grid)) or context.inputs.local_batch.in_turn
+        checks_buffers = objective.buffer_ways is not None and is_combined
         watched = self._buffers.unknown if checks_buffers else []
         changed = self._buffers.have_changed() if watched else []
-        totals = read_totals(rank, params, grads, self._losses, buffers, extra=[*changed, *self._weighing.sums])
+        extra = [*changed, *self._weighing.sums]
+        if objective.config.bitwise:
+            totals = read_exact_totals(rank, params, grads, self._losses, context.microbatch_count, extra)
+        else:
+            totals = read_totals(rank, params, grads, self._losses, buffers, extra)
         ranks_that_changed, weighing_sums = totals.extra[: len(changed)], totals.extra[len(changed) :]
         outputs = []
         if any(report.has_aux for report in reports):
-            outputs = in_batch_order(rank.grid, rank.checker.barrier("the aux of its microbatches", own_outputs))
+            everyone = rank.checker.barrier("the aux of its microbatches", own_outputs)
+            outputs = in_batch_order(rank.grid, context.inputs.local_batch, everyone)
 
         weighed = Weighed([form for report in reports for form in report.loss_forms], weighing_sums, self._by_labels)
         loss, total_weight = weighed.loss_and_weight(totals.weighted_loss, totals.weight)
@@ -126,7 +136,8 @@ class MetricsAccumulator:
             is_one_sequence=context.rows == 1 and context.inputs.local_batch.info.has_sequences,
         )
         norm = totals.grad_norm * scale
-        result = GradientResult(loss, total_weight, norm, grads, scale, buffers, stats, objective.findings)
+        weights = [1.0 if output.loss_weight is None else output.loss_weight for output in own_outputs]
+        result = GradientResult(loss, total_weight, norm, grads, scale, buffers, stats, objective.findings, weights)
         observed = Observed(
             weighed=weighed,
             outputs=outputs,
@@ -135,5 +146,6 @@ class MetricsAccumulator:
             microbatch_count=context.microbatch_count,
             has_collectives=context.has_collectives,
             has_time_first=context.has_time_first,
+            is_out_of_order=context.is_out_of_order,
         )
         return result, observed

@@ -34,6 +34,8 @@ class InFlight(NamedTuple):
 class Gradients:
     """The gradients of one step, by the position of their parameter."""
 
+    is_out_of_order = False  # see `OrderedGradients`
+
     def __init__(self, rank: Rank, zeropp: ZeroPlusPlus, trainable: Iterable[int], config: Config) -> None:
         self._rank, self._zeropp, self._table = rank, zeropp, zeropp.table
         self._location = location = config.offload.optimizer
@@ -50,6 +52,10 @@ class Gradients:
         self.has_replicas = len(self._axes) > 1
         total = sum(self._table[p].layout.padded_size * dtype.itemsize for p, dtype in self.dtypes.items())
         self.spare_bytes = _spare_bytes(total) if config.stage < 3 else 0
+
+    def begin_round(self, microbatch: int) -> None:
+        """Note that the backward passes of each rank's microbatch of this number begin. All ranks call it at once."""
+        self.microbatch = microbatch
 
     def sharded(self) -> set[int]:
         """The leaves whose full gradient a reduction frees. On a lone rank it may, by offloading it."""
@@ -119,9 +125,7 @@ class Gradients:
 
     def finish(self, unreduced: Iterable[int]) -> dict[int, Shard]:
         """This rank's shard of each gradient. All ranks first reduce what any has left `unreduced`."""
-        sizes = {p: self._table[p].layout.padded_size * self.dtypes[p].itemsize for p in unreduced}
-        for bucket in bucketing.buckets(sizes):
-            self.start_reduce(bucket)
+        self._reduce_in_buckets(unreduced)
         self._wait_for_all()
         self._shards.update(_unaliased(self._full_tensors))  # of a rank that has the whole batch
         self._full_tensors = {}
@@ -133,6 +137,11 @@ class Gradients:
                 zeros = self._zeros(position, self._table[position].layout.shard_shape(self._rank.index))
                 self._shards[position] = move_to(self._rank, zeros, self._location)
         return {position: self._shards.pop(position) for position in self.dtypes}
+
+    def _reduce_in_buckets(self, positions: Iterable[int]) -> None:
+        sizes = {p: self._table[p].layout.padded_size * self.dtypes[p].itemsize for p in positions}
+        for bucket in bucketing.buckets(sizes):
+            self.start_reduce(bucket)
 
     def _take_full(self, position: int) -> Tensor:
         if position in self._full_tensors:

@@ -39,6 +39,7 @@ class MicrobatchLoss(NamedTuple):
     value: Tensor
     weight: Weight
     has_graph: bool
+    place: int = 0  # in the global batch, for a bitwise step
 
 
 def read_totals(
@@ -60,16 +61,9 @@ def read_totals(
     is_first = functools.cache(lambda axes: rank.along(axes) == 0)
     copied_along = {p: others(layout_of_leaf(params.leaves[p]).axes) for p in (*grads, *buffers)}
     # The weighted loss, the weight, the number of losses with a graph, and then `extra`.
-    on_host = [0.0, 0.0, 0.0, *(0.0 if isinstance(number, Tensor) else number for number in extra)]
-    sums = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(rank.device, non_blocking=True)
-    for index, number in enumerate(extra, 3):
-        if isinstance(number, Tensor):
-            sums[index] = number
-    for value, weight, has_graph in losses:
-        counts = weight != 0
-        sums[0] += (value.to(sums).where(counts, 0) if isinstance(counts, Tensor) else value.to(sums)) * weight
-        sums[1] += weight
-        sums[2] += counts & has_graph
+    sums = as_vector(rank, [0.0, 0.0, 0.0, *extra])
+    for loss in losses:
+        add_loss(sums[:3], loss)
     nothing = torch.empty(0, dtype=torch.float32, device=rank.device)
     counted = bucketing.streamed(
         rank, {p: [grad if is_first(copied_along[p]) else nothing] for p, grad in grads.items()}
@@ -98,6 +92,24 @@ def read_totals(
     weighted_loss, weight, graphs, *rest = rank.read(totals)
     norms_by_leaf = dict(zip(grads, map(math.sqrt, rest[len(extra) :]), strict=True))
     return Totals(weighted_loss, weight, graphs > 0, norms_by_leaf, rest[: len(extra)])
+
+
+def as_vector(rank: Rank, numbers: Sequence[Weight]) -> Tensor:
+    """Floats and 0-dim tensors as one float64 vector on the device, without waiting for it."""
+    on_host = [0.0 if isinstance(number, Tensor) else number for number in numbers]
+    vector = torch.tensor(on_host, dtype=torch.float64, device="cpu").to(rank.device, non_blocking=True)
+    for index, number in enumerate(numbers):
+        if isinstance(number, Tensor):
+            vector[index] = number
+    return vector
+
+
+def add_loss(sums: Tensor, loss: MicrobatchLoss) -> None:
+    """Add a microbatch to three sums: of the weighted losses, of the weights, and of the losses with a graph."""
+    value, counts = loss.value.to(sums), loss.weight != 0
+    sums[0] += (value.where(counts, 0) if isinstance(counts, Tensor) else value) * loss.weight
+    sums[1] += loss.weight
+    sums[2] += counts & loss.has_graph
 
 
 def _require_alike(rank: Rank, sizes: Mapping[str, Tensor], axes: Axes, fix: str) -> None:

@@ -1,7 +1,8 @@
 """Buffers, such as BatchNorm's statistics: a step gives the loss copies, reads them back, and combines the ranks'."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Mark, mark_of
 from fzero.sharding.specs import is_array
 from fzero.training.axes import batch_axes
+from fzero.training.bitwise.totals import exact_sum
+from fzero.training.config import Config
 from fzero.training.loss import Weight
 from fzero.training.module_state.packs import Pack, own_copies, packs_of
 from fzero.training.params.weights import Weights
@@ -20,6 +23,7 @@ from fzero.tree import Flat
 
 _WAYS = "sum", "mean", "min", "max"
 _BATCH_NORM_BUFFERS = "running_mean", "running_var", "num_batches_tracked"  # known to be means
+_LARGE_BYTES = 2**20
 
 
 def buffer_rules_from(option: Any) -> dict[str, str]:
@@ -63,16 +67,34 @@ def buffer_ways(params: Flat, buffer_rules: Mapping[str, str]) -> dict[int, str]
     return ways
 
 
+class _Run(NamedTuple):
+    """What some microbatches, one after another, have made of the step's first buffers."""
+
+    values: Mapping[Pack, Tensor]
+    rows: Any = 0  # of the microbatches that counted
+    microbatches: Any = 0  # likewise
+
+
 class Buffers:
     """One rank's buffers during a step. Each microbatch sees what the one before it left.
 
+    With `microbatch_size`, each sees the step's first values, and counts as a rank of its own would.
     They are kept in packs, so the operations on them do not grow with their number.
     """
 
-    def __init__(self, rank: Rank, weights: Weights, positions: list[int], ways: Mapping[int, str] = {}) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        weights: Weights,
+        positions: list[int],
+        ways: Mapping[int, str] = {},
+        config: Config | None = None,
+    ) -> None:
+        """Only a step that reads the buffers back gives its `config`."""
         self._rank, self._weights, self._positions = rank, weights, positions
-        self._rows: Tensor | int = 0  # of the microbatches that counted
-        self._microbatches: Tensor | int = 0
+        self._are_apart = config is not None and config.microbatch_size is not None
+        self._is_bitwise = config is not None and config.bitwise
+        self._runs: list[_Run] = []
         self.unknown = [  # those for which nothing says how they combine
             position
             for position in positions
@@ -106,13 +128,18 @@ class Buffers:
             "Give each its final shape first, for example by running the module once before fz.functional.",
         )
         counts = weight != 0 if isinstance(weight, Tensor) else torch.full((), weight != 0, device=self._rank.device)
-        kept = {}
+        values = {}
         for pack, old in self._kept.items():
             value = pack.join([new[position].detach().to(old) for position in pack.positions])
-            kept[pack] = value.where(counts, old) if self._ways[pack] == "mean" else value.clone()
-        self._kept = kept
-        self._rows = self._rows + counts * rows
-        self._microbatches = self._microbatches + counts
+            # A large constant, such as a causal mask, must not be kept once for each microbatch.
+            if self._are_apart and old.nbytes >= _LARGE_BYTES and not self._rank.is_simulated and value.equal(old):
+                values[pack] = old
+            else:
+                values[pack] = value.where(counts, old) if self._ways[pack] == "mean" else value.clone()
+        before = _Run(self._kept) if self._are_apart or not self._runs else self._runs.pop()
+        self._runs.append(_Run(values, before.rows + counts * rows, before.microbatches + counts))
+        if not self._are_apart:
+            self._kept = values
 
     def changes(self) -> dict[str, dict[str, Tensor]]:
         """For each buffer whose way is not known, its value after the latest call, and what that call added."""
@@ -127,7 +154,9 @@ class Buffers:
         """For each buffer whose way is not known, whether this rank has changed it."""
         changed: dict[int, Tensor] = {}
         for pack in self._unknown_packs:
-            differs = ~self._kept[pack].isclose(self._initial[pack], 0, 0, equal_nan=True)
+            first = self._initial[pack]
+            each = [~run.values[pack].isclose(first, 0, 0, equal_nan=True) for run in self._runs or [_Run(self._kept)]]
+            differs = functools.reduce(torch.logical_or, each)
             changed.update(zip(pack.positions, pack.any_in_each(differs), strict=True))
         return [changed[position] for position in self.unknown]
 
@@ -136,47 +165,59 @@ class Buffers:
         if not self._initial:
             return {}
         rank, table = self._rank, self._weights.table
-        rows, microbatches = (
-            torch.zeros((), dtype=torch.int64, device=rank.device) + count for count in (self._rows, self._microbatches)
-        )
-        parts = {pack: _own_part(way, self._kept[pack], self._initial[pack], rows) for pack, way in self._ways.items()}
-        counts = torch.stack([rows, rows * microbatches])
-        self._all_reduce(parts, counts)
+        counts = torch.zeros(3, dtype=torch.int64, device=rank.device)
+        for run in self._runs:
+            counts += torch.stack([run.rows, run.rows * run.microbatches, torch.ones_like(run.rows)])
+        parts = self._all_reduce(counts)
         if refuses:
-            self._require_equal_integers(parts, rows, microbatches, counts)
-        ranks = rank.grid.size(batch_axes(rank.grid))
+            self._require_equal_integers(parts, counts)
         shards: dict[int, Tensor] = {}
         for pack, old in self._initial.items():
-            fulls = pack.views(_combined(self._ways[pack], parts[pack], old, counts[0], ranks))
+            fulls = pack.views(_combined(self._ways[pack], parts[pack], old, counts[0], counts[2]))
             shards |= own_copies({p: full[table[p].layout.slices(rank.index)] for p, full in fulls.items()})
             del fulls  # before the next pack's temporaries
         return {position: shards[position] for position in self._positions}
 
-    def _all_reduce(self, parts: Mapping[Pack, Tensor], counts: Tensor) -> None:
-        """Reduce the ranks' parts and counts in place."""
+    def _parts_of(self, pack: Pack) -> Iterator[Tensor]:
+        way, old = self._ways[pack], self._initial[pack]
+        yield from (_own_part(way, run.values[pack], old, run.rows) for run in self._runs)
+        if not self._runs:
+            yield _no_part(way, old)
+
+    def _all_reduce(self, counts: Tensor) -> dict[Pack, Tensor]:
+        """Each pack's total over all ranks' runs. This also adds up the ranks' `counts`, in place."""
         rank, axes = self._rank, batch_axes(self._rank.grid)
-        sums = {pack: part for pack, part in parts.items() if self._ways[pack] in ("sum", "mean")}
+        sums, extremes, exact = dict[Pack, Tensor](), dict[Pack, Tensor](), dict[Pack, Tensor]()
+        for pack, way in self._ways.items():
+            is_float = self._initial[pack].is_floating_point() or self._initial[pack].is_complex()
+            if way in ("min", "max"):
+                extremes[pack] = functools.reduce(torch.maximum, self._parts_of(pack))
+            elif self._is_bitwise and is_float:
+                exact[pack] = exact_sum(rank, functools.partial(self._parts_of, pack))
+            else:
+                sums[pack] = functools.reduce(torch.add, self._parts_of(pack))
         summed = {pack.positions[0]: part for pack, part in sums.items()}
         floats = [pack for pack, part in sums.items() if part.is_floating_point()]
         if len(floats) > 1:  # a sum's rounding depends on its place in the collective, so keep the order of the tree
             summed |= {p: view for pack in floats for p, view in pack.views(sums[pack]).items()}
         in_order: dict[int | None, Tensor] = {p: summed[p] for p in self._positions if p in summed}
         bucketing.all_reduce(rank, in_order | {None: counts}, axes)
-        extremes = {pack.positions[0]: part for pack, part in parts.items() if pack not in sums}
-        bucketing.all_reduce(rank, extremes, axes, "max")
+        bucketing.all_reduce(rank, {pack.positions[0]: part for pack, part in extremes.items()}, axes, "max")
+        return sums | extremes | exact
 
-    def _require_equal_integers(
-        self, sums: Mapping[Pack, Tensor], rows: Tensor, microbatches: Tensor, totals: Tensor
-    ) -> None:
-        """Refuse a mean of integers, unless all ranks made the same change, or the same in each microbatch."""
+    def _require_equal_integers(self, sums: Mapping[Pack, Tensor], totals: Tensor) -> None:
+        """Refuse a mean of integers, unless all runs made the same change, or the same in each microbatch."""
         refused: dict[int, Tensor] = {}
         for pack in self._unknown_packs:
-            if not sums[pack].is_floating_point():
-                own = _widened(self._kept[pack]) - _widened(self._initial[pack])
-                differs = pack.any_in_each(own * totals[0] != sums[pack])
-                differs_each_time = pack.any_in_each(own * totals[1] != sums[pack] * microbatches)
+            if not sums[pack].is_floating_point() and self._runs:
+                each = []
+                for run in self._runs:
+                    own = _widened(run.values[pack]) - _widened(self._initial[pack])
+                    differs = pack.any_in_each(own * totals[0] != sums[pack])
+                    differs_each_time = pack.any_in_each(own * totals[1] != sums[pack] * run.microbatches)
+                    each.append((run.rows > 0) & differs & differs_each_time)
                 # In the dtype of the read, which would otherwise cast each one.
-                refused.update(zip(pack.positions, ((rows > 0) & differs & differs_each_time).double(), strict=True))
+                refused.update(zip(pack.positions, functools.reduce(torch.logical_or, each).double(), strict=True))
         for position in self.unknown:
             if position in refused:
                 name = self._weights.name(position)
@@ -201,7 +242,7 @@ def _order_reversed(x: Tensor) -> Tensor:
 
 
 def _own_part(way: str, new: Tensor, old: Tensor, rows: Tensor) -> Tensor:
-    """What this rank sends. Parts are added up, or for "min" and "max" the largest is taken."""
+    """What one run sends. Parts are added up, or for "min" and "max" the largest is taken."""
     new, old = _widened(new), _widened(old)
     if way in ("min", "max"):
         return new if way == "max" else _order_reversed(new)
@@ -210,11 +251,18 @@ def _own_part(way: str, new: Tensor, old: Tensor, rows: Tensor) -> Tensor:
     return (new * rows).where(rows > 0, 0) if new.is_floating_point() else (new - old) * rows
 
 
-def _combined(way: str, total: Tensor, old: Tensor, rows: Tensor, ranks: int) -> Tensor:
-    """A buffer's new value, from the `total` of the ranks' parts."""
+def _no_part(way: str, old: Tensor) -> Tensor:
+    """What a rank sends that has run no microbatch."""
+    like = _widened(old)
+    lowest = -torch.inf if like.is_floating_point() else torch.iinfo(like.dtype).min
+    return like.fill_(lowest if way in ("min", "max") else 0)
+
+
+def _combined(way: str, total: Tensor, old: Tensor, rows: Tensor, runs: Tensor) -> Tensor:
+    """A buffer's new value, from the `total` of the parts of so many `runs`."""
     before = _widened(old)
     if way in ("min", "max"):
-        after = total if way == "max" else _order_reversed(total)
+        after = (total if way == "max" else _order_reversed(total)).where(runs > 0, before)
     elif way == "sum":
         after = before + total
     elif not total.is_floating_point():
@@ -222,6 +270,6 @@ def _combined(way: str, total: Tensor, old: Tensor, rows: Tensor, ranks: int) ->
     else:
         # A buffer that no rank changed must not drift by the rounding of its mean.
         mean = total / rows
-        rounding = before.abs().nan_to_num(posinf=0) * (ranks + 1) * 2.0**-52
+        rounding = before.abs().nan_to_num(posinf=0) * (runs + 1) * 2.0**-52
         after = torch.where((rows == 0) | ((mean - before).abs() <= rounding), before, mean)
     return (torch.view_as_complex(after) if old.is_complex() else after).to(old.dtype)

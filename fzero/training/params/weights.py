@@ -62,6 +62,7 @@ class Weights(Source):
         self.early = EarlyGather(rank, zeropp, [])  # the leaves that are gathered once, before forward
         self._early_by_id: dict[int, int] = {}
         self.first_used_by_units: set[int] = set()  # of those; the next step need not wait for them before forward
+        self.reduces_each_use = True  # whether a unit's gradients are reduced without waiting for a leaf's other uses
         self._pinned: FullTensors = {}
         self.cache = WeightCache(0, {})
         self.stacks = StackUses(self.table)
@@ -91,6 +92,18 @@ class Weights(Source):
             if position in self.early and param.layout.axes and not param.is_buffer:
                 self._early_by_id[id(self.copies[position])] = position
         self._rank.call_state(RunningWeights).weights = self
+
+    def use_only_placeholders(self) -> None:
+        """Give the function a placeholder for every weight, and leave each gradient's sum over its uses to autograd.
+
+        The graph, and so the order of its sums, is then the same at every stage and on every mesh.
+        """
+        self.reduces_each_use, self._early_by_id = False, {}
+        for position, copy in self.copies.items():
+            if type(copy) is not Placeholder and not self.table[position].is_buffer:
+                if position not in self.early:
+                    self.early.add_arrived(position, copy.as_subclass(Tensor))
+                self.copies[position] = Placeholder(self, position, self.outline(position), self.device)
 
     @torch_private.without_function_modes
     def await_early(self, values: Iterable[Any]) -> None:

@@ -81,6 +81,12 @@ class _SimulatedTransport(Transport):
         parts = [] if self.native else [x.new_empty(x.numel() * max(0, count - 2)) for x in totals]
         return self._filling(totals, totals, axes, held=[*buffers, *parts])
 
+    def exchange(self, buffer: Tensor, axes: Axes) -> Pending[Sequence[Tensor]]:
+        count = self.grid.size(axes)
+        arrived = buffer.new_empty((count if self.native else count - 1, buffer.numel() // count))
+        # One part stands for all, since they are added in place.
+        return self._filling([arrived], [buffer.view(count, -1)[0]], axes, held=[buffer])
+
     def all_reduce(self, tensor: Tensor, axes: Axes, operation: str = "sum") -> Pending[Tensor]:
         return self._filling([tensor], tensor, axes)
 

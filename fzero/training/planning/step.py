@@ -23,6 +23,7 @@ from fzero.sharding.specs import P
 from fzero.training import algorithm
 from fzero.training.batch.ragged import Microbatches, Rows
 from fzero.training.batch.split import LocalBatch, splitter
+from fzero.training.bitwise import ordered_sums
 from fzero.training.collectives import early_gather, prefetch
 from fzero.training.context import Objective, StepInputs
 from fzero.training.grads import replicas, sums
@@ -46,6 +47,7 @@ _KINDS = {
     prefetch.__name__: "gathered weights",
     sums.__name__: "gradients in flight",
     replicas.__name__: "gradients in flight",
+    ordered_sums.__name__: "gradients in flight",
     updater.__name__: "updates",
 }
 
@@ -59,7 +61,7 @@ def plan_step(
     if on_a_rank():
         raise UsageError(f"{_NAME} cannot run inside shard_map or a loss_fn. Call it in the main program.")
     config, is_cuda = update.config, device_type_of(mesh) == "cuda"
-    local_batch = splitter(_largest_first(batch), mesh, config.microbatches)(0)
+    local_batch = splitter(_largest_first(batch), mesh, config)(0)
     info = local_batch.info._replace(checksums=Checksums())  # there are no other processes to compare with
     local_batch = local_batch._replace(info=info, compared=())
     planner = _Planner(mesh, update, is_cuda)
@@ -103,11 +105,13 @@ class _Planner:
             self._ledger.relabel("consts", _shards_of(consts))
 
             config = objective.config._replace(compile=False)
-            objective = objective._replace(fn=self._marked(objective.fn), config=config, waits_for_weights=True)
+            objective = objective._replace(fn=self._marked(objective.fn), config=config)
+            objective = objective._replace(waits_for_weights=not config.bitwise)
             self.trainable = objective.trainable
             self.table = step_table(rank, config, trees.flatten(state.params), trees.flatten(()), {})
             # The first, and one that adds to its gradients. Up to stage 1 the last differs too, since it reduces them.
-            shortened = local_batch._replace(microbatches=local_batch.microbatches[: 2 if config.stage >= 2 else 3])
+            count = 2 if config.reduces_each_microbatch else 3
+            shortened = local_batch._replace(microbatches=local_batch.microbatches[:count])
             usages = []
             for _ in range(2):
                 state = run(rank.mesh, _NAME, self._step, objective, state, shortened, consts)

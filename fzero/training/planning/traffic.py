@@ -74,8 +74,10 @@ def _reduced_bytes(param: Param, config: Config) -> float:
         scattered += (hosts - 1) * _row_bytes(shard, width, bits)
     else:
         scattered = (layout.ranks - 1) * _row_bytes(shard, width, bits)
-    times = config.microbatches if config.stage >= 2 else 1
+    times = config.microbatches if config.reduces_each_microbatch else 1
     replicas = grid.size(batch_axes(grid)) // layout.ranks
+    if config.bitwise:  # each microbatch's gradient goes to all ranks in parts, and the replicas then gather theirs
+        return -(-shard // replicas) * width * (times * (layout.ranks * replicas - 1) + replicas - 1)
     part = codec.coded_bytes(-(-shard // replicas), bits) if bits else shard * width / replicas
     return scattered * times + 2 * (replicas - 1) * part
 

@@ -14,6 +14,7 @@ from fzero.optim.transform import Fused
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Shard
 from fzero.sharding.sharded import Sharded, location_of, mark_donated, stored, with_shard_at
+from fzero.training.bitwise.arithmetic import needs_whole_vectors, overwrite_in_whole_vectors
 from fzero.training.config import Config
 from fzero.training.offload import Offload
 from fzero.training.update import donation
@@ -82,7 +83,10 @@ class FusedUpdate:
         new_state: list[Any] = self._opt_state.structure.flatten_up_to(self._next_state)
         for rows in bucketing.streamed(rank, self._rows, bounded=offload != Offload()):
             _replace_with_copies([(rows[row], column) for row in rows for column in self._to_copy.get(row, ())])
-            self._overwrite(rows)
+            if needs_whole_vectors(rank, self._config):
+                overwrite_in_whole_vectors(self._overwrite, rows)
+            else:
+                self._overwrite(rows)
             for row, (_, weight, *moments) in rows.items():
                 old_weight, *old_moments = self._leaves[row]
                 new_params[self._positions[row]] = with_shard_at(rank, old_weight, weight, self._config.master_location)

@@ -26,6 +26,7 @@ from fzero.sharding.layout import Layout, Shape, layout_of
 from fzero.sharding.offload import Location, Shard, move_to
 from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, location_of, private_copy, shard_of, stored
 from fzero.sharding.specs import P
+from fzero.training.bitwise.arithmetic import in_whole_vectors, needs_whole_vectors, without_padding
 from fzero.training.config import Config
 from fzero.training.update.opt_state import free_spec, owners_by_probe
 from fzero.training.update.torch_update import TorchUpdate
@@ -42,7 +43,7 @@ def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location
         if isinstance(part, FromTorch):
             sharded = TorchUpdate(part, rank, config, location, seed)
         elif part.elementwise:
-            sharded = _OnShards(part, rank, location)
+            sharded = _OnShards(part, rank, config, location)
         else:
             sharded = _OnOwners(part, rank, config, location, seed)
         return Transform(sharded.init, sharded.update)
@@ -53,8 +54,9 @@ def sharded_optimizer(optimizer: Transform, rank: Rank, config: Config, location
 class _OnShards:
     """Runs an elementwise part of an optimizer on each rank's shards."""
 
-    def __init__(self, part: Transform, rank: Rank, location: Location) -> None:
+    def __init__(self, part: Transform, rank: Rank, config: Config, location: Location) -> None:
         self._part, self._rank, self._location = part, rank, location
+        self._pads = needs_whole_vectors(rank, config)
 
     def init(self, params: Tree) -> Tree:
         flat, owners = trees.flatten(params), owners_by_probe(self._part, params)
@@ -114,7 +116,11 @@ class _OnShards:
             shapes = {path: layout.shard_shape(rank.index) for path, layout in made_layouts.items()}
             shapes |= {path: (0, *shapes[path][1:]) for path in waiting & shapes.keys()}
             with _explaining_empty_shards(len(bucket) < len(members) and not isinstance(self._part, Trusted)):
-                returned = self._call(fn, given, shards)
+                if self._pads:
+                    padded = trees.flatten(self._call(fn, given, {p: in_whole_vectors(x) for p, x in shards.items()}))
+                    returned = padded.rebuild(map(without_padding, padded.leaves, map(shapes.get, padded.paths)))
+                else:
+                    returned = self._call(fn, given, shards)
                 check(returned, shapes)
             flat = trees.flatten(returned)
             for position, (path, leaf) in enumerate(zip(flat.paths, flat.leaves, strict=True)):

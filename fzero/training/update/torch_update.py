@@ -4,6 +4,7 @@ It starts with the cheapest form that its trial allowed. If a step shows that th
 what they have made, and take the next.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from fzero.sharding.layout import Layout, Shape, layout_of
 from fzero.sharding.offload import Location, Shard, move_to
 from fzero.sharding.sharded import Sharded, from_shard, layout_of_leaf, private_copy, shard_of, stored
 from fzero.sharding.specs import P, axes_of
+from fzero.training.bitwise.arithmetic import in_whole_vectors, needs_whole_vectors, without_padding
 from fzero.training.config import Config
 from fzero.training.update.opt_state import free_spec
 from fzero.tree import Path, Tree
@@ -105,9 +107,21 @@ class TorchUpdate:
         for bucket in bucketing.streamed(self._rank, rows, bounded=True):
             shards = {id(leaf): x for i, row in bucket.items() for leaf, x in zip(split[i], row, strict=True)}
             own = [members[index] for index in bucket]
-            part = PartOutcome.of(self._run_bucket(own, state, shards, copied))
+            run = self._run_padded if needs_whole_vectors(self._rank, self._config) else self._run_bucket
+            part = PartOutcome.of(run(own, state, shards, copied))
             parts.append((list(bucket), part._replace(outcome=self._kept(part.outcome, own))))
         return parts
+
+    def _run_padded(
+        self, members: list[Member], state: TorchState, shards: Mapping[int, Tensor], copied: Mapping[int, Tensor]
+    ) -> Outcome:
+        """`_run_bucket` on shards of whole vectors."""
+        outcome = self._run_bucket(members, state, {key: in_whole_vectors(x) for key, x in shards.items()}, copied)
+        for index, member in enumerate(members):
+            unpad = functools.partial(without_padding, shape=shards[id(member.param)].shape)
+            for made in (outcome.updates, outcome.states):
+                made[index] = trees.map_leaves(unpad, made[index])
+        return outcome
 
     def _run_bucket(
         self, members: list[Member], state: TorchState, shards: Mapping[int, Tensor], copied: Mapping[int, Tensor]

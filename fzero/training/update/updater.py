@@ -18,6 +18,7 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.sharding.offload import Location, Shard
 from fzero.sharding.sharded import Sharded, copy_of, distinct, location_of, mark_donated, stored, with_shard_at
+from fzero.training.bitwise.arithmetic import fix_arithmetic
 from fzero.training.config import Config
 from fzero.training.offload import Offload
 from fzero.training.state import State
@@ -33,6 +34,7 @@ class Updater(NamedTuple):
     config: Config
 
     def init(self, rank: Rank, params: Flat, trainable: list[int]) -> Tree:
+        fix_arithmetic(rank, self.config)
         with torch.no_grad():
             return self._sharded_optimizer(rank, "init").init(params.only({p: params.leaves[p] for p in trainable}))
 
@@ -56,6 +58,7 @@ class Updater(NamedTuple):
 
         This uses up `grads`.
         """
+        fix_arithmetic(rank, self.config)
         params, opt_state, trained = trees.flatten(state.params), trees.flatten(state.opt_state), list(grads)
         # First, since nothing should be left to fail once a donated state has been touched.
         location = self.config.offload.params
