@@ -64,6 +64,7 @@ from fzero.transforms.norms import global_norm, vdot
 from fzero.transforms.per_example import per_example_grads
 from fzero.transforms.remat import remat
 from fzero.transforms.scan import scan
+from fzero.transforms.through.unrolling import grad_through
 from fzero.version import __version__ as __version__
 
 __all__ = [
@@ -105,6 +106,7 @@ __all__ = [
     "functional",
     "gathered",
     "global_norm",
+    "grad_through",
     "hvp",
     "jvp",
     "linear_cross_entropy",

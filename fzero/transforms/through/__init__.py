@@ -1,0 +1,1 @@
+"""`grad_through`: reverse mode through whole training steps."""
