@@ -19,6 +19,10 @@ class UsageError(Error, ValueError):
     """An argument cannot be used. Nothing has changed, and the mesh stays usable."""
 
 
+class NotATensorError(UsageError, TypeError):
+    """A `Sharded` was used as a tensor. Code that tries `len(x)` or `float(x)` on any object expects a `TypeError`."""
+
+
 class MismatchError(Error):
     """Ranks asked for different things, or hold different values that must be equal. The mesh stays usable."""
 

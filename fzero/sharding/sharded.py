@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from fzero import torch_private
-from fzero.errors import UsageError, refuse
+from fzero.errors import NotATensorError, UsageError, refuse
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, run
-from fzero.runtime.rank import Rank
+from fzero.runtime.rank import Rank, on_a_rank
 from fzero.runtime.serialization.pickling import Key, Resident
 from fzero.sharding.layout import Layout
 from fzero.sharding.offload import Location, OffloadedShard, Shard, loaded, move_to
@@ -49,8 +49,35 @@ KEPT = Mark.NO_FP16 | Mark.NO_BF16
 _PRECISION_MARK = "_fzero_precision"  # an attribute of a plain tensor; an int, which `torch.load` accepts
 
 
+_COMPUTE = "Compute on its shards with fz.tree_map, as in fz.tree_map(lambda a, b: a + b, x, y), or use fz.unshard(x)."
+_READ = "Get its values with fz.unshard(x)."
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_ARITHMETIC |= {"matmul": "@", "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>", "divmod": "divmod()"}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_UNARY = {"neg": "-", "pos": "+", "invert": "~", "abs": "abs()", "round": "round()"}
+# By special method: what the user wrote, and what to use.
+# Iteration goes through `__getitem__`, so that `isinstance(x, Iterable)` stays false. `==` and `hash` go by identity.
+_REFUSED = {
+    **{f"{side}{name}": (sign, _COMPUTE) for name, sign in _ARITHMETIC.items() for side in ("", "r")},
+    **{name: (sign, _COMPUTE) for name, sign in (_COMPARISONS | _UNARY).items()},
+    **{name: (f"{name}()", _READ) for name in ("float", "int", "complex")},
+    "getitem": ("indexing or iteration", "Use fz.unshard(x)[index], or index inside fz.tree_map."),
+    "setitem": ("assignment", "It never changes: make a new one with fz.tree_map."),
+    "contains": ("`in`", _READ),
+    "len": ("len()", "Use x.shape[0]."),
+    "array": ("conversion to NumPy", "Use fz.unshard(x).numpy()."),
+    "array_ufunc": ("NumPy's functions", _COMPUTE),
+}
+
+
+def _not_a_tensor(leaf: "Sharded", use: str, fix: str) -> NotATensorError:
+    return NotATensorError(f"{leaf!r} is not a tensor, and does not support {use}. {fix}")
+
+
 class Sharded(Resident):
     """A tensor that is spread over a mesh. It never changes; `fz.unshard` gives its values.
+
+    It has no operators, and raises if it is used as a tensor: compute with `fz.tree_map`. `==` compares identity.
 
     >>> fz.shard(torch.ones(5, 3), fz.P("data"), mesh)
     Sharded(float32[5, 3], P('data'))
@@ -88,8 +115,18 @@ class Sharded(Resident):
     if not TYPE_CHECKING:  # which would then accept any attribute
 
         def __getattr__(self, name: str) -> NoReturn:
-            hint = " It is not a tensor: fz.unshard(tree) gives tensors." if hasattr(Tensor, name) else ""
-            raise AttributeError(f"A Sharded has no attribute {name!r}.{hint}")
+            hint = " It is not a tensor: fz.unshard(tree) gives tensors, and fz.tree_map computes on the shards."
+            raise AttributeError(f"A Sharded has no attribute {name!r}.{hint if hasattr(Tensor, name) else ''}")
+
+    def __bool__(self) -> bool:
+        if on_a_rank():  # where only fzero's own code has one, and asks whether it is there
+            return True
+        raise _not_a_tensor(self, "bool()", "Use fz.unshard(x) for its value, or `x is not None`.")
+
+    def __format__(self, spec: str) -> str:
+        if spec[-1:] in tuple("eEfFgG%"):
+            raise _not_a_tensor(self, "formatting as a number", _READ)
+        return format(repr(self), spec)
 
     def _repr_html_(self) -> str:
         return f"<div><code>{html.escape(repr(self))}</code>{picture_of(self._layout)}</div>"
@@ -112,9 +149,20 @@ class Sharded(Resident):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
         raise UsageError(
-            f"{getattr(func, '__name__', func)} got a Sharded, which is not a tensor. Use fz.unshard or "
+            f"{getattr(func, '__name__', func)} got a Sharded, which is not a tensor. Use fz.tree_map, fz.unshard or "
             "fz.shard_map; a loss_fn must take it as params or as a const, and not close over it."
         )
+
+
+def _refusing(use: str, fix: str) -> Callable[..., NoReturn]:
+    def refuse_use(leaf: Sharded, /, *args: Any, **kwargs: Any) -> NoReturn:
+        raise _not_a_tensor(leaf, use, fix)
+
+    return refuse_use
+
+
+for _name, _refusal in _REFUSED.items():
+    setattr(Sharded, f"__{_name}__", _refusing(*_refusal))
 
 
 def _without_shard(mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, location: Location) -> Sharded:

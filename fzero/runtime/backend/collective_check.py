@@ -23,6 +23,7 @@ from fzero.errors import (
     Error,
     MeshError,
     MismatchError,
+    NotATensorError,
     OutOfMemoryError,
     RankError,
     UsageError,
@@ -196,7 +197,8 @@ class CollectiveChecker:
         if isinstance(error, Stranded):
             return _STRANDED
         summary = "".join(traceback.format_exception_only(error)).strip()
-        if type(error) in (UsageError, MismatchError, CheckpointError):  # a subclass may have another constructor
+        # Any other subclass may have another constructor.
+        if type(error) in (UsageError, NotATensorError, MismatchError, CheckpointError):
             kind, lines = type(error), [str(error)]
         elif is_out_of_memory(error):
             kind, lines = OutOfMemoryError, ["Ran out of memory.", users_traceback(error)]
