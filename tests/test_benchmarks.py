@@ -32,6 +32,12 @@ def test_the_transforms_benchmark_runs():
 
 
 @pytest.mark.long
+def test_the_reductions_benchmark_runs():
+    output = output_of(python(ROOT / "benchmarks/reductions.py", "--rounds=2", "--leaves=5"))
+    assert "| Time: each leaf's norm / global_norm |" in output
+
+
+@pytest.mark.long
 def test_the_losses_benchmark_runs():
     output = output_of(python(ROOT / "benchmarks/losses.py", "--rounds=2", "--tokens=64", "--widths=8"))
     assert "| bfloat16 | 8 |" in output and "| Time: linear_cross_entropy / plain" in output

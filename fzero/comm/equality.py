@@ -119,11 +119,33 @@ def require_equal(rank: Rank, complaints: Mapping[str, Tensor], axes: Axes) -> N
     if rank.grid.size(axes) == 1 or not complaints:
         return
     with rank.checker.committed():
-        fingerprints = torch.stack([_fingerprint(tensor).to(rank.device) for tensor in complaints.values()])
+        fingerprints = _fingerprints(list(complaints.values()), rank.device)
         both = torch.stack([fingerprints, ~fingerprints])  # so that one all-reduce finds the largest and the smallest
         highest, inverted_lowest = rank.transport.all_reduce(both, axes, "max").wait()
     for complaint, differs in zip(complaints, highest != ~inverted_lowest, strict=True):
         rank.check_later(differs, complaint)
+
+
+def _fingerprints(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A number for each tensor that depends on its values alone. Real scalars are their own, and are read together."""
+    found: dict[int, Tensor] = {}
+    scalars: dict[tuple[torch.dtype, torch.device], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.ndim or tensor.is_complex():
+            found[index] = _fingerprint(tensor).to(device)
+        else:
+            scalars.setdefault((tensor.dtype, tensor.device), []).append(index)
+    for indices in scalars.values():
+        words = _as_words(torch.stack([tensors[index] for index in indices]).detach())
+        found.update(zip(indices, words.to(device).unbind(), strict=True))
+    return torch.stack([found[index] for index in range(len(tensors))])
+
+
+def _as_words(values: Tensor) -> Tensor:
+    """The bits of each real number, as an int64."""
+    if values.is_floating_point() and values.itemsize > 1:  # all zeros are equal, and so are all NaNs
+        values = torch.where(values.isnan(), torch.nan, values + 0.0)
+    return values.contiguous().view(_INTEGER_OF_WIDTH[values.itemsize]).long()
 
 
 def _fingerprint(tensor: Tensor) -> Tensor:
@@ -133,10 +155,7 @@ def _fingerprint(tensor: Tensor) -> Tensor:
         values = torch.view_as_real(values).reshape(-1)
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     for start in range(0, len(values), _CHUNK):
-        chunk = values[start : start + _CHUNK]
-        if chunk.is_floating_point() and chunk.itemsize > 1:  # all zeros are equal, and so are all NaNs
-            chunk = torch.where(chunk.isnan(), torch.nan, chunk + 0.0)
-        total += _hash_of_words(chunk.contiguous().view(_INTEGER_OF_WIDTH[chunk.itemsize]).long(), start)
+        total += _hash_of_words(_as_words(values[start : start + _CHUNK]), start)
     return total
 
 

@@ -248,6 +248,12 @@ def running_rank(caller: str) -> Rank:
     return _thread.rank
 
 
+def lend_to_thread(rank: Rank) -> None:
+    """Make a new thread part of the call that `rank` is running. The rank's own thread must sleep while it runs."""
+    _thread.rank = rank
+    use_device(rank.device)
+
+
 def current_rank() -> Rank | None:
     """The rank whose call this thread is running."""
     return getattr(_thread, "rank", None)

@@ -32,7 +32,7 @@ _PRODUCTS = {"mm": ("i.", ".j", "ij"), "bmm": ("bi.", "b.j", "bij"), "mv": ("i."
 # These act along their `dim` alone, and may drop it. With none, they act along all.
 _ALONG = {
     *("sum", "nansum", "mean", "prod", "var", "std", "var_mean", "std_mean", "logsumexp", "linalg_vector_norm", "norm"),
-    *("amax", "amin", "max", "min", "argmax", "argmin", "median", "any", "all", "count_nonzero"),
+    *("amax", "amin", "aminmax", "max", "min", "argmax", "argmin", "median", "any", "all", "count_nonzero"),
     *("cumsum", "cumprod", "sort", "topk", "kthvalue", "_softmax", "_log_softmax", "flip", "roll"),
     *("select", "slice", "unbind", "split", "split_with_sizes", "cat", "index_select"),
 }
@@ -94,7 +94,7 @@ def labelling_of(kind: OperatorKind, tensors: list[Tensor], arguments: dict[str,
     if name == "index_put":
         return _masked_assignment(tensors)
     if name in _ALONG:
-        return _acting_along(name, tensors, _dims_acted_along(name, tensors[0], arguments))
+        return _acting_along(name, tensors, dims_acted_along(name, tensors[0], arguments))
     return None
 
 
@@ -148,7 +148,7 @@ def _masked_assignment(tensors: list[Tensor]) -> Labelling | None:
     return Labelling([labels, labels, []], lambda _: labels)
 
 
-def _dims_acted_along(name: str, tensor: Tensor, arguments: dict[str, Any]) -> set[int]:
+def dims_acted_along(name: str, tensor: Tensor, arguments: dict[str, Any]) -> set[int]:
     """The dimensions of `tensor` along which an operator in `_ALONG` mixes, moves or drops elements."""
     all_dims = list(range(tensor.ndim))
     given = arguments.get("dim", arguments.get("dims"))

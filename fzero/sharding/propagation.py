@@ -1,7 +1,8 @@
 """A rank's shard under the leaf's global shape, for `tree_map`.
 
-An operation runs on the shard if that gives the shard of its unsharded result, and is refused otherwise. Nothing is
-ever sent. The labels in `operators.py` decide: one that is split across ranks must reach the result.
+An operation runs on the shard if that gives the shard of its unsharded result, and is refused otherwise. The labels
+in `operators.py` decide: one that is split across ranks must reach the result. Nothing is sent here:
+`transforms/reductions/` adds the reductions along split dimensions.
 """
 
 import math
@@ -75,8 +76,9 @@ class ShardView(Tensor):
 
 def needs_other_shards(reason: str) -> UsageError:
     return UsageError(
-        f"fz.tree_map's function {reason}, which needs more than one rank's shard. It may work on each element, or "
-        "along dimensions that are not split. Call fz.vdot or fz.global_norm before fz.tree_map, or use fz.shard_map."
+        f"fz.tree_map's function {reason}, which needs more than one rank's shard. Along a dimension that is split "
+        "it may work on each element, or take a reduction such as sum, mean, norm, var, max or any. "
+        "Call fz.vdot or fz.global_norm before fz.tree_map, or use fz.shard_map."
     )
 
 
@@ -97,7 +99,14 @@ class ShardingPropagation(torch_private.DispatchMode):
         self.trace: list[Any] = []  # for ranks to compare
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return self.operate(func, args, kwargs or {}, trees.flatten((args, kwargs)).leaves)
+
+    def reduce(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The result of a reduction along a split dimension, or None for any other operation."""
+        raise NotImplementedError
+
+    def operate(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
+        """Run one operation. `given` has the leaves of its arguments."""
         kind = kind_of(func)
         name = kind.name
         if kind.is_random:
@@ -105,7 +114,6 @@ class ShardingPropagation(torch_private.DispatchMode):
                 f"fz.tree_map's function draws random numbers ({name}), which would depend on the layout. "
                 "Pass it fz.randn_like(tree, seed) as another tree."
             )
-        given = trees.flatten((args, kwargs)).leaves
         if not any(isinstance(x, ShardView) for x in given):
             written = torch_private.written_arguments(func, args, kwargs)
             devices = [x.device for x in given if isinstance(x, Tensor) and not x.is_cpu]
@@ -120,6 +128,8 @@ class ShardingPropagation(torch_private.DispatchMode):
                 self._note_operand(operand)
         if name.startswith("new_"):
             return func(args[0].local, *args[1:], **kwargs)
+        if (reduced := self.reduce(func, args, kwargs)) is not None:
+            return reduced
         if torch.Tag.inplace_view in func.tags:  # as in matmul, which squeezes its result
             return self._viewed_in_place(func, name, *args, **kwargs)
         if not (func.is_view or name == "_unsafe_view") or func is torch.ops.aten.view.dtype:
@@ -130,7 +140,7 @@ class ShardingPropagation(torch_private.DispatchMode):
         full = torch.empty(max(0, last + 1), dtype=shard.dtype, device="meta")
         views = func(full.as_strided(shard.shape, shard.stride(), shard.storage_offset()), *args[1:], **kwargs)
         if kind.is_reshape:
-            return _reshaped(shard, views, name)
+            return reshaped(shard, views, name)
         if name == "expand":
             added = len(args[1]) - shard.ndim
             args = shard, [-1 if cuts else n for n, cuts in zip(args[1], ((),) * added + shard.cuts, strict=True)]
@@ -209,7 +219,15 @@ def _own_part(tensor: Tensor, dim: int, cuts: tuple[Cut, ...]) -> Tensor:
     return tensor
 
 
-def _reshaped(shard: ShardView, like: Tensor, name: str) -> ShardView:
+def global_indices(indices: Tensor, cuts: tuple[Cut, ...]) -> Tensor:
+    """Indices along a shard's dimension, as indices along the full tensor's. This undoes `_own_part`."""
+    for cut in reversed(cuts):
+        own = (cut.stop - cut.start) * cut.inner
+        indices = (indices // own * cut.length + cut.start) * cut.inner + indices % own
+    return indices
+
+
+def reshaped(shard: ShardView, like: Tensor, name: str) -> ShardView:
     """Reshape a shard. Each cut keeps its place in row-major order, which must fall within one new dimension."""
     cuts: list[list[Cut]] = [[] for _ in like.shape]
     shape, local = like.shape, list(like.shape)

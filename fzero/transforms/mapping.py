@@ -1,8 +1,9 @@
 """A function over the leaves of sharded trees."""
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,8 +18,8 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank
 from fzero.runtime.signals import interruptible
-from fzero.sharding.layout import layout_of
-from fzero.sharding.propagation import Cut, ShardingPropagation, ShardView
+from fzero.sharding.layout import Layout, layout_of
+from fzero.sharding.propagation import Cut, Cuts, ShardView
 from fzero.sharding.sharded import (
     Mark,
     Sharded,
@@ -34,21 +35,29 @@ from fzero.sharding.sharded import (
     require_usable,
     shard_of,
 )
-from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
+from fzero.sharding.specs import P, axes_by_dim, axes_of, is_array, spec_of
 from fzero.transforms.pairing import columns_of, placed_alike, spec_like
-from fzero.tree import Tree
+from fzero.transforms.reductions.exchange import SAME_ON_EVERY_RANK, Awaited
+from fzero.transforms.reductions.mode import Reducing, values_of
+from fzero.tree import Flat, Tree
 
 
 def tree_map(fn: Callable[..., Any], tree: Tree, /, *rest: Tree) -> Tree:
     """`fn` on the corresponding leaves of trees with one structure. Each rank computes only its own shards.
 
     The shards come under the leaf's global shape. `fn` may work on each element, or along dimensions that are not
-    split, such as the rows of `per_example_grads`. A reduction across shards or a random draw raises. Where any
-    tree has None, as gradients do for frozen leaves, the first tree's leaf is kept. So are its ties and marks.
+    split, such as the rows of `per_example_grads`. A reduction such as `sum`, `norm`, `var`, `max` or `any` gives the
+    full leaf's result along any dimension, and the leaves share its collectives. Any other operation across shards
+    raises, and so does a random draw.
+
+    Where any tree has None, as gradients do for frozen leaves, the first tree's leaf is kept. So are its ties and
+    marks.
 
     >>> params = fz.shard({"w": torch.ones(3), "count": torch.tensor(7)}, fz.P(), mesh)
     >>> fz.unshard(fz.tree_map(lambda p, g: p - 0.5 * g, params, {"w": torch.arange(3.0), "count": None}))
     {'w': tensor([1.0000, 0.5000, 0.0000]), 'count': tensor(7)}
+    >>> fz.tree_map(lambda x: x.norm().item(), fz.shard([torch.tensor([3.0, 4.0])], fz.P("data"), mesh))
+    [5.0]
     """
     require_callable("tree_map's fn", fn)
     first, columns = columns_of("fz.tree_map", tree, rest)
@@ -86,7 +95,7 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
     require_usable(rank, flat, "fz.tree_map's tree")
     rank.checker.barrier(f"fz.tree_map of {identity(flat)}")
     # A dimension of length 1 may be broadcast or squeezed away, so it cannot stay split.
-    degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(x)}
+    degenerate = {id(x): x for x in flat.leaves if isinstance(x, Sharded) and _is_degenerate(layout_of_leaf(x))}
     full_tensors = dict(full_tensors_of(rank, degenerate))
     same = SameOnAllProcesses(
         rank,
@@ -103,59 +112,88 @@ def _map(rank: Rank, fn: Callable[..., Any], rows: list[list[Any]], names: list[
         is_new = id(tensor) not in operands or operands[id(tensor)]() is not tensor
         if rank.mesh.process_count > 1 and is_new:
             operands[id(tensor)] = weakref.ref(tensor)
-            same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {name}", tensor)
+            same.add(f"operand {len(same.checksums) + 1}, of shape {tuple(tensor.shape)}, at {mode.leaf}", tensor)
 
     rank.collectives.forbidden_by = "fz.tree_map"
-    mode = ShardingPropagation(note_operand)
-    results = []
-    for name, row in zip(names, rows, strict=True):
-        given = [_as_tensor(rank, x, full_tensors) if isinstance(x, Sharded) else x for x in row]
-        try:
+    mode = Reducing(rank, note_operand)
+    results: list[Any] = [None] * len(rows)
+    unfinished: dict[int, Flat] = {}  # the results that wait for a reduction
+
+    def keep(index: int, result: Flat) -> None:
+        for leaf in result.leaves:
+            if _is_full(leaf) and _will_be_split(rows[index], leaf):
+                note_operand(leaf)
+        results[index] = result.rebuild([_as_leaf(rank, rows[index], leaf) for leaf in result.leaves])
+
+    def map_row(index: int) -> None:
+        given = [_as_tensor(rank, x, full_tensors) if isinstance(x, Sharded) else x for x in rows[index]]
+        with _at_leaf(mode, names[index]):
             with torch.no_grad(), mode:
                 result = interruptible(fn, *given)
-            for leaf in trees.flatten(result).leaves:
-                if isinstance(leaf, Tensor) and not isinstance(leaf, ShardView) and _will_be_split(row, leaf):
-                    note_operand(leaf)
-            results.append(trees.map_leaves(functools.partial(_as_leaf, rank, row), result))
-        except Exception as error:
-            if isinstance(error, UsageError):
-                raise UsageError(f"At {name}: {error}") from None
-            error.add_note(f"fz.tree_map was at {name}.")
-            raise
+            unfinished[index] = trees.flatten(result)
+            if not any(isinstance(values_of(leaf), Awaited) for leaf in unfinished[index].leaves):
+                keep(index, unfinished.pop(index))
+
+    mode.run(fn, [functools.partial(map_row, index) for index in range(len(rows))])
+    for index in list(unfinished):
+        with _at_leaf(mode, names[index]):
+            keep(index, unfinished.pop(index))
     made = trees.flatten(dict(zip(names, results, strict=True)))
     sharded = {name: x for name, x in zip(made.names, made.leaves, strict=True) if isinstance(x, Sharded)}
     same.compare_at_next_barrier()
     rank.checker.barrier(
         f"the end of fz.tree_map's operations #{digest((mode.trace, [describe(x) for x in sharded.values()])):x}",
-        hint="The function must do the same on every rank: no random numbers, and no value of one process's own.",
+        hint=SAME_ON_EVERY_RANK,
     )
     for axes in rank.grid.subsets():
-        copies = {name: shard_of(x) for name, x in sharded.items() if rank.grid.others(layout_of_leaf(x).axes) == axes}
+        split_along = rank.grid.others(axes)
+        copies = {name: shard_of(x) for name, x in sharded.items() if layout_of_leaf(x).axes == split_along}
         require_equal(
             rank, {f"fz.tree_map's {n} differs between ranks that hold copies.": x for n, x in copies.items()}, axes
         )
     return results
 
 
+@contextlib.contextmanager
+def _at_leaf(mode: Reducing, name: str) -> Iterator[None]:
+    """Name the leaf in the block's errors."""
+    mode.leaf = name
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"At {name}: {error}") from None
+    except Exception as error:
+        error.add_note(f"fz.tree_map was at {name}.")
+        raise
+
+
+def _is_full(result: Any) -> bool:
+    """Whether `result` is a plain tensor with a dimension that could be split."""
+    return isinstance(result, Tensor) and not isinstance(result, ShardView) and result.ndim > 0
+
+
 def _will_be_split(row: list[Any], result: Tensor) -> bool:
     return spec_like(next((x for x in row if isinstance(x, Sharded)), None), result.shape) != P()
 
 
-def _is_degenerate(leaf: Sharded) -> bool:
-    """Whether the leaf is split along a dimension of length 1, or is split and empty."""
-    return any(
-        axes and (n == 1 or not leaf.numel())
-        for n, axes in zip(leaf.shape, axes_by_dim(leaf.spec, leaf.ndim), strict=True)
-    )
+@functools.lru_cache(maxsize=4096)
+def _is_degenerate(layout: Layout) -> bool:
+    """Whether a leaf is split along a dimension of length 1, or is split and empty."""
+    dims = zip(layout.shape, axes_by_dim(layout.spec, len(layout.shape)), strict=True)
+    return any(axes and (length == 1 or 0 in layout.shape) for length, axes in dims)
+
+
+@functools.lru_cache(maxsize=4096)
+def _cuts_of(layout: Layout, rank: int) -> Cuts:
+    dims = zip(axes_by_dim(layout.spec, len(layout.shape)), layout.shape, layout.slices(rank), strict=True)
+    return tuple((Cut(axes, length, own.start, own.stop),) if axes else () for axes, length, own in dims)
 
 
 def _as_tensor(rank: Rank, leaf: Sharded, full_tensors: dict[int, Tensor]) -> Tensor:
     """The tensor that the user's function gets for a leaf. It is a copy, since the function may write to it."""
-    if id(leaf) in full_tensors or leaf.spec == P():
+    if id(leaf) in full_tensors or not axes_of(leaf.spec):
         return private_copy(full_tensors.get(id(leaf), shard_of(leaf)))
-    dims = zip(axes_by_dim(leaf.spec, leaf.ndim), leaf.shape, layout_of_leaf(leaf).slices(rank.index), strict=True)
-    cuts = tuple((Cut(axes, length, own.start, own.stop),) if axes else () for axes, length, own in dims)
-    return ShardView(private_copy(shard_of(leaf)), leaf.shape, cuts)
+    return ShardView(private_copy(shard_of(leaf)), leaf.shape, _cuts_of(layout_of_leaf(leaf), rank.index))
 
 
 def _as_leaf(rank: Rank, row: list[Any], result: Any) -> Any:

@@ -13,6 +13,8 @@ from fzero.sharding.sharded import Sharded
 from fzero.sharding.specs import P, axes_by_dim, is_array, spec_of
 from fzero.tree import Flat, Tree
 
+_COPIED = P()
+
 
 def columns_of(name: str, tree: Tree, rest: Sequence[Tree]) -> tuple[Flat, list[list[Any]]]:
     """The first tree flattened, and for each tree a list of its leaves in the first tree's order."""
@@ -41,8 +43,8 @@ def spec_like(leader: Sharded | None, shape: Sequence[int]) -> P:
 
     Dimensions are paired from the last, as in broadcasting.
     """
-    if leader is None:
-        return P()
+    if leader is None or not shape:
+        return _COPIED
     if tuple(shape) == leader.shape:
         return leader.spec
     pairs = zip(reversed(shape), reversed(leader.shape), reversed(axes_by_dim(leader.spec, leader.ndim)), strict=False)

@@ -201,8 +201,8 @@ def test_inside_a_loss(mesh):
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
-        (lambda x: x - x.mean(), "At w: .*calls mean along a dimension that is split.*fz.vdot"),
-        (lambda x: x / x.norm(), "along a dimension that is split"),
+        (lambda x: x - x.median(), "At w: .*calls median along a dimension that is split.*fz.vdot"),
+        (lambda x: x.cumsum(0), "along a dimension that is split"),
         (lambda x: x[0], "along a dimension that is split"),
         (lambda x: x + x.T, "not cut in the same way"),
         (lambda x: x.flatten(), "Reshape it back"),

@@ -1,0 +1,1 @@
+"""Reductions along split dimensions in `tree_map`, with the collectives of all leaves joined."""
