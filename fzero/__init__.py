@@ -56,7 +56,8 @@ from fzero.training.precision import Precision
 from fzero.training.quantize import Quantize
 from fzero.training.state import Metrics, State
 from fzero.training.trainer import zero
-from fzero.transforms.derivatives import hvp, jvp, value_and_grad
+from fzero.transforms import optimizers as _optimizers  # noqa: F401 (it lets fz.optim take sharded trees)
+from fzero.transforms.derivatives import grad, hvp, jvp, value_and_grad
 from fzero.transforms.evaluate import evaluate
 from fzero.transforms.mapping import tree_map
 from fzero.transforms.noise import randn_like
@@ -106,6 +107,7 @@ __all__ = [
     "functional",
     "gathered",
     "global_norm",
+    "grad",
     "grad_through",
     "hvp",
     "jvp",

@@ -1,6 +1,6 @@
 """An optimizer's state after the set of leaves that train has changed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from fzero import tree as trees
@@ -28,19 +28,55 @@ def adopted_state(optimizer: Transform, init_part: InitPart, opt_state: Tree, pa
 
     `init_part(part, params)` makes a part's first state. `step` counts the updates so far.
     """
+    places, states = _states_of_parts(optimizer, opt_state, params)
+    if states is None:
+        raise UsageError(f"state.opt_state belongs to another kind of optimizer. {_FIX}")
+    return places.rebuild(
+        _adopt_part(place.part, init_part, state, place.params, step)
+        for place, state in zip(places.leaves, states, strict=True)
+    )
+
+
+def set_aside(
+    optimizer: Transform, opt_state: Tree, params: Tree, resting: Collection[Path]
+) -> tuple[Tree, Callable[[Tree], Tree]]:
+    """`opt_state` without what it has for the leaves at `resting`, and a function that puts that into the next state.
+
+    `params` has None for those leaves, and for any other that does not train.
+    """
+    places, states = _states_of_parts(optimizer, opt_state, params)
+    if states is None:
+        return opt_state, lambda state: state
+    aside: dict[Path, Tree] = {}
+
+    def without_resting(root: Path, place: _PartAndParams, state: Tree) -> Tree:
+        leaves = trees.flatten(place.params, none_is_leaf=True)
+        flat, followers = _split(state, leaves, place.part)
+        nodes = dict(zip(flat.paths, flat.leaves, strict=True))
+        for path, entries in followers.items():
+            by_leaf = dict(zip(leaves.paths, entries, strict=True))
+            aside.update({(*root, *path, *leaf): by_leaf[leaf] for leaf in resting if leaf in by_leaf})
+            nodes[path] = leaves.rebuild(None if leaf in resting else entry for leaf, entry in by_leaf.items())
+        return flat.rebuild(nodes.values())
+
+    def put_back(state: Tree) -> Tree:
+        flat = trees.flatten(state, none_is_leaf=True)
+        return flat.rebuild(aside.get(path, leaf) for path, leaf in zip(flat.paths, flat.leaves, strict=True))
+
+    return places.rebuild(map(without_resting, places.paths, places.leaves, states)), put_back
+
+
+def _states_of_parts(optimizer: Transform, opt_state: Tree, params: Tree) -> tuple[Flat, list[Any] | None]:
+    """Where each part's state belongs, and what `opt_state` has there: None if it has another structure."""
 
     def locate(part: Transform) -> Transform:
         return Transform(lambda own_params: _PartAndParams(part, own_params), part.update)
 
     places = trees.flatten(with_parts(optimizer, locate).init(params))
     try:
-        states = places.structure.flatten_up_to(opt_state)
+        return places, places.structure.flatten_up_to(opt_state)
     except ValueError:
-        raise UsageError(f"state.opt_state belongs to another kind of optimizer. {_FIX}") from None
-    return places.rebuild(
-        _adopt_part(place.part, init_part, state, place.params, step)
-        for place, state in zip(places.leaves, states, strict=True)
-    )
+        return places, None
 
 
 def _adopt_part(part: Transform, init_part: InitPart, state: Tree, params: Tree, step: int) -> Tree:

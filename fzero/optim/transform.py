@@ -13,10 +13,51 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable
 from fzero.runtime.backend.collective_check import digest
+from fzero.runtime.rank import on_a_rank
 from fzero.runtime.rng import keeping_rng, seed_rng
+from fzero.sharding.sharded import mesh_of
 from fzero.tree import Flat, Tree
 
 ADOPT_OR_INIT = "If `frozen` has changed, use trainer.adopt(state), or start anew with trainer.init(state.params)."
+
+# The forms of `init`, `update` and `apply_updates` for sharded trees. They need the layers above this one, so
+# `transforms/optimizers.py` puts them here.
+ON_A_MESH: dict[str, Callable[..., Any]] = {}
+
+
+def _is_for_a_mesh(arguments: Tree) -> bool:
+    """Whether the program is calling with sharded leaves. On a rank, a step has already chosen where each part runs."""
+    return not on_a_rank() and mesh_of(trees.flatten(arguments).leaves) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class _PlainOrSharded:
+    """A transform's `init` or `update`, as the program calls it."""
+
+    plain: Callable[..., Any]
+    name: str
+    transform: "Transform" = dataclasses.field(compare=False, repr=False)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _is_for_a_mesh((args, kwargs)):
+            return ON_A_MESH[self.name](self.transform, *args, **kwargs)
+        return self.plain(*args, **kwargs)
+
+
+class _TreeFunction:
+    """A field that is given a function of plain trees, and gives one that takes sharded trees too."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __set__(self, transform: Any, function: Any) -> None:
+        vars(transform)[self._name] = function.plain if isinstance(function, _PlainOrSharded) else function
+
+    def __get__(self, transform: Any, owner: Any = None) -> Any:
+        if transform is None:
+            return self
+        plain = vars(transform)[self._name]
+        return plain if on_a_rank() or not callable(plain) else _PlainOrSharded(plain, self._name, transform)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +70,9 @@ class Transform:
     Both functions see full leaves, so any norm or product is right, at the cost of gathering the whole tree on one
     rank; `per_leaf` spreads the work. If each element's update depends on that element alone, say `elementwise=True`:
     they then see each rank's shards, nothing is gathered, and an operation that is not elementwise raises.
+
+    Any transform's `init` and `update` may also be called on sharded trees, as in optax's loop. They then run as they
+    do in a step, and the state is that of a trainer.
 
     >>> sign_descent = fz.optim.Transform(
     ...     lambda params: (),
@@ -46,6 +90,10 @@ class Transform:
     def __post_init__(self) -> None:
         require_callable("A Transform's init", self.init)
         require_callable("A Transform's update", self.update)
+
+
+for _field in ("init", "update"):  # only now, or the dataclass would take them for defaults
+    setattr(Transform, _field, _TreeFunction(_field))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,9 +256,16 @@ def require_transform(name: str, value: Any) -> None:
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates` on plain tensors, leaving a leaf alone where its update is None.
+    """`params + updates` on plain or sharded trees, leaving a leaf alone where its update is None.
 
     >>> fz.optim.apply_updates([torch.ones(1), torch.ones(1)], [torch.ones(1), None])
     [tensor([2.]), tensor([1.])]
+    >>> optimizer, w = fz.optim.sgd(0.5), fz.shard(torch.zeros(2), fz.P("data"), mesh)
+    >>> grads = fz.grad(lambda w, x: (w - x).square().mean())(w, torch.tensor([[1.0, 2.0], [3.0, 6.0]]))
+    >>> updates, opt_state = optimizer.update(grads, optimizer.init(w), w)
+    >>> fz.unshard(fz.optim.apply_updates(w, updates))
+    tensor([1., 2.])
     """
+    if _is_for_a_mesh((params, updates)):
+        return ON_A_MESH["apply_updates"](params, updates)
     return trees.zip_leaves(lambda p, u: p if u is None else (p + u).to(p.dtype), params, updates)

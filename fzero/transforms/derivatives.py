@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fzero import rules, torch_private
 from fzero import tree as trees
-from fzero.errors import UsageError
+from fzero.errors import UsageError, require_callable
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import run
 from fzero.runtime.rank import Rank, running_rank
@@ -88,6 +88,26 @@ def value_and_grad(
         return (loss, aux) if has_aux else loss, grads
 
     return loss_and_grads
+
+
+def grad(loss_fn: Callable[..., Any], *, has_aux: bool = False, **options: Any) -> Callable[..., Any]:
+    """A function `(params, batch, *consts) -> grads`: `value_and_grad` without the loss, and with its options.
+
+    With `has_aux`, it returns `(grads, aux)`.
+
+    >>> w = fz.shard(torch.zeros(2), fz.P("data"), mesh)
+    >>> fz.unshard(fz.grad(lambda w, x: (w - x).square().mean())(w, torch.tensor([[1.0, 2.0], [3.0, 6.0]])))
+    tensor([-2., -4.])
+    """
+    require_callable("fz.grad's loss_fn", loss_fn)
+    loss_and_grads = value_and_grad(loss_fn, has_aux=has_aux, **options)
+
+    @functools.wraps(loss_fn, updated=())
+    def gradients(params: Tree, batch: Tree, *consts: Any) -> Any:
+        value, grads = loss_and_grads(params, batch, *consts)
+        return (grads, value[1]) if has_aux else grads
+
+    return gradients
 
 
 def hvp(

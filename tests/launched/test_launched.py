@@ -203,3 +203,33 @@ def test_processes_stay_in_step_when_a_const_has_the_size_of_only_ones_batch(mes
         own = torch.ones(2 if mesh.process_index == larger else 1, 2)
         grads = trainer.gradients(state, fz.local(own), torch.tensor([2.0, 4.0]))[2]
         assert_close(fz.unshard(grads), torch.tensor([1.0, 2.0]))
+
+
+def test_optaxs_loop(mesh):
+    plain, batch, optimizer = models.mlp(), models.regression(), fz.optim.sgd(0.1, 0.9)
+    params = fz.shard(plain, fz.P("data"), mesh)
+    grads, opt_state = fz.grad(models.mse, frozen="b0")(params, batch), optimizer.init(params)
+    moved = fz.optim.apply_updates(params, optimizer.update(grads, opt_state, params)[0])
+    expected = {name: plain[name] - 0.1 * grad for name, grad in torch.func.grad(models.mse)(plain, batch).items()}
+    assert_close(fz.unshard(moved), expected | {"b0": plain["b0"]})
+    with pytest.raises(fz.MismatchError, match=r"lr=0.1.*\n.*lr=1.1"):
+        fz.optim.sgd(0.1 + (mesh.process_index == 1), 0.9).update(grads, opt_state, params)
+
+
+def test_reductions_with_a_side_effect_on_one_process(mesh):
+    plain, log, kept = [torch.randn(5) for _ in range(5)], [], []
+    tree = fz.shard(plain, fz.P("data"), mesh)
+
+    def normalised(x):
+        norm = x.norm().item()
+        if mesh.process_index == 0:
+            log.append(norm)
+        return x / norm
+
+    for fn in (normalised, lambda x: x / x.norm()):
+        assert_close(fz.unshard(fz.tree_map(fn, tree)), [x / x.norm() for x in plain])
+    assert_close(log, [] if mesh.process_index else [x.norm().item() for x in plain])
+    with pytest.raises(fz.RankError, match="ZeroDivisionError"):
+        fz.tree_map(lambda x: kept.append(x.sum()) or 1 / 0, tree)
+    with pytest.raises(fz.UsageError, match="failed before its reduction had a value"):
+        kept[0].item()
