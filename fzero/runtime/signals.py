@@ -97,7 +97,12 @@ def interruptible(fn: Callable[..., T], *args: Any) -> T:
 
 def pending() -> bool:
     """Whether the running call should stop."""
-    return _stop is not None and _in_main_thread()
+    return is_stopping() and _in_main_thread()
+
+
+def is_stopping() -> bool:
+    """Whether the main thread's call should stop. Any thread may ask."""
+    return _stop is not None
 
 
 def note(number: int, frame: FrameType | None, error: BaseException | None = None) -> None:

@@ -2,7 +2,9 @@
 
 import itertools
 import math
+import os
 import random
+import signal
 import threading
 
 import pytest
@@ -231,3 +233,18 @@ def test_a_failure_among_waiting_leaves_leaves_nothing_behind(mesh):
             fz.tree_map(fn, tree)
     assert fz.tree_map(lambda x: x.sum().item(), tree)["f"] == 8
     assert each_rank(mesh, traces) == before
+
+
+def test_ctrl_c_stops_a_leaf_that_has_waited(mesh):
+    tree, program = fz.shard([torch.ones(3 + index) for index in range(6)], fz.P("data"), mesh), os.getpid()
+
+    def spin(x):
+        if x.sum() == 6:
+            if current_rank().index == 0:
+                os.kill(program, signal.SIGINT)
+            while True:
+                x = x + 1
+
+    with pytest.raises(KeyboardInterrupt):
+        fz.tree_map(spin, tree)
+    assert fz.tree_map(lambda x: x.sum().item(), tree) == [3, 4, 5, 6, 7, 8]

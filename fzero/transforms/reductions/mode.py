@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero import torch_private
+from fzero.runtime import signals
 from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.captured import Captured
 from fzero.sharding.operators import kind_of
@@ -77,9 +78,10 @@ class Reducing(ShardingPropagation):
         for operand in given:
             if isinstance(values := values_of(operand), Awaited):
                 values.wait()
-        if self._turns.current is None or _is_light(func, given):
+        if self._turns.current is None or (_is_light(func, given) and not signals.is_stopping()):
             return super().operate(func, args, kwargs, given)
         # Each thread that computes would get OpenMP threads and a cuBLAS workspace of its own.
+        # The rank's thread is also the one that can raise Ctrl-C.
         return self._turns.current.on_ranks_thread(functools.partial(super().operate, func, args, kwargs, given))
 
     def reduce(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
