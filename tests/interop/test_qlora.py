@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import fzero as fz
 from fzero import torch_private
 from fzero.interop.huggingface.store import Store
+from fzero.nn.quantised import packing
 from fzero.runtime.rank import current_rank
 from fzero.training.grads.graph import nodes_since
 from tests.support.checks import assert_equal
@@ -28,6 +29,7 @@ from tests.support.qlora import (
     lora,
     loss_of,
     plain_model,
+    plain_results,
     save_base,
     trainer_of,
 )
@@ -331,6 +333,33 @@ def test_no_process_holds_the_whole_base_while_loading(tmp_path, way):
         whole = sum(x.numel() * x.dtype.itemsize for x in loaded[0].values())
     print(f"of {whole >> 20} MiB, the program held {program >> 20} and a rank at most {max(ranks) >> 20}")
     assert program < 0.2 * whole and max(ranks) < 0.7 * whole
+
+
+@pytest.mark.parametrize("quant_type, is_nested, storage", [("nf4", True, torch.uint8), ("fp4", False, torch.float32)])
+def test_a_large_weight_is_quantised_in_pieces_to_the_same_bytes(quant_type, is_nested, storage):
+    weight, real = torch.randn(373, 401).T, bnb.functional.quantize_4bit
+    codes, state = real(
+        weight.to(BF16).contiguous(), quant_type=quant_type, compress_statistics=is_nested, quant_storage=storage
+    )
+    described = packing.Packing.of(state, storage)
+    with mock.patch.object(packing, "quantize_4bit", side_effect=real) as quantise:
+        assert_equal(described.quantise(weight, torch.device("cpu")), described.pack(codes, state))
+    assert quantise.call_count > 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("prepare", [None, {}], ids=["plain", "prepared"])
+def test_with_remat_a_chunked_loss_and_a_plan(mesh, base, prepare):
+    model, params, apply = both(base, mesh, lora(prepare))
+    loss, expected = plain_results(model, mesh.size)
+    trainer, batch = fz.zero(fz.causal_lm_loss(apply), fz.optim.sgd(), mesh, remat=True), {"input_ids": TOKENS}
+    batch["labels"] = TOKENS
+    frozen = sum(x.numel() * x.dtype.itemsize for name, x in params.items() if name not in expected)
+    planned = trainer.plan(params, batch).bytes_by_kind["frozen leaves and buffers"]
+    assert planned == pytest.approx(frozen / mesh.size, rel=0.1)
+    _, metrics, grads = trainer.gradients(trainer.init(params), batch)
+    torch.testing.assert_close(metrics.loss, loss, rtol=0, atol=1e-5)
+    torch.testing.assert_close({name: x for name, x in fz.unshard(grads).items() if x is not None}, expected)
 
 
 @pytest.mark.long

@@ -52,20 +52,10 @@ class QuantisedWeight(NamedTuple):
 
     def make(self, read: Read, device: torch.device) -> tuple[Tensor, Tensor]:
         """The codes and the scales, in full."""
-        from bitsandbytes.functional import quantize_4bit
-
-        packing, weight = self.packing, read(self.weight)
+        weight = read(self.weight)
         if self.state:
-            return packing.pack(weight, _read_state(self.state, read))
-        weight = weight.to(device, packing.dtype)
-        codes, state = quantize_4bit(
-            (weight.T if self.is_transposed else weight).contiguous(),
-            blocksize=packing.blocksize,
-            compress_statistics=packing.nested_blocksize is not None,
-            quant_type=packing.quant_type,
-            quant_storage=packing.storage,
-        )
-        return packing.pack(codes, state)
+            return self.packing.pack(weight, _read_state(self.state, read))
+        return self.packing.quantise(weight.T if self.is_transposed else weight, device)
 
 
 def find_quantised(

@@ -9,11 +9,13 @@ import functools
 import math
 
 import torch
-from bitsandbytes.functional import QuantState
+from bitsandbytes.functional import QuantState, quantize_4bit, quantize_blockwise
 from torch import Tensor
 
 _ALIGNMENT = 16  # bytes; each tensor within the scales starts at a multiple, as vector loads on a GPU need
 _F32 = torch.float32
+# The elements that a CPU quantises at a time, since its kernel makes several float32 copies. Any block size divides it.
+_PIECE = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +67,24 @@ class Packing:
         for (start, end, dtype), tensor in zip(self._parts, _tensors_of(state), strict=True):
             scales[start:end].view(dtype).copy_(tensor.flatten())
         return codes.detach().flatten().view(torch.uint8).unsqueeze(1), scales
+
+    def quantise(self, weight: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+        """`pack(*quantize_4bit(weight))`, bit for bit, with little memory beside the result."""
+        values = weight.flatten()
+        codes = torch.zeros_like(self.outlines()[0], device=device)
+        absmax = torch.empty(math.ceil(len(values) / self.blocksize), dtype=_F32, device=device)
+        size = _PIECE if device.type == "cpu" else len(values)
+        for start in range(0, len(values), size):
+            piece = values[start : start + size].to(device, self.dtype)
+            own, state = quantize_4bit(piece, blocksize=self.blocksize, quant_type=self.quant_type)
+            codes.narrow(0, start // 2, len(own)).copy_(own)
+            absmax.narrow(0, start // self.blocksize, len(state.absmax)).copy_(state.absmax)
+        offset = state2 = None
+        if self.nested_blocksize is not None:
+            offset = absmax.mean()
+            absmax, state2 = quantize_blockwise(absmax - offset, blocksize=self.nested_blocksize)
+        state = QuantState(absmax, self.shape, state.code, self.blocksize, self.quant_type, self.dtype, offset, state2)
+        return self.pack(codes, state)
 
     def unpack_codes(self, codes: Tensor) -> Tensor:
         """The codes as bitsandbytes holds them. Of a placeholder, a view in a dtype is a real tensor."""
