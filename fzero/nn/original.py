@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import weakref
+from array import array
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,7 @@ from fzero.runtime.rank import on_a_rank, running_rank
 from fzero.runtime.serialization import pickling
 
 FIX_AFTER_SURGERY = "Call fz.functional after the last change to the module, or change a copy.deepcopy of it."
+_Names = tuple[str, ...]
 _SETTINGS = (bool, int, float, str, type(None))
 _followed: "weakref.WeakSet[Original]" = weakref.WeakSet()
 
@@ -29,10 +31,12 @@ class Original:
         """Take the snapshot. Later changes to the training modes, and to the attributes in `kept`, are ignored."""
         self._paths, modules = zip(*root.named_modules(), strict=True)
         self._modules = list(map(weakref.ref, modules))
-        self.kept = {path: {"training": module.training} | kept.get(path, {}) for path, module in root.named_modules()}
+        # A model with adapters has thousands of modules, so like ones share what they can.
+        modes, names = {mode: {"training": mode} for mode in (False, True)}, dict[_Names, _Names]()
+        self.kept = {path: modes[bool(module.training)] for path, module in zip(self._paths, modules, strict=True)}
+        self.kept |= {path: self.kept[path] | own for path, own in kept.items() if path in self.kept}
         self._fingerprints = list(map(_fingerprint, modules))
-        self._attributes = [{name: id(value) for name, value in vars(module).items()} for module in modules]
-        self._tables = list(map(_tables, modules))
+        self._names = [names.setdefault(own, own) for own in map(tuple, map(vars, modules))]
         # Held so that no later value can have the same id.
         self._settings = [value for module in modules for value in vars(module).values() if type(value) in _SETTINGS]
         self._is_superseded = False
@@ -89,15 +93,16 @@ class Original:
         changes = []
         for index, reference in enumerate(self._modules):
             module = reference()
-            if module is None or _fingerprint(module) == self._fingerprints[index]:
+            if module is None or (now := _fingerprint(module)) == (before := self._fingerprints[index]):
                 continue
-            now = {name: id(value) for name, value in vars(module).items()}
-            differing = {name for name, _ in now.items() ^ self._attributes[index].items()}
-            names = differing - self.kept[self._paths[index]].keys()
-            if names or _tables(module) != self._tables[index]:
+            differing = {*zip(vars(module), now[:-1], strict=True)} ^ {
+                *zip(self._names[index], before[:-1], strict=True)
+            }
+            names = {name for name, _ in differing} - self.kept[self._paths[index]].keys()
+            if names or now[-1] != before[-1]:
                 changes.append((module, names))
             else:
-                self._fingerprints[index] = _fingerprint(module)
+                self._fingerprints[index], self._names[index] = now, tuple(vars(module))
         return changes
 
 
@@ -115,9 +120,9 @@ def copy_on_this_worker(address: int | None) -> Original | None:
     return _arrived[address]
 
 
-def _fingerprint(module: nn.Module) -> tuple[Any, ...]:
-    """A value that changes when the module does. It is taken of every module at every step, so loops only in C."""
-    return *map(id, vars(module).values()), *_tables(module)
+def _fingerprint(module: nn.Module) -> "array[int]":
+    """The id of each attribute, and then a hash of the tables. It is taken at every step, so it loops only in C."""
+    return array("q", (*map(id, vars(module).values()), hash(_tables(module))))
 
 
 def _tables(module: nn.Module) -> tuple[Any, ...]:

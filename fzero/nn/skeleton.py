@@ -4,13 +4,16 @@
 in backward then runs on the wrong ones, silently. A copy for each call keeps its weights for as long as needed.
 """
 
+import array
+import bisect
 import collections
 import copy
 import dataclasses
 import functools
+import itertools
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
@@ -23,6 +26,7 @@ from fzero.nn.sync_batch_norm import synchronised
 
 _TABLES = (dict, collections.OrderedDict)
 _MUTABLE = (*_TABLES, list, set)
+_Blanks = tuple[tuple[str, type], ...]
 
 
 class Hole:
@@ -75,15 +79,13 @@ class Skeleton:
         modules = dict(module.named_modules())
         holes: dict[int, Any] = {id(m): Hole(index) for index, m in enumerate(modules.values())}
         holes |= {id(tensor): Hole(name) for name, tensor in tensors.items()}
-        # A module's own containers, its hooks among them, are not shared with its copies.
-        owned = set()
         attributes = [torch_private.forward_attributes(each) | kept.get(path, {}) for path, each in modules.items()]
         for prefix, each in zip(modules, attributes, strict=True):
-            for name, value in [("", each), *each.items()]:
-                if type(value) in _MUTABLE:
-                    owned.add(id(value))
-                elif isinstance(value, Tensor) and value.grad_fn is not None:
+            for name, value in each.items():
+                if isinstance(value, Tensor) and value.grad_fn is not None:
                     holes.setdefault(id(value), Stale(f"{prefix}.{name}".lstrip("."), value))
+        # A module's own containers, its hooks among them, are not shared with its copies.
+        owned = _Ids(value for each in attributes for value in each.values() if type(value) in _MUTABLE)
 
         def to_hole(value: Any) -> Any:
             if isinstance(value, weakref.ref) and id(value()) in holes:  # an RNN has these to its weights
@@ -94,9 +96,16 @@ class Skeleton:
         cut = _Substitution(to_hole, enters=lambda value: True, copies=owned)
         self.paths = list(modules)
         self.classes = [_class_of(each) for each in modules.values()]
-        attributes = list(map(cut, attributes))
-        rebuilt = {id(value): value for value in cut.rebuilt}
-        self._recipes = [_Recipe.of(each, rebuilt, cut.shared) for each in attributes]
+        # Each module has a dozen empty containers. Only those that something else refers to need to be cut.
+        for each in attributes:
+            each |= {name: cut(x) for name, x in each.items() if not _is_empty(x) or id(x) in owned.repeated}
+        for each in attributes:
+            each |= {name: cut(x) for name, x in each.items() if _is_empty(x) and cut.has_met(x)}
+        rebuilt, known = {id(value): value for value in cut.rebuilt}, dict[_Blanks, _Blanks]()
+        self._recipes = []
+        for each in attributes:
+            blanks = tuple((name, type(x)) for name, x in each.items() if _is_empty(x) and id(x) not in rebuilt)
+            self._recipes.append(_Recipe.of(each, known.setdefault(blanks, blanks), rebuilt, cut.shared))
         self._rebuilt = list(rebuilt.values())
 
     def fill(self, tensors: Mapping[str, Tensor]) -> list[nn.Module]:
@@ -123,31 +132,44 @@ class Skeleton:
         return modules
 
 
+class _Ids:
+    """The ids of some objects, in much less memory than a set takes."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self._sorted = array.array("Q", sorted(map(id, values)))
+        self.repeated = {first for first, second in itertools.pairwise(self._sorted) if first == second}
+
+    def __contains__(self, key: Any) -> bool:
+        place = bisect.bisect_left(self._sorted, key)
+        return place < len(self._sorted) and self._sorted[place] == key
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) in _MUTABLE and not value
+
+
 class _Recipe(NamedTuple):
     """How to make the attributes of one module's copy. The common kinds have a list each, which makes a copy quick."""
 
     attributes: dict[str, Any]  # all of them, in order. A copy shares those that are not named below
-    blanks: list[tuple[str, type]]  # empty containers, most of them for hooks
+    blanks: _Blanks  # empty containers, most of them for hooks. Like modules share this
     tables_of_holes: list[tuple[str, list[tuple[str, Any]]]]  # such as its parameters, each with the key of its hole
     nested: list[str]  # anything else that has a hole in it, or that each copy needs for itself
 
     @classmethod
-    def of(cls, attributes: dict[str, Any], rebuilt: dict[int, Any], shared: set[int]) -> "_Recipe":
+    def of(cls, attributes: dict[str, Any], blanks: _Blanks, rebuilt: dict[int, Any], shared: set[int]) -> "_Recipe":
         """This takes the containers that the recipe can make by itself out of `rebuilt`."""
-        recipe = cls(attributes, [], [], [])
+        attributes |= {name: None for name, _ in blanks}
+        recipe = cls(attributes, blanks, [], [])
         for name, value in attributes.items():
             if id(value) not in rebuilt and type(value) is not Hole:
                 continue
-            is_own = type(value) in _MUTABLE and id(value) not in shared
-            if is_own and not value:
-                recipe.blanks.append((name, type(value)))
-            elif is_own and type(value) is dict and all(map(_is_plain_hole, value.values())):
+            if type(value) is dict and id(value) not in shared and all(map(_is_plain_hole, value.values())):
                 recipe.tables_of_holes.append((name, [(key, hole and hole.key) for key, hole in value.items()]))
+                del rebuilt[id(value)]
+                attributes[name] = None
             else:
                 recipe.nested.append(name)
-                continue
-            del rebuilt[id(value)]
-            attributes[name] = None
         return recipe
 
 
@@ -177,11 +199,14 @@ class _Substitution:
     compute with the original weights, and no gradient would reach the parameters. What was shared stays shared.
     """
 
-    def __init__(self, swap: Callable[[Any], Any], enters: Callable[[Any], bool], copies: set[int]) -> None:
+    def __init__(self, swap: Callable[[Any], Any], enters: Callable[[Any], bool], copies: Container[int]) -> None:
         self._swap, self._enters, self._copies = swap, enters, copies
         self._done: dict[int, tuple[Any, Any]] = {}  # with the original, so that its id stays taken
         self.rebuilt: list[Any] = []
         self.shared: set[int] = set()  # the results that were given out more than once
+
+    def has_met(self, value: Any) -> bool:
+        return id(value) in self._done
 
     def __call__(self, value: Any) -> Any:
         swapped = self._swap(value)
@@ -190,8 +215,10 @@ class _Substitution:
         if id(value) in self._done:
             self.shared.add(id(self._done[id(value)][1]))
         else:
-            self._done[id(value)] = value, value  # for a cycle
             held, rebuild = _opened(value)
+            if not held and id(value) not in self._copies:
+                return value
+            self._done[id(value)] = value, value  # for a cycle
             new = list(map(self, held))
             if id(value) in self._copies or any(a is not b for a, b in zip(new, held, strict=True)):
                 self._done[id(value)] = value, rebuild(new)

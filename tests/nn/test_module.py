@@ -300,3 +300,15 @@ def test_a_convolutional_net_takes_float32_images_in_mixed_precision(mesh, stage
     for name, leaf in model.named_parameters():
         torch.testing.assert_close(fz.unshard(grads[name]), leaf.grad, rtol=0, atol=0.01)
     assert state.params["1.running_var"].dtype == torch.float32
+
+
+def test_empty_containers_are_a_copys_own_and_stay_shared_within_it():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    first, second = model
+    first.alone, first.twice, first.inner = [], [], {}
+    second.twice, second.outer = first.twice, (first.inner,)
+    params, apply = fz.functional(model)
+    (a, b), (other, _) = apply.bind(params), apply.bind(params)
+    assert a.twice is b.twice and a.inner is b.outer[0]
+    for name in ("alone", "twice", "inner"):
+        assert len({id(getattr(layer, name)) for layer in (first, a, other)}) == 3 and not getattr(a, name)
