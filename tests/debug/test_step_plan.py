@@ -96,6 +96,26 @@ def test_kernels_whose_memory_fake_tensors_do_not_show(module, batch):
     assert_close_to_a_run(lambda p, x: fz.tree.flatten(apply(p, x)).leaves[0].square().mean(), params, batch)
 
 
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"remat": True}, {"microbatches": 4}, {"precision": "bf16", "offload": "cpu"}, {"stage": 2}],
+    ids=lambda options: " ".join(options),
+)
+def test_stacked_layers(options):
+    def loss_fn(params, x):
+        return fz.scan(lambda h, layer: (models.layer(layer["w"], layer["b"], h), None), x, params)[0].square().mean()
+
+    params = {"w": torch.randn(8, 256, 256) / 16, "b": torch.zeros(8, 256)}
+    assert_close_to_a_run(loss_fn, params, torch.randn(512, 256), donate=True, **options)
+
+
+def test_an_optimizer_may_read_a_scalar_of_its_offloaded_state():
+    optimizer = fz.optim.from_torch(torch.optim.NAdam, 0.01)
+    plan = plan_of(lambda w, x: w.sum(), torch.ones(8), torch.ones(2), mesh=GPUS, optimizer=optimizer, offload="cpu")
+    assert plan.bytes_by_kind["optimizer state"] == 0 and plan.offloaded_bytes["cpu"] >= 2 * 4 * 4
+
+
 @pytest.mark.long
 def test_a_sharded_teacher_is_counted():
     mesh, params = shared_mesh(data=2), models.mlp(2, 256)

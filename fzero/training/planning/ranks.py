@@ -93,6 +93,9 @@ class _SimulatedTransport(Transport):
     def broadcast(self, tensor: Tensor, axes: Axes, source: int) -> Pending[Tensor]:
         return self._filling([tensor], tensor, axes)
 
+    def reduce(self, tensor: Tensor, axes: Axes, target: int) -> Pending[Tensor]:
+        return self._filling([tensor], tensor, axes)
+
     def all_to_all(self, flat: Tensor, sending: Sequence[int], receiving: Sequence[int], axes: Axes) -> Pending[Tensor]:
         arrived = flat.new_empty(sum(receiving))
         return self._filling([arrived], arrived, axes, held=[flat])

@@ -82,7 +82,7 @@ class Simulation(torch_private.PersistentMode):
         if "c10d" in func.namespace:
             raise cannot_plan("calls torch.distributed", "Use fz.psum, fz.all_gather and their like.")
         if any(x.layout != torch.strided or x.is_nested for x in tensors) or "sparse" in func.name():
-            raise cannot_plan("uses sparse or nested tensors", _MEASURE)
+            raise cannot_plan("uses sparse or nested tensors", f"SparseAdam makes those too. {_MEASURE}")
         for tensor in tensors:
             if tensor.is_cuda or (tensor.is_cpu and not self._is_cuda):
                 self.ledger.add(tensor, "consts")  # if it is new here, the program made it
@@ -156,7 +156,8 @@ class Simulation(torch_private.PersistentMode):
         """A number for fzero or the optimizer to read. None of theirs decides what a step holds."""
         if self.in_loss:
             raise branches_on_values()
-        return False if tensor is None else torch.ones((), dtype=tensor.dtype, device=CPU).item()
+        # An optimizer may divide by it, by its integer part, or by 1 minus it, as NAdam does.
+        return False if tensor is None else torch.tensor(1.5, device=CPU).to(tensor.dtype).item()
 
 
 def cannot_plan(what: str, fix: str) -> UsageError:
