@@ -1,5 +1,6 @@
 """`autotune`: the fastest options of `zero` that fit a budget of memory."""
 
+import functools
 import math
 import re
 import time
@@ -12,7 +13,7 @@ import torch
 from fzero import tree as trees
 from fzero.comm.placement import unshard
 from fzero.comm.shard_map import shard_map
-from fzero.errors import OutOfMemoryError, TrainingWarning, UsageError, require_number
+from fzero.errors import OutOfMemoryError, RankError, TrainingWarning, UsageError, require_number
 from fzero.loop.search import HEADROOM, Choice, Search
 from fzero.optim.transform import Transform
 from fzero.runtime.mesh import Mesh, device_type_of
@@ -25,6 +26,8 @@ from fzero.tree import Tree
 _UNITS = {"": 1} | {f"{p}{i}": base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))}
 _ROUNDS, _STEPS = 3, 3  # a choice is timed in up to so many rounds, of so many steps
 _STAYS_IN = 1.25  # a choice is timed again if it took at most so many times the best's time
+_ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2  # the share by which another cut of the batch may change a loss
+_SEEDS, _SPREADS = 3, 4  # a random loss may also change by so many times its spread over so many seeds
 
 
 class Options(Shown, dict[str, Any]):
@@ -76,9 +79,21 @@ def autotune(
     def highest(number: float) -> float:
         return _highest(mesh, number) if mesh.process_count > 1 and not mesh.is_abstract else number
 
-    def plan(choice: Choice) -> tuple[Plan, int]:
-        own = first if choice == start else trainer_for(choice).plan(params, batch, *consts)
-        return own, int(highest(own.peak_bytes or 0))
+    def plan(choice: Choice) -> tuple[Plan, float]:
+        try:
+            own = first if choice == start else trainer_for(choice).plan(params, batch, *consts)
+        except (ValueError, RuntimeError):
+            if choice.microbatches == start.microbatches:
+                raise
+            return first, highest(math.inf)  # the loss cannot take so few rows, as BatchNorm cannot take one
+        peak = highest(own.peak_bytes or 0)
+        return own, peak if peak == math.inf else int(peak)
+
+    @functools.cache
+    def first_loss(choice: Choice, seed: int) -> float:
+        trainer = zero(loss_fn, optimizer, mesh, **choice._asdict() | fixed | {"seed": seed})
+        with warnings.catch_warnings(action="ignore", category=TrainingWarning):
+            return trainer.step(trainer.init(params), batch, *consts)[1].loss
 
     # With `microbatch_size`, the number of microbatches is no choice.
     given = fixed | {"microbatches": fixed.get("microbatches") or 1} if _cuts_the_batch(fixed) else fixed
@@ -94,7 +109,14 @@ def autotune(
     if not mesh.is_abstract and not any(
         getattr(leaf, "is_meta", False) for leaf in trees.flatten((params, batch)).leaves
     ):
-        seconds = _race(candidates, lambda c: highest(_seconds(trainer_for(c), params, batch, consts)), search, budget)
+        is_rounded = fixed.get("precision") or fixed.get("quantize") or _has_16_bits(params)
+        fewest = min(candidates, key=lambda choice: choice.microbatches)
+        is_allowed = functools.partial(
+            _keeps_the_loss, fewest, first_loss, _ROUNDING_IN_16_BITS if is_rounded else _ROUNDING
+        )
+        seconds = _race(
+            candidates, lambda c: highest(_seconds(trainer_for(c), params, batch, consts)), is_allowed, search, budget
+        )
         candidates = sorted(seconds, key=seconds.__getitem__)
     best = candidates[0]
     return Options(_options_of(best, fixed), search.plans[best], _table(candidates, search, seconds, budget))
@@ -109,16 +131,46 @@ def _options_of(choice: Choice, fixed: dict[str, Any]) -> dict[str, Any]:
     return chosen | fixed
 
 
+def _has_16_bits(params: Tree) -> bool:
+    return any(getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) for x in trees.flatten(params).leaves)
+
+
+def _keeps_the_loss(
+    fewest: Choice, first_loss: Callable[[Choice, int], float], rounding: float, choice: Choice
+) -> bool:
+    """Whether `choice` has the loss of the one with the fewest microbatches. In-batch negatives, for one, would not."""
+    if choice.microbatches == fewest.microbatches:
+        return True
+    try:
+        expected = first_loss(fewest, 0)
+        try:
+            change = abs(first_loss(choice, 0) - expected) - rounding * abs(expected)
+        except RankError:  # a plan does not run every microbatch, and the last may have too few rows
+            return False
+        if not change > 0:
+            return True
+        losses = [first_loss(fewest, seed) for seed in range(_SEEDS)]
+    except OutOfMemoryError:  # which the race reports
+        return True
+    return change <= _SPREADS * (max(losses) - min(losses))
+
+
 def _race(
-    candidates: list[Choice], time_of: Callable[[Choice], float], search: Search, budget: float
+    candidates: list[Choice],
+    time_of: Callable[[Choice], float],
+    is_allowed: Callable[[Choice], bool],
+    search: Search,
+    budget: float,
 ) -> dict[Choice, float]:
     """The seconds of a step for each choice. Those near the best are timed again, in turns, since timings are noisy."""
-    seconds = {choice: time_of(choice) for choice in candidates}
+    seconds = {choice: time_of(choice) for choice in candidates if is_allowed(choice)}
     # Smaller microbatches may be faster, as when they fit in a CPU's cache.
     best = min(seconds, key=seconds.__getitem__)
     for count in search.counts:
         smaller = best._replace(microbatches=count)
         if count >= 2 * best.microbatches and search.peak(smaller) <= budget * (1 - HEADROOM):
+            if not is_allowed(smaller):
+                break
             seconds[smaller] = seconds.get(smaller) or time_of(smaller)
             if seconds[smaller] >= seconds[best]:
                 break

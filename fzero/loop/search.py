@@ -49,11 +49,16 @@ MACHINES = Costs(0.05, 0.02, 0.4), Costs(0.003, 0.003, 0.1), Costs(0.5, 0.02, 0.
 class Search:
     """Plans as few choices as it can, on the assumption that more microbatches and more recomputation hold less."""
 
-    def __init__(self, plan: Callable[[Choice], tuple[Plan, int]], fixed: Mapping[str, Any], rows: int | None) -> None:
-        """`plan` also gives the peak on which all processes agree. `rows` are those of a rank, if they can be cut."""
+    def __init__(
+        self, plan: Callable[[Choice], tuple[Plan, float]], fixed: Mapping[str, Any], rows: int | None
+    ) -> None:
+        """`plan` also gives the peak on which all processes agree, which is infinite if the choice cannot run.
+
+        `rows` are those of a rank, if they can be cut.
+        """
         self._plan, self._fixed = plan, fixed
         self.plans: dict[Choice, Plan] = {}
-        self._peaks: dict[Choice, int] = {}
+        self._peaks: dict[Choice, float] = {}
         self._offloads = self._axis("offload", OFFLOADS)
         self._stages = self._axis("stage", _STAGES)
         self._shares = self._axis("remat", _SHARES)
@@ -63,7 +68,7 @@ class Search:
     def _axis(self, name: str, values: tuple[Any, ...]) -> tuple[Any, ...]:
         return (self._fixed[name],) if name in self._fixed else values
 
-    def peak(self, choice: Choice) -> int:
+    def peak(self, choice: Choice) -> float:
         if choice not in self._peaks:
             self.plans[choice], self._peaks[choice] = self._plan(choice)
         return self._peaks[choice]
@@ -108,6 +113,8 @@ class Search:
 
         if not choices or (choices[0].microbatches == 1 and fits(choices[0])):
             return next(iter(choices), None)
+        while len(choices) > 1 and self.peak(choices[-1]) == math.inf:
+            choices = choices[:-1]
         return choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=fits)] if fits(choices[-1]) else None
 
     def _keeping(self, choice: Choice, memory: float) -> Choice:

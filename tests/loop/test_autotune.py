@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fzero as fz
+from fzero.loop import autotune
 from fzero.loop.search import HEADROOM, MACHINES, OFFLOADS, Choice, Search
 from tests.support import models
 from tests.support.launcher import launch
@@ -57,6 +58,26 @@ def test_the_clock_decides():
         return options["microbatches"], bool(options["remat"])
 
     assert (choice(0.1, 0), choice(0, 0.3)) == ((2, False), (1, True))
+
+
+@pytest.mark.sweep(1)
+@pytest.mark.parametrize("rows_interact, dropout", [(True, 0), (True, 0.01), (False, 0), (False, 0.5)])
+def test_speed_is_no_reason_to_change_the_loss(monkeypatch, rows_interact, dropout):
+    def loss_fn(w, x):
+        z = torch.nn.functional.dropout(x @ w, dropout)
+        return (z @ (z.T if rows_interact else w)).logsumexp(1).mean()
+
+    monkeypatch.setattr(autotune, "_seconds", lambda trainer, *_: 1 / trainer._config.microbatches)
+    batch = torch.randn(8, 64, generator=torch.Generator().manual_seed(0)) / 8
+    options = fz.autotune(loss_fn, fz.optim.sgd(), shared_mesh(data=2), torch.eye(64), batch, memory="1GB", stage=2)
+    assert options["microbatches"] == (1 if rows_interact else 4)
+
+
+def test_microbatches_that_are_too_small_for_the_loss_are_passed_over():
+    params, apply = fz.functional(torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8)))
+    arguments = lambda p, x: apply(p, x).repeat(1, 1000).sin().mean(), fz.optim.sgd(), GPUS, params, torch.ones(32, 4)
+    memory = 0.9 * fz.zero(*arguments[:3]).plan(*arguments[3:]).peak_bytes
+    assert fz.autotune(*arguments, memory=memory, stage=3, offload=None, remat=False)["microbatches"] == 2
 
 
 def peak_of(choice):
