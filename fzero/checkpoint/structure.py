@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -114,7 +115,16 @@ def shaped_like(like: Tree, node: Node, process: Process, problems: list[str]) -
 
     `like` may leave out keys, have None for unwanted tensors, and have `...` for whatever is stored there.
     """
-    return _TreeMatcher(process, problems).match(like, node, ())
+    matcher = _TreeMatcher(process, problems)
+    matched = matcher.match(like, node, ())
+    if matcher.skipped_state and not problems:
+        warnings.warn(
+            "The checkpoint has optimizer state for leaves that are frozen in like, such as "
+            f"{matcher.skipped_state[0]}. It is not loaded, so they would start fresh if they train again. To resume "
+            "a run whose `frozen` has changed, load into a state of the trainer that saved this step.",
+            stacklevel=2,
+        )
+    return matched
 
 
 class _TreeMatcher:
@@ -122,6 +132,7 @@ class _TreeMatcher:
 
     def __init__(self, process: Process, problems: list[str]) -> None:
         self._process, self._problems = process, problems
+        self.skipped_state: list[str] = []  # the paths within an `opt_state` at which `like` has None for tensors
 
     def match(self, like: Tree, node: Node, path: Path) -> Tree:
         """What `node` holds, in the shape of `like`. Both are at `path`."""
@@ -153,6 +164,8 @@ class _TreeMatcher:
             return self._match_children(like, stored, path)
         if like is not None:
             self._report(path, "the checkpoint has tensors there; put None to skip them, or ... to get them")
+        elif "opt_state" in path[:-1]:
+            self.skipped_state.append(trees.dotted(path))
         return None
 
     def _own_node(self, nodes: list[Node], path: Path) -> Node:
@@ -188,7 +201,9 @@ class _TreeMatcher:
         children = []
         for (key,), child in zip(flat.paths, flat.leaves, strict=True):
             if key in stored:
-                children.append(self.match(child, stored[key], (*path, key)))
+                # Numbers by name, such as Adam's `starts`, all come back, whichever names `like` has.
+                has_numbers = key in defaults and isinstance(child, dict) and _is_plain(child) and child
+                children.append(self.match({} if has_numbers else child, stored[key], (*path, key)))
             elif key in defaults:
                 children.append(defaults[key])
             else:

@@ -127,6 +127,25 @@ def test_gradual_unfreezing_equals_torch(name, form, tmp_path):
     assert state.step == 8
 
 
+@pytest.mark.parametrize("name", ["adamw", "from_torch"])
+def test_a_load_that_drops_the_moments_of_unfrozen_leaves_warns(name, tmp_path, recwarn):
+    optimizer = RECIPES[name][0](0.1)
+    first, second = (fz.zero(loss_fn, optimizer, shared_mesh(data=2), frozen=frozen) for frozen in ("a", None))
+    like, checkpoints = first.init(first_params()), fz.Checkpoints(tmp_path)
+    checkpoints.save(0, state := second.adopt(like))
+    checkpoints.restore(state), checkpoints.restore(like.replace(opt_state=None))
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"frozen in like, such as opt_state\..*\.a\b"):
+        checkpoints.restore(like)
+
+
+def test_a_load_gives_the_step_at_which_each_leaf_began_whatever_like_has(tmp_path):
+    state = fz.optim.scale_by_adam().init(first_params())
+    fz.save(tmp_path, state._replace(starts={"a": 2, "b": 1}))
+    for starts in (None, {"a": 1}, {"c": 1}):
+        assert fz.load(tmp_path, state._replace(starts=starts)).starts == {"a": 2, "b": 1}
+
+
 def test_adopting_keeps_the_old_state_and_widens_new_masters():
     params = {name: value.to(torch.bfloat16) for name, value in first_params().items()}
     first, second = (
