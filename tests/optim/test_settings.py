@@ -146,6 +146,33 @@ def test_a_load_gives_the_step_at_which_each_leaf_began_whatever_like_has(tmp_pa
         assert fz.load(tmp_path, state._replace(starts=starts)).starts == {"a": 2, "b": 1}
 
 
+class SumsItsRates(optimizers.Reference):
+    """Needs whole leaves, and like a schedule-free optimizer keeps a number in each group that depends on its rate."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["total"] = group.get("total", 0) + group["lr"]
+        super().step()
+
+    def direction(self, p, g, state, group):
+        return group["total"] * g / (1 + g.norm())
+
+
+def test_an_unfrozen_leaf_joins_the_torch_group_with_its_settings():
+    optimizer = fz.optim.from_torch(SumsItsRates, 0.5, lr_scale={"b": 0.5, "c": 0.5})
+    first, second = (fz.zero(loss_fn, optimizer, shared_mesh(data=2), frozen=frozen) for frozen in ("c", None))
+    state = second.adopt(first.step(first.init(first_params()), batch_at(0))[0])
+    state, _ = second.step(state, batch_at(1))
+
+    plain = {name: x.requires_grad_() for name, x in first_params().items()}
+    reference = SumsItsRates([{"params": [plain["a"]]}, {"params": [plain["b"], plain["c"]], "lr": 0.25}], lr=0.5)
+    for step, trained in enumerate([["a", "b"], ["a", "b", "c"]]):
+        reference.zero_grad()
+        loss_fn(plain, batch_at(step)).backward(inputs=[plain[name] for name in trained])
+        reference.step()
+    torch.testing.assert_close(fz.unshard(state.params), plain, rtol=0, atol=1e-12)
+
+
 def test_adopting_keeps_the_old_state_and_widens_new_masters():
     params = {name: value.to(torch.bfloat16) for name, value in first_params().items()}
     first, second = (

@@ -144,7 +144,7 @@ class TorchOptimizer:
         decaying = set(flat.paths) if self.mask is None else chosen_by(self.mask, updates)
         self._note(state.count, len(decaying))
         columns = flat.structure.flatten_up_to(params), flat.leaves, states, factors_of(self.lr_scale, updates)
-        return list(map(Member, *columns, (path in decaying for path in flat.paths)))
+        return _with_newcomers_grouped(list(map(Member, *columns, (path in decaying for path in flat.paths))))
 
     def _note(self, count: int, leaves_that_decay: int) -> None:
         settings = dict(self.builder.kwargs)
@@ -161,6 +161,22 @@ class TorchOptimizer:
         flat = trees.flatten(updates)
         new_state = TorchState(state.count + 1, state.name, flat.rebuild(outcome.states), outcome.shared)
         return flat.rebuild(outcome.updates), new_state
+
+
+def _with_newcomers_grouped(members: list[Member]) -> list[Member]:
+    """Put each leaf that has just begun to train in the group of a like one, from which it may be stepped apart."""
+
+    def kinds_of(member: Member) -> tuple[Any, Any]:
+        settings = member.lr_scale, member.decays
+        return (settings, member.grad.ndim), settings  # a function that makes its own groups chooses by shape
+
+    groups = {kind: member.state.group for member in members if member.state.has_begun for kind in kinds_of(member)}
+
+    def grouped(member: Member) -> Member:
+        group = next((groups[kind] for kind in kinds_of(member) if kind in groups), 0)
+        return member._replace(state=member.state._replace(group=group))
+
+    return [member if member.state.has_begun else grouped(member) for member in members]
 
 
 @dataclasses.dataclass(frozen=True)
