@@ -73,8 +73,8 @@ def autotune(
     """
     budget = _bytes_of(memory)
 
-    def trainer_for(choice: Choice) -> Trainer:
-        return zero(loss_fn, optimizer, mesh, **_options_of(choice, fixed))
+    def trainer_for(choice: Choice, **others: Any) -> Trainer:
+        return zero(loss_fn, optimizer, mesh, **_options_of(choice, fixed) | others)
 
     def highest(number: float) -> float:
         return _highest(mesh, number) if mesh.process_count > 1 and not mesh.is_abstract else number
@@ -91,7 +91,7 @@ def autotune(
 
     @functools.cache
     def first_loss(choice: Choice, seed: int) -> float:
-        trainer = zero(loss_fn, optimizer, mesh, **choice._asdict() | fixed | {"seed": seed})
+        trainer = trainer_for(choice, seed=seed)
         with warnings.catch_warnings(action="ignore", category=TrainingWarning):
             return trainer.step(trainer.init(params), batch, *consts)[1].loss
 
