@@ -134,9 +134,25 @@ def quantising_on_meta(check: Callable[[Any], None]) -> Iterator[None]:
                 check(each)
             reader = _required("transformers.integrations.bitsandbytes", "Bnb4bitDeserialize")
             stack.enter_context(_replacing(reader, "convert", outline))
+            stack.enter_context(_leaving_files_unread())
         return choose(config, given, *args, **kwargs)
 
     with contextlib.ExitStack() as stack, _replacing(sys.modules[_MODELS], "get_hf_quantizer", checking):
+        yield
+
+
+@contextlib.contextmanager
+def _leaving_files_unread() -> Iterator[None]:
+    """Make meta tensors from a file's header. Slicing each of a 4-bit model's many tensors maps the pages around it."""
+    loading = importlib.import_module("transformers.core_model_loading")
+    read, dtypes = _required(loading, "_materialize_copy"), _required(_MODELS, "str_to_torch_dtype")
+
+    def outline(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        if str(device) != "meta" or not hasattr(stored, "get_dtype") or stored.get_dtype() not in dtypes:
+            return read(stored, device, dtype)
+        return torch.empty(stored.get_shape(), dtype=dtype or dtypes[stored.get_dtype()], device="meta")
+
+    with _replacing(loading, "_materialize_copy", outline):
         yield
 
 
