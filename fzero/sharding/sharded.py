@@ -13,7 +13,7 @@ from fzero import torch_private
 from fzero.errors import NotATensorError, UsageError, refuse
 from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.mesh import Mesh, run
-from fzero.runtime.rank import Rank, on_a_rank
+from fzero.runtime.rank import Rank
 from fzero.runtime.serialization.pickling import Key, Resident
 from fzero.sharding.layout import Layout
 from fzero.sharding.offload import Location, OffloadedShard, Shard, loaded, move_to
@@ -74,7 +74,14 @@ def _not_a_tensor(leaf: "Sharded", use: str, fix: str) -> NotATensorError:
     return NotATensorError(f"{leaf!r} is not a tensor, and does not support {use}. {fix}")
 
 
-class Sharded(Resident):
+class _ExplainedType(type):
+    """Adds the fix to the class's name in messages. torch.func refuses a `Sharded` before any code of ours runs."""
+
+    def __format__(cls, spec: str) -> str:
+        return f"{cls!r} (for derivatives of sharded values, use fz.grad, or fz.grad_through for training steps)"
+
+
+class Sharded(Resident, metaclass=_ExplainedType):
     """A tensor that is spread over a mesh. It never changes; `fz.unshard` gives its values.
 
     It has no operators, and raises if it is used as a tensor: compute with `fz.tree_map`. `==` compares identity.
@@ -119,8 +126,6 @@ class Sharded(Resident):
             raise AttributeError(f"A Sharded has no attribute {name!r}.{hint if hasattr(Tensor, name) else ''}")
 
     def __bool__(self) -> bool:
-        if on_a_rank():  # where only fzero's own code has one, and asks whether it is there
-            return True
         raise _not_a_tensor(self, "bool()", "Use fz.unshard(x) for its value, or `x is not None`.")
 
     def __format__(self, spec: str) -> str:

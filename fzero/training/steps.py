@@ -73,7 +73,8 @@ def _master_weights(rank: Rank, config: Config, given: Flat, trainable: list[int
         for p, x in leaves.items()
         if masters.get(p, x.dtype) != x.dtype
     }
-    return given.replacing({p: widened.get(p) or copy_of(rank, leaf, locations[p]) for p, leaf in leaves.items()})
+    copies = {p: copy_of(rank, leaf, locations[p]) for p, leaf in leaves.items() if p not in widened}
+    return given.replacing(widened | copies)
 
 
 def step(

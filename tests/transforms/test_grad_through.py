@@ -374,3 +374,6 @@ def test_torch_funcs_transforms_on_a_step_point_here(mesh):
     ):
         with pytest.raises(fz.UsageError, match=r"fz\.grad_through"):
             attempt()
+    for transform in (func.grad, func.vmap):  # which raise an error of their own
+        with pytest.raises(ValueError, match=r"fz\.grad_through"):
+            transform(lambda params: trainer.step(state.replace(params=params), batch)[1].loss)(state.params)
