@@ -1,32 +1,31 @@
 """What `bitwise=True` and `grad_through` cost, and the hashes of the demo's state on several numbers of ranks."""
 
 import functools
-import hashlib
 import statistics
+import subprocess
+import sys
 from typing import Any
 
 import torch
 from tables import Target, parser_with, print_table, print_targets, ratios, seconds, with_quartiles
 
 import fzero as fz
-from fzero import tree as trees
-from fzero.demo.__main__ import CONTEXT, ROWS
+from fzero.demo.__main__ import CONTEXT
 from fzero.demo.gpt import GPT, next_token_loss
-from fzero.demo.text import read_text
 
 VOCABULARY, WARM_UP = 256, 2
 PARTS = "time", "through", "hashes"
 
 
-def problem(vocabulary: int, context: int, layers: int, width: int) -> tuple[Any, Any]:
+def problem(layers: int, width: int) -> tuple[Any, Any]:
     torch.manual_seed(0)
-    params, apply = fz.functional(GPT(vocabulary, context, width, layers, heads=4))
+    params, apply = fz.functional(GPT(VOCABULARY, CONTEXT, width, layers, heads=4))
     return lambda params, batch: next_token_loss(apply(params, batch[:, :-1]), batch[:, 1:]), params
 
 
 def time_bitwise(mesh: fz.Mesh, given: Any) -> list[Target]:
     """A step with and without `bitwise`, on the same two microbatches a rank."""
-    loss_fn, params = problem(VOCABULARY, CONTEXT, given.layers, given.width)
+    loss_fn, params = problem(given.layers, given.width)
     batch = torch.randint(VOCABULARY, (2 * given.rows * mesh.size, CONTEXT + 1))
     rows, targets = [], []
     for stage in (2, 3):
@@ -54,7 +53,7 @@ def time_bitwise(mesh: fz.Mesh, given: Any) -> list[Target]:
 
 
 def time_through(mesh: fz.Mesh, given: Any) -> list[Target]:
-    loss_fn, params = problem(VOCABULARY, CONTEXT, given.layers, given.width)
+    loss_fn, params = problem(given.layers, given.width)
     batches = torch.randint(VOCABULARY, (given.steps, given.rows * mesh.size, CONTEXT + 1))
     trainer = fz.zero(loss_fn, fz.optim.adamw(), mesh, clip_norm=1.0)
     first = trainer.init(params)
@@ -73,23 +72,10 @@ def time_through(mesh: fz.Mesh, given: Any) -> list[Target]:
     return [Target("Time: grad_through / training", statistics.median(relative), "at most", 8)]
 
 
-def hash_of_demo(ranks: int, stage: int, steps: int) -> tuple[str, str]:
-    """The last loss, and a hash of the state and of every step's loss and norm."""
-    text = read_text(None, at_least=CONTEXT + 1)
-    code = {character: number for number, character in enumerate(sorted(set(text)))}
-    windows = torch.tensor([code[character] for character in text]).unfold(0, CONTEXT + 1, 1)
-    loss_fn, params = problem(len(code), CONTEXT, layers=3, width=128)
-    optimizer = fz.optim.adamw(fz.optim.warmup_cosine_decay_schedule(1e-4, 5e-3, steps // 10, steps, 5e-4))
-    digest = hashlib.sha256()
-    with fz.Mesh(data=ranks, device="cpu") as mesh:
-        trainer = fz.zero(loss_fn, optimizer, mesh, stage=stage, clip_norm=1.0, microbatch_size=2, bitwise=True)
-        state = trainer.init(params)
-        for _ in range(steps):
-            state, metrics = trainer.step(state, windows[torch.randint(len(windows), (ROWS,))])
-            digest.update(repr((metrics.loss, metrics.grad_norm)).encode())
-        for leaf in trees.flatten(fz.unshard(state)).leaves:
-            digest.update(leaf.numpy().tobytes() if isinstance(leaf, torch.Tensor) else repr(leaf).encode())
-    return repr(metrics.loss), digest.hexdigest()[:16]
+def hash_of_demo(ranks: int, stage: int, steps: int) -> str:
+    options = f"--ranks={ranks}", f"--stage={stage}", f"--steps={steps}", "--bitwise"
+    output = subprocess.run([sys.executable, "-m", "fzero.demo", *options], capture_output=True, text=True, check=True)
+    return next(line for line in output.stdout.splitlines() if line.startswith("Hash of")).split()[-1]
 
 
 def main() -> None:
@@ -101,8 +87,8 @@ def main() -> None:
         targets += time_through(mesh, given) if "through" in given.parts else []
     if "hashes" in given.parts:
         settings = (1, 0), (2, 3), (3, 1), (4, 2), (6, 3)
-        rows = [(ranks, stage, *hash_of_demo(ranks, stage, given.demo_steps)) for ranks, stage in settings]
-        print_table(["Ranks", "Stage", "Last loss", "Hash"], rows)
+        rows = [(ranks, stage, hash_of_demo(ranks, stage, given.demo_steps)) for ranks, stage in settings]
+        print_table(["Ranks", "Stage", "Hash"], rows)
         targets.append(Target("Different hashes", len({row[-1] for row in rows}), "at most", 1))
     print_targets(targets)
 

@@ -19,6 +19,7 @@ from fzero.runtime.backend.recorder import Event
 from fzero.runtime.memory_stats import MemoryStats
 from fzero.training.planning.plan import Plan
 from fzero.training.trainer import Trainer
+from fzero.transforms.through.unrolling import Through
 
 PAGE = Path(__file__).with_name("reference.md")
 INTRODUCTION = """# Reference
@@ -38,7 +39,7 @@ def page() -> str:
             ("fz.testing.strategies", fz.testing.strategies),
         ]
     }
-    returned = Apply, Event, MemoryStats, Options, Plan, Saving, Trace, Trainer, ZeroArguments
+    returned = Apply, Event, MemoryStats, Options, Plan, Saving, Through, Trace, Trainer, ZeroArguments
 
     sections["Returned objects"] = {cls.__name__: cls for cls in returned}
     blocks = [INTRODUCTION]

@@ -92,6 +92,12 @@ def test_autotunes_choices_fit_their_budgets():
 
 
 @pytest.mark.long
+def test_the_table_of_bitwise_steps_runs():
+    sizes = "--layers=1", "--width=16", "--rounds=2", "--steps=2", "--demo_steps=3"
+    assert "| Different hashes | 1.00 |" in output_of(python(ROOT / "benchmarks/pure_steps.py", *sizes))
+
+
+@pytest.mark.long
 def test_the_table_of_savings_runs():
     sizes = "--layers=2", "--width=32", "--tokens=8", "--rounds=1"
     assert "| `remat=True` |" in output_of(python(ROOT / "benchmarks/savings.py", *sizes))

@@ -1,6 +1,7 @@
 """Train a small character-level GPT with fzero, and check it against unsharded PyTorch."""
 
 import argparse
+import hashlib
 import io
 import os
 import sys
@@ -27,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, help="default: all launched processes, else all GPUs, else 2")
     parser.add_argument("--stage", type=int, default=3, help="the ZeRO stage, 0 to 3 (default: 3)")
     parser.add_argument("--steps", type=int, default=400, help="default: 400")
+    parser.add_argument("--bitwise", action="store_true", help="train to the same bits on any mesh, and print a hash")
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher passes it
     return parser.parse_args()
 
@@ -79,6 +81,9 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, seed: int = 0, **optio
             bar.clear()
             say(f"step {step + 1:4}  loss {metrics.loss:.3f}")
 
+    if options.get("bitwise"):
+        say(f"Hash of the state and of the last loss and norm: {hash_of((state, metrics.loss, metrics.grad_norm))}")
+
     sample = fz.evaluate(generate)(state.params, windows[:1, :16])
     say(f"\nA sample:\n{''.join(alphabet[number] for number in sample[0].tolist())}\n")
 
@@ -100,6 +105,14 @@ def run(text: str, mesh: fz.Mesh, stage: int, steps: int, seed: int = 0, **optio
     return final_loss
 
 
+def hash_of(tree: Any) -> str:
+    """Equal for trees with equal bits."""
+    digest = hashlib.sha256()
+    for leaf in trees.flatten(fz.unshard(tree)).leaves:
+        digest.update(leaf.numpy().tobytes() if isinstance(leaf, Tensor) else repr(leaf).encode())
+    return digest.hexdigest()[:16]
+
+
 def state_bytes(state: fz.State, mesh: fz.Mesh) -> tuple[int, int]:
     """The memory behind the shards of the rank that holds most, and the size of the whole."""
     leaves = [leaf for leaf in trees.flatten(state).leaves if isinstance(leaf, fz.Sharded)]
@@ -119,7 +132,8 @@ def main() -> None:
         steps = require_int("--steps", arguments.steps, 1)
         text = read_text(arguments.text, at_least=CONTEXT + 1)
         with make_mesh(arguments.ranks) as mesh:
-            run(text, mesh, arguments.stage, steps)
+            options: dict[str, Any] = {"microbatch_size": 2, "bitwise": True} if arguments.bitwise else {}
+            run(text, mesh, arguments.stage, steps, **options)
     except fz.Error as error:
         sys.exit(f"fzero.demo: {error}")
     except KeyboardInterrupt:

@@ -12,9 +12,9 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Mark, mark_of, marked
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.batch.randomness import rng_fingerprint, seed_microbatch
 from fzero.training.batch.results import Output, kept_copy
-from fzero.training.batch.split import Microbatch
 from fzero.training.combine.columns import columns_of
 from fzero.training.combine.join import join
 from fzero.training.combine.reductions import Sum

@@ -29,7 +29,7 @@ from fzero.runtime.backend.collective_check import digest
 from fzero.runtime.rank import Rank
 from fzero.runtime.rng import keeping_rng
 from fzero.sharding.offload import Shard
-from fzero.training.batch.split import Microbatch
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.context import StepContext, StepInputs
 from fzero.training.grads.backward import Backward, first_cotangent
 from fzero.training.grads.double_backward import BackwardTwice

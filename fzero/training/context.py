@@ -12,8 +12,9 @@ from fzero.runtime.garbage import collecting_rarely
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, identity, require_usable
 from fzero.training.axes import batch_axes
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.batch.randomness import seed_microbatch
-from fzero.training.batch.split import LocalBatch, Microbatch, global_size
+from fzero.training.batch.split import LocalBatch, global_size
 from fzero.training.bitwise.arithmetic import fix_arithmetic
 from fzero.training.bitwise.ordered_sums import OrderedGradients
 from fzero.training.collectives.prefetch import History, Prefetcher

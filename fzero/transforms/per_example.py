@@ -20,8 +20,9 @@ from fzero.sharding.specs import P
 from fzero.training.algorithm import all_gather_weights, each_microbatch
 from fzero.training.axes import BATCH_AXES, user_axes
 from fzero.training.batch.consts import check_consts, with_const_shapes
+from fzero.training.batch.microbatch import Microbatch, has_rows, is_strings
 from fzero.training.batch.ragged import Rows
-from fzero.training.batch.split import LocalBatch, Microbatch, has_rows, is_strings
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.weighing import Weighing
 from fzero.training.context import Objective, StepContext, StepInputs

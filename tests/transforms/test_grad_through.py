@@ -241,7 +241,8 @@ def test_a_module_with_dropout_and_attention_matches_differences_of_real_runs(me
 def test_rates_that_have_no_one_gradient_give_none(mesh):
     w, batches, outer = torch.randn(5), [regression(6)] * 2, regression(4)
     several = fz.optim.chain(fz.optim.sgd(0.1), fz.optim.scale_by_learning_rate(0.2))
-    for optimizer in (fz.optim.scale(-0.1), several, fz.optim.from_torch(torch.optim.ASGD, 0.1)):
+    curved = fz.optim.chain(fz.optim.sgd(0.1), fz.optim.scale_by_adam(eps=0.1))
+    for optimizer in (fz.optim.scale(-0.1), several, curved, fz.optim.from_torch(torch.optim.ASGD, 0.1)):
         assert through(mse, optimizer, mesh, w, batches, outer).lrs is None
 
 
@@ -255,6 +256,23 @@ def test_a_skipped_step_and_no_steps(mesh):
 
     result = through(lambda w, b, c, name: mse(w * c, b), fz.optim.sgd(0.1), mesh, w, [], outer, torch.ones(5), "a")
     assert_close((result.params, result.batches, result.consts), (func.grad(mse)(w, outer), [], (torch.zeros(5), None)))
+
+
+def test_plain_and_sharded_consts_together(mesh):
+    def loss_fn(w, batch, prior, strength):
+        return mse(w, batch) + strength * (w - prior).square().sum()
+
+    def final_loss(*consts):
+        return mse(
+            unrolled.trained(lambda p, b: loss_fn(p[0], b, *consts), unrolled.sgd, [w], batches, [0.1] * 3)[0], outer
+        )
+
+    w, batches, outer = torch.randn(5), [regression(6) for _ in range(3)], regression(4)
+    prior, strength = torch.randn(5), torch.tensor(0.3)
+    actual = through(
+        loss_fn, fz.optim.sgd(0.1), mesh, w, batches, outer, fz.shard(prior, fz.P("data"), mesh), strength
+    ).consts
+    assert_close((fz.unshard(actual[0]), actual[1]), func.grad(final_loss, argnums=(0, 1))(prior, strength))
 
 
 def test_batches_that_are_not_cut_by_row(mesh):

@@ -12,7 +12,8 @@ from typing import Any
 from fzero import tree as trees
 from fzero.errors import UsageError
 from fzero.runtime.backend.collective_check import digest
-from fzero.training.batch.split import BatchInfo, GlobalBatch, Microbatch, Shape
+from fzero.training.batch.microbatch import Microbatch
+from fzero.training.batch.split import BatchInfo, GlobalBatch, Shape
 from fzero.training.combine.findings import Findings
 from fzero.training.combine.rerun import Rerun
 from fzero.training.context import StepInputs

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
+from fzero.training.batch.microbatch import is_strings
 from fzero.training.batch.results import Output, Traced
-from fzero.training.batch.split import is_strings
 from fzero.training.combine.findings import Way
 from fzero.training.combine.reductions import Reduction, Sum, is_numeric
 from fzero.training.combine.terms import Terms, label_terms, labels_of, scale_of_labels

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse
+from fzero.training.batch.microbatch import has_rows, is_strings
 from fzero.training.batch.ragged import Rows
 from fzero.training.batch.results import Output, without_terms
-from fzero.training.batch.split import has_rows, is_strings
 from fzero.training.combine.columns import Column, is_scalar, map_columns, require_same_leaves
 from fzero.training.combine.findings import Way
 from fzero.training.combine.reductions import Max, Mean, Min, Reduction, reduce

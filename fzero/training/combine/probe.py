@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.batch.results import Traced
-from fzero.training.batch.split import Microbatch
 from fzero.training.combine.reductions import Reduction, as_tensor, is_numeric
 from fzero.training.combine.terms import Term, Terms, label_terms
 from fzero.tree import Path, Tree

@@ -12,8 +12,9 @@ from fzero.runtime.rng import keeping_rng, seed_rng
 from fzero.runtime.serialization.captured import without_side_effects
 from fzero.training.algorithm import all_gather_weights
 from fzero.training.axes import user_axes
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.batch.randomness import python_rng_fingerprint
-from fzero.training.batch.split import LocalBatch, Microbatch
+from fzero.training.batch.split import LocalBatch
 from fzero.training.combine.findings import SEQUENCES
 from fzero.training.combine.noiseless import Noiseless
 from fzero.training.combine.probe import (

@@ -125,8 +125,8 @@ class Diagnostics:
             self._warn(
                 "idle",
                 f"Every batch so far has had fewer rows than there are ranks, which leaves {stats.idle_ranks} idle. "
-                "The batch is global: give it a row for each rank. If one row holds packed sequences, pass a pack "
-                "for each rank as fz.microbatches([...]).",
+                "The batch is global: give it a row for each rank, or with microbatch_size that many rows. If one "
+                "row holds packed sequences, pass a pack for each rank as fz.microbatches([...]).",
             )
 
     def _note_update(self, stats: GradStatistics, skipped: bool) -> None:

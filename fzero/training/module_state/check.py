@@ -18,7 +18,7 @@ from fzero.errors import refuse
 from fzero.runtime.rng import keeping_rng, seed_rng
 from fzero.runtime.serialization.captured import Captured, without_side_effects
 from fzero.training.algorithm import all_gather_weights
-from fzero.training.batch.split import Microbatch
+from fzero.training.batch.microbatch import Microbatch
 from fzero.training.context import StepContext, StepInputs
 from fzero.training.module_state.attributes import (
     Count,

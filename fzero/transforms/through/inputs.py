@@ -22,9 +22,10 @@ from fzero.sharding.local import without_local
 from fzero.sharding.sharded import mark_of
 from fzero.sharding.specs import is_array
 from fzero.training.axes import batch_axes
+from fzero.training.batch.microbatch import is_strings, ready_made
 from fzero.training.batch.ragged import Microbatches, Rows
 from fzero.training.batch.results import Output, for_sending, in_batch_order
-from fzero.training.batch.split import GlobalBatch, LocalBatch, is_strings, ready_made
+from fzero.training.batch.split import GlobalBatch, LocalBatch
 from fzero.training.combine.reductions import Sum
 from fzero.training.combine.terms import scalar_divisors
 from fzero.training.grads.graph import leaves_behind

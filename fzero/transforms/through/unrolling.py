@@ -11,7 +11,7 @@ from torch import Tensor
 from fzero import tree as trees
 from fzero.errors import UsageError, refuse, require_callable
 from fzero.runtime.mesh import grid_of
-from fzero.sharding.local import without_local
+from fzero.sharding.local import Local, without_local
 from fzero.training.axes import user_axes
 from fzero.training.quantize import Quantize
 from fzero.training.state import State
@@ -114,6 +114,11 @@ class _Unrolled(Trainer):
 
     def differentiate(self, state: State, batches: list[Tree], outer_batch: Tree, consts: tuple[Any, ...]) -> Through:
         state, _ = self._prepare(state, NAME)
+        if self._mesh.process_count > 1 and any(isinstance(leaf, Local) for leaf in trees.flatten(consts).leaves):
+            raise UsageError(
+                f"{NAME} sums a const's gradient over the processes, so it takes no fz.local one. "
+                "Put that value in each batch."
+            )
         length = math.isqrt(max(0, len(batches) - 1)) + 1
         segments = [batches[start : start + length] for start in range(0, len(batches), length)] or [[]]
         kept = [state]
@@ -131,7 +136,8 @@ class _Unrolled(Trainer):
             for batch in reversed(segment):
                 cotangents, batch_grad, more, rate_grad = self._step_back(replayed.pop(), cotangents, batch, consts)
                 backwards.append((batch_grad, rate_grad))
-                const_grads = tree_map(operator.add, const_grads, more) if const_grads and more else const_grads or more
+                if more:
+                    const_grads = _map_each_kind(operator.add, const_grads, more) if const_grads else more
 
         batch_grads, rate_grads = ([each[column] for each in reversed(backwards)] for column in (0, 1))
         lrs = None if None in rate_grads else torch.tensor(rate_grads, dtype=value.dtype)
@@ -166,10 +172,19 @@ class _Unrolled(Trainer):
         return back.cotangents, batch_gradient(batch, back.microbatches, back.first_own), back.consts, back.rate
 
 
+def _map_each_kind(fn: Callable[..., Any], first: Mapping[int, Any], *others: Mapping[int, Any]) -> dict[int, Any]:
+    """`tree_map`, in which plain tensors stay plain beside sharded ones."""
+    mapped: dict[int, Any] = {}
+    for is_plain in (True, False):
+        keys = [key for key, leaf in first.items() if isinstance(leaf, Tensor) == is_plain]
+        mapped |= tree_map(fn, *({key: tree[key] for key in keys} for tree in (first, *others)))
+    return mapped
+
+
 def _like_consts(consts: tuple[Any, ...], grads: Mapping[int, Any]) -> tuple[Tree, ...]:
     """The gradients, by position, as a tree like the consts."""
     flat = trees.flatten(without_local(consts))
     given = {position: flat.leaves[position] for position in differentiable_consts(flat)}
-    full = grads or tree_map(torch.zeros_like, given)  # no step was taken
+    full = grads or _map_each_kind(torch.zeros_like, given)  # no step was taken
     placed = {p: full[p].to(leaf.device) if isinstance(leaf, Tensor) else full[p] for p, leaf in given.items()}
     return flat.rebuild(map(placed.get, flat.first_places))

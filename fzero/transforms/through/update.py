@@ -10,7 +10,7 @@ from fzero import tree as trees
 from fzero.optim.schedules import shifting_rates
 from fzero.optim.torch_optim.adapter import FromTorch
 from fzero.optim.torch_optim.reach import Reach
-from fzero.optim.transform import Composite, PerLeaf, Transform, noting
+from fzero.optim.transform import Composite, Fused, PerLeaf, Transform, noting
 from fzero.runtime.rank import Rank
 from fzero.sharding.sharded import Sharded, layout_of_leaf, private_copy, shard_of, with_shard_at
 from fzero.training.algorithm import CLIP_EPSILON, clip_factor
@@ -101,18 +101,22 @@ def update_backward(
     del tape
     of_clipped, of_weights, of_moments = ({p: next(found) for p in leaves} for leaves in (clipped, weights, floats))
 
-    # A step of fzero's own optimizers is linear in its rate, so a difference is the exact derivative.
-    # One of torch's may not be, which a second difference shows.
-    is_foreign = any(isinstance(part, FromTorch) for part in _parts(updater.optimizer))
-    shifted = [run(shift) for shift in ((1.0, 2.0) if is_foreign else (1.0,))] if made.rates == 1 else []
+    # Most steps are linear in their rate, so a difference is the exact derivative. A second one shows if this is.
+    shifts = () if made.rates != 1 else (1.0,) if isinstance(updater.optimizer, Fused) else (1.0, 2.0)
+    shifted = list(map(run, shifts))
     sums = [_inner_product(rank, grads.values(), map(shard_of, grads.values()), of_clipped.values())]
-    sums += [_inner_product(rank, results, cotangents, map(torch.sub, each.shards, made.shards)) for each in shifted]
-    if is_foreign and shifted:
+    sums += [_inner_product(rank, results, cotangents, map(torch.sub, x.shards, made.shards)) for x in shifted[:1]]
+    if len(shifted) == 2:
         sums.append(_count_of_curves(rank, made, *shifted))
+        if any(isinstance(part, FromTorch) for part in _parts(updater.optimizer)):
+            # A number in its state, such as ASGD's, may carry the rate into later steps, where nothing follows it.
+            sums += [
+                torch.as_tensor(x != y).to(sums[0]) for x, y in zip(made.scalars, shifted[0].scalars, strict=False)
+            ]
     with rank.checker.committed():
         totals = rank.transport.all_reduce(torch.stack(sums), rank.grid.names).wait()
     along, *by_rate = rank.read(totals)
-    rate = by_rate[0] if by_rate and not any(by_rate[2:]) else None
+    rate = by_rate[0] if by_rate and not any(by_rate[1:]) else None
 
     # The factor falls as the norm rises, which takes some of the cotangent's part along the gradient away.
     shrink = factor * along / ((norm + CLIP_EPSILON) * norm) if factor < 1 and norm > 0 else 0.0
@@ -139,13 +143,10 @@ def _inner_product(rank: Rank, leaves: Iterable[Sharded], a: Iterable[Tensor], b
 
 
 def _count_of_curves(rank: Rank, first: _Made, second: _Made, third: _Made) -> Tensor:
-    """How many results of three runs, at evenly spaced rates, show that differences would miss a part of its effect."""
+    """How many results of three runs, at evenly spaced rates, do not lie on a line."""
     count = torch.zeros((), dtype=torch.float64, device=rank.device)
     for x, y, z in zip(first.shards, second.shards, third.shards, strict=True):
         if x.numel():
             rounding = 64 * torch.finfo(x.dtype).eps * (1 + z.abs().max())
             count += (x - 2 * y + z).abs().max() > rounding
-    # A number in the state carries the rate into later steps, where nothing follows it.
-    for x, y in zip(first.scalars, second.scalars, strict=False):
-        count += torch.as_tensor(x != y).to(rank.device)
     return count
