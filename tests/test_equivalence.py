@@ -224,7 +224,7 @@ def test_bitwise_training_has_the_bits_of_one_rank_at_stage_0(case, size, precis
     case = case._replace(options=case.options | same)
     plain = {"stage": 0, "clip_norm": case.options["clip_norm"]} | same
     axes = {"data": LAUNCHED or 1}
-    alone = case._replace(axes=axes, strict=False, default_specs=True, local=False, resume=None, options=plain)
+    alone = case._replace(axes=axes, default_specs=True, local=False, resume=None, options=plain)
     assert bitwise_run(case) == bitwise_run(alone)
 
 

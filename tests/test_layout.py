@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import functools
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -32,8 +33,13 @@ LAYERS = [
 ]
 
 
+@functools.cache
+def parsed(path):
+    return ast.parse(path.read_text())
+
+
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(parsed(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
@@ -63,7 +69,7 @@ def test_no_folder_has_more_than_12_modules():
 
 
 def test_no_two_classes_have_one_name():
-    sources = [ast.parse(path.read_text()) for path in (ROOT / "fzero").rglob("*.py")]
+    sources = [parsed(path) for path in (ROOT / "fzero").rglob("*.py")]
     names = [node.name.lstrip("_") for source in sources for node in source.body if isinstance(node, ast.ClassDef)]
     assert names and [name for name, count in collections.Counter(names).items() if count > 1] == []
 

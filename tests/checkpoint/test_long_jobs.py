@@ -137,6 +137,7 @@ def test_a_launched_program_that_raises_still_ends_its_background_save(tmp_path)
     assert number_in(fz.load(tmp_path)) == 1
 
 
+@pytest.mark.long
 def test_a_child_that_was_forked_during_a_save_holds_nothing_up(tmp_path):
     def program(number):
         mesh = fz.Mesh(device="cpu", timeout=10)

@@ -280,6 +280,7 @@ def test_tied_layers_stay_tied_and_later_hooks_take_effect():
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("checkpoint", [False, True])
+@pytest.mark.long
 def test_a_step_gathers_packed_layers_and_keeps_none_for_backward(tmp_path, checkpoint):
     mesh, layers = shared_mesh(data=3), 6
     base = save_base(tmp_path, hidden_size=192, intermediate_size=384, num_hidden_layers=layers)

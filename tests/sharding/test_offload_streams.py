@@ -80,7 +80,9 @@ def rank(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: MAIN)
     monkeypatch.setattr(offload, "_host_like", lambda block: torch.full(block.shape, torch.nan).as_subclass(Pinned))
-    yield SimpleNamespace(transport=SimpleNamespace(poll=poll), result_of=lambda x: x.result(), await_later=id)
+    yield SimpleNamespace(
+        transport=SimpleNamespace(poll=poll), result_of=lambda x: x.result(), await_later=id, simulated_shard=None
+    )
     offload._side_stream.cache_clear()
     offload._departures.clear()
     offload._arrivals.clear()

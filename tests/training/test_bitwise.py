@@ -77,9 +77,8 @@ SETTINGS = {
 def test_a_model_has_the_same_bits_as_on_one_rank(setting, precision):
     axes, options = SETTINGS[setting]
     problem, mesh = language_model(), shared_mesh(**axes)
-    assert_equal(
-        run(*problem, mesh, precision=precision, **options), run(*problem, shared_mesh(data=1), precision=precision)
-    )
+    alone = shared_mesh(axes.get("strict", False), data=1)  # a stand-in for a GPU is another kind of hardware
+    assert_equal(run(*problem, mesh, precision=precision, **options), run(*problem, alone, precision=precision))
     strict_backend.assert_one_order(each_rank(mesh, strict_backend.report))
 
 

@@ -309,6 +309,7 @@ KEPT = {
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("cause", KEPT)
+@pytest.mark.long
 def test_layers_that_cannot_be_recomputed_are_right_and_are_reported(cause, mesh):
     with pytest.warns(fz.TrainingWarning, match=f"remat= kept activations.*{cause}"):
         assert_module_unchanged(KEPT[cause](), mesh)

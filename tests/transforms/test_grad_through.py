@@ -308,6 +308,7 @@ def test_a_launched_process_gets_the_gradient_of_its_own_rows():
         assert_close(outcome, [[{name: x.split(sizes)[number] for name, x in each.items()} for each in expected]] * 2)
 
 
+@pytest.mark.long
 def test_the_states_that_it_keeps_grow_with_the_root_of_the_steps():
     mesh = shared_mesh(data=2)
 

@@ -235,6 +235,7 @@ def test_a_failure_among_waiting_leaves_leaves_nothing_behind(mesh):
     assert each_rank(mesh, traces) == before
 
 
+@pytest.mark.long
 def test_ctrl_c_stops_a_leaf_that_has_waited(mesh):
     tree, program = fz.shard([torch.ones(3 + index) for index in range(6)], fz.P("data"), mesh), os.getpid()
 
@@ -245,6 +246,10 @@ def test_ctrl_c_stops_a_leaf_that_has_waited(mesh):
             while True:
                 x = x + 1
 
-    with pytest.raises(KeyboardInterrupt):
-        fz.tree_map(spin, tree)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fz.tree_map(spin, tree)
+    finally:
+        signal.signal(signal.SIGINT, previous)
     assert fz.tree_map(lambda x: x.sum().item(), tree) == [3, 4, 5, 6, 7, 8]

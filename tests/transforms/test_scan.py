@@ -294,6 +294,7 @@ def traced_step(loss_fn, params, **options):
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("split", SPECS)
 @pytest.mark.parametrize("loss", ["scan", "indexed", "unbound, gathered"])
+@pytest.mark.long
 def test_a_stack_costs_what_separate_layers_cost(loss, split, remat):
     params, remat = stack(8, WIDTH), remat and loss != "indexed"
     trace, largest = traced_step(BY_LAYER[loss], params, specs=SPECS[split], remat=remat)

@@ -37,6 +37,8 @@ class OrderedGradients(Gradients):
         super().__init__(rank, zeropp, trainable, config)
         self._needs_reducing = True  # a lone rank adds in the same way
         self.has_replicas = False  # they are owners like any other rank
+        # A layer's gradients come one at a time, so even at stage 3 a few must be in flight at once.
+        self.spare_bytes = self.spare_bytes or bucketing.BUCKET_BYTES // 4
         self._holds = holds
         self._sums: dict[int, Shard] = {}  # of the elements that this rank owns, as vectors
         self._sent: set[int] = set()  # in this round

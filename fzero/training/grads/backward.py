@@ -119,7 +119,7 @@ class Backward:
 
     def _pull(self, loss: Tensor, cotangent: Tensor) -> None:
         weights = self._context.weights
-        if weights.reduces_each_use and (stacks := weights.stacks.reduced_by_layer(weights.copies)):
+        if not weights.is_bitwise and (stacks := weights.stacks.reduced_by_layer(weights.copies)):
             divert_layers(loss, stacks, self._context.reducer.reduce_scatter)
         interruptible(loss.backward, cotangent)
 
@@ -134,7 +134,7 @@ class Backward:
                 "loss instead; for a gradient inside it, use torch.func.grad or torch.autograd.grad."
             )
         if grad is not None:
-            if self._context.weights.reduces_each_use:  # else no use of a stack could have spared it
+            if not self._context.weights.is_bitwise:  # else no use of a stack could have spared it
                 self._context.weights.stacks.note_full_gradient(position)
             self._context.reducer.reduce_scatter({position: grad}, has_all_uses=True)
 

@@ -134,7 +134,7 @@ def _lend(weights: Weights, given: list[Given], full_tensors: FullTensors) -> tu
                 tensors.append(guarded(full if is_leaf else cast(Placeholder, weight).within(full)))
             # The gradient of a view, or of a leaf with a hook, must first go on through autograd. Up to stage 2 all
             # do, so that a leaf that is used twice is reduced once.
-            is_due = weights.reduces_each_use and is_leaf and not is_early and not torch_private.has_hooks(weight)
+            is_due = not weights.is_bitwise and is_leaf and not is_early and not torch_private.has_hooks(weight)
             due_at_once.append(position if is_due else None)
     return AllGatherUnit.apply(weights, tensors, due_at_once, *(weight for _, weight in given))
 

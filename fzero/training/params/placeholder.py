@@ -48,6 +48,10 @@ class Source(Protocol):
         """Called when a placeholder is given a hook."""
         return
 
+    def memory_for(self, view: "Placeholder", full: Tensor) -> tuple[Tensor, int]:
+        """The tensor from which to compute with a view of `full`, and where in the leaf that starts."""
+        return full, view.start
+
     def deferred_cast(self, weight: "Placeholder", dtype: torch.dtype) -> Tensor | None:
         """A placeholder for `weight.to(dtype)`, or None to make the cast now."""
         return None
@@ -74,7 +78,10 @@ class Placeholder(Guarded):
 
     def within(self, full: Tensor) -> Tensor:
         """The view of the `full` leaf or layer that this placeholder stands for."""
-        return full.as_strided(self.shape, self.stride(), self.storage_offset() - self.start)
+        return self._view_of(*self.source.memory_for(self, full))
+
+    def _view_of(self, memory: Tensor, start: int) -> Tensor:
+        return memory.as_strided(self.shape, self.stride(), self.storage_offset() - start)
 
     def _as_meta(self) -> Tensor:
         return self.source.outline(self.leaf).as_strided(self.shape, self.stride(), self.storage_offset())
@@ -168,7 +175,7 @@ class Placeholder(Guarded):
     def _in_memory(self, purpose: str) -> Tensor:
         if (full := self.source.memory_of(self.position)) is None:
             raise self._no_memory(purpose)
-        return self.within(full)
+        return self._view_of(full, self.start)
 
     def _no_memory(self, purpose: str) -> UsageError:
         return UsageError(

@@ -27,10 +27,13 @@ from fzero.training.params.guarded import Guarded, changed_in_place, guarded
 from fzero.training.params.lazy_casts import Cast, Lent, is_autocasting
 from fzero.training.params.placeholder import Placeholder, Source, explaining_memory
 from fzero.training.remat.policy import RematPolicy
+from fzero.training.stacked.layers import layer_of_view
 from fzero.training.stacked.uses import StackUses
 from fzero.tree import Flat, Tree
 
 FullTensors = dict[int, Tensor]
+
+_ALIGNMENT = 64  # bytes, as torch gives a new tensor on a CPU
 
 
 class Weights(Source):
@@ -62,7 +65,7 @@ class Weights(Source):
         self.early = EarlyGather(rank, zeropp, [])  # the leaves that are gathered once, before forward
         self._early_by_id: dict[int, int] = {}
         self.first_used_by_units: set[int] = set()  # of those; the next step need not wait for them before forward
-        self.reduces_each_use = True  # whether a unit's gradients are reduced without waiting for a leaf's other uses
+        self.is_bitwise = False  # see `use_only_placeholders`
         self._pinned: FullTensors = {}
         self.cache = WeightCache(0, {})
         self.stacks = StackUses(self.table)
@@ -98,7 +101,7 @@ class Weights(Source):
 
         The graph, and so the order of its sums, is then the same at every stage and on every mesh.
         """
-        self.reduces_each_use, self._early_by_id = False, {}
+        self.is_bitwise, self._early_by_id = True, {}
         for position, copy in self.copies.items():
             if type(copy) is not Placeholder and not self.table[position].is_buffer:
                 if position not in self.early:
@@ -189,6 +192,14 @@ class Weights(Source):
         place, start = self.stacks.place_of(position, view)
         self.cache.add_layer(place, self.table[place].full_bytes)
         return place, start
+
+    def memory_for(self, view: Placeholder, full: Tensor) -> tuple[Tensor, int]:
+        # A kernel's rounding may depend on the address. So a layer of a stack is aligned, as if it were gathered alone.
+        if self.is_bitwise and view.position == view.leaf and (index := layer_of_view(view, full.shape)):
+            start = index * full[index].numel()
+            if start * full.itemsize % _ALIGNMENT:
+                return full[index].clone(), start
+        return full, view.start
 
     def note_hook(self, position: int) -> None:
         self.stacks.note_hook(position)
