@@ -88,7 +88,7 @@ def add_decayed_weights(weight_decay: Rate = 0.0, mask: rules.Selector = None) -
 
     def update(updates: Tree, state: Tree, params: Tree = None) -> tuple[Tree, Tree]:
         decay = rate_at(weight_decay, state.count if is_scheduled else 0, "weight decay")
-        if decay and params is None:
+        if decay and params is None and updates is not None:  # both are None for a lone leaf that is masked
             raise UsageError("Weight decay needs the parameters: call update(grads, opt_state, params).")
         if decay:
             note(weight_decay=decay)

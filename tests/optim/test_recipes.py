@@ -127,3 +127,9 @@ def test_a_schedule_that_fails_leaves_a_donated_state_whole(mesh):
     with pytest.raises(fz.UsageError, match="rate at update 0"):
         trainer.step(state, torch.ones(3))
     assert_equal(fz.unshard(state.params), torch.ones(3))
+
+
+@pytest.mark.parametrize("inner", [fz.optim.add_decayed_weights(0.1), fz.optim.from_torch(torch.optim.SGD, 0.1)])
+def test_a_mask_may_leave_out_the_only_leaf(inner):
+    optimizer, w, grad = fz.optim.masked(inner, lambda path, leaf: False), torch.ones(2), torch.tensor([3.0, 4.0])
+    assert optimizer.update(grad, optimizer.init(w), w)[0].tolist() == [3, 4]

@@ -132,7 +132,7 @@ class TorchOptimizer:
                 f"The optimizer is {self.builder.name}, but its state is from {state.name}. "
                 "Keep the optimizer, or start anew with trainer.init(state.params)."
             )
-        if params is None:
+        if params is None and updates is not None:
             raise UsageError("A torch optimizer needs the parameters: call update(grads, opt_state, params).")
         flat = trees.flatten(updates)
         states: list[Any] = flat.structure.flatten_up_to(state.leaves)

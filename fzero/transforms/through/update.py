@@ -31,7 +31,7 @@ class UpdateBack(NamedTuple):
     rate: float | None
 
 
-class _Trial(NamedTuple):
+class _OptimizerRun(NamedTuple):
     """What one run of the optimizer gave."""
 
     shards: list[Tensor]  # those that have cotangents: the updates, and then leaves of the new state
@@ -82,7 +82,7 @@ def update_backward(
     config = updater.config._replace(bitwise=False)
     optimizer = sharded_optimizer(updater.optimizer, rank, config, None, (config.seed, state.step))
 
-    def run(shift: float) -> _Trial:
+    def run(shift: float) -> _OptimizerRun:
         own_state = opt_state.rebuild(moments.get(p, leaf) for p, leaf in enumerate(opt_state.leaves))
         with torch.no_grad(), noting() as used, shifting_rates(shift):
             updates, new_state = map(
@@ -91,7 +91,7 @@ def update_backward(
         update_at, state_at = (dict(zip(flat.paths, flat.leaves, strict=True)) for flat in (updates, new_state))
         made = [*(update_at[params.paths[p]] for p in grads), *(state_at[path] for path in new_opt_state)]
         scalars = [shard_of(x) if isinstance(x, Sharded) else x for x in new_state.leaves if not getattr(x, "ndim", 0)]
-        return _Trial(list(map(shard_of, made)), scalars, sum(name == "lr" for name, _ in used))
+        return _OptimizerRun(list(map(shard_of, made)), scalars, sum(name == "lr" for name, _ in used))
 
     with Tape(map(shard_of, [*clipped.values(), *weights.values(), *floats.values()])) as tape:
         made = run(0.0)
@@ -142,7 +142,7 @@ def _inner_product(rank: Rank, leaves: Iterable[Sharded], a: Iterable[Tensor], b
     return total
 
 
-def _count_of_curves(rank: Rank, first: _Trial, second: _Trial, third: _Trial) -> Tensor:
+def _count_of_curves(rank: Rank, first: _OptimizerRun, second: _OptimizerRun, third: _OptimizerRun) -> Tensor:
     """How many results of three runs, at evenly spaced rates, do not lie on a line."""
     count = torch.zeros((), dtype=torch.float64, device=rank.device)
     for x, y, z in zip(first.shards, second.shards, third.shards, strict=True):
