@@ -222,8 +222,10 @@ class StepContext:
 
     def forward(self, fn: Callable[..., Any], microbatch: Microbatch) -> Any:
         """`fn(params, batch, *consts)` for one microbatch."""
+        # Dropout's mask and a sum's order follow the strides, which a tensor loses if it travels between processes.
+        contiguous = self.inputs.objective.config.microbatch_size is not None
         try:
-            result = self.weights.call(fn, microbatch.on(self.rank.device))
+            result = self.weights.call(fn, microbatch.on(self.rank.device, contiguous=contiguous))
         except (RuntimeError, ValueError, IndexError) as error:
             if self._has_const_with_rows(microbatch) and not self.rank.checker.must_raise(error):
                 error.add_note(_CONST_WITH_ROWS)

@@ -150,11 +150,12 @@ def test_gradients_that_are_not_complete_in_one_order_keep_their_bits(mesh, loss
 
 @pytest.mark.sweep(1)
 @pytest.mark.parametrize("spec", [fz.P(None, "data"), fz.P("data")], ids=str)
-def test_stacked_layers_keep_their_bits(mesh, spec):
+@pytest.mark.parametrize("width", [37, 40])  # only the second's layers are aligned within their stack
+def test_stacked_layers_keep_their_bits(mesh, spec, width):
     def loss_fn(stack, x):
-        return fz.scan(lambda h, w: ((h @ w).tanh(), None), x, stack)[0].square().mean() + (x[0] @ stack[1]).mean()
+        return fz.scan(lambda h, w: ((h @ w.T).tanh(), None), x, stack)[0].square().mean() + (x[0] @ stack[1]).mean()
 
-    problem = loss_fn, torch.randn(4, 37, 37) / 6, torch.randn(2, 9, 37)
+    problem = loss_fn, torch.randn(4, width, width) / 6, torch.randn(2, 9, width)
     assert_equal(run(*problem, mesh, specs=spec), run(*problem, shared_mesh(data=1), stage=0))
 
 

@@ -186,3 +186,25 @@ def test_the_rows_of_launched_processes_are_dealt_out_like_a_global_batch():
     )
     for outcome in launch(program, 3):
         assert_equal(outcome, expected)
+
+
+@pytest.mark.long
+def test_launched_batches_with_other_strides_or_with_leaves_that_have_no_rows():
+    def run(mesh):
+        x = torch.arange(60.0).sin().view(5, 3, 4).permute(1, 2, 0)
+        trainer = fz.zero(
+            lambda w, x: (F.dropout(x) @ w).exp().mean(), fz.optim.sgd(0.1), mesh, microbatch_size=2, bitwise=True
+        )
+        return fz.unshard(trainer.step(trainer.init(torch.ones(5)), x)[0].params)
+
+    def program(number):
+        with fz.Mesh(device="cpu") as mesh:
+            w = fz.shard(torch.ones(()), fz.P(), mesh)
+            scaled = fz.evaluate(lambda w, batch: w * batch["x"] * batch["gain"], microbatch_size=2)
+            assert_equal(scaled(w, fz.local({"x": torch.ones(3), "gain": 2.0})), torch.full([6], 2.0))
+            for kind in (float, np.float32, torch.tensor):  # a microbatch of both processes' rows has no one gain
+                with pytest.raises(fz.UsageError, match=r"(?s)differ between them.*gain"):
+                    scaled(w, fz.local({"x": torch.ones(3), "gain": kind(number + 1.0)}))
+            return run(mesh)
+
+    assert_equal(launch(program, 2), [run(shared_mesh(data=1))] * 2)

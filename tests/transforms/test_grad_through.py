@@ -149,6 +149,23 @@ def test_a_weighted_mean_that_hides_its_weight_is_refused(mesh):
         through(weighted, fz.optim.sgd(0.1), mesh, torch.randn(5), batches, regression(4))
 
 
+@pytest.mark.parametrize("spec", [None, pytest.param(fz.P("data"), marks=pytest.mark.long)], ids=str)
+def test_so_is_one_whose_weights_are_picked_from_a_const(mesh, spec):
+    def picked(w, batch, weights):
+        own = weights[batch["index"]]
+        return (squared_errors(w, batch) * own).sum() / own.sum()
+
+    def scaled(w, batch, weights):  # all microbatches have this divisor
+        return mse(w, batch) / weights.exp().sum()
+
+    w, batch, outer, ones = torch.randn(5), regression(6) | {"index": torch.arange(6)}, regression(4), torch.ones(6)
+    problem = fz.optim.sgd(0.1), mesh, w, [batch], outer, ones if spec is None else fz.shard(ones, spec, mesh)
+    with pytest.raises(fz.UsageError, match=r"fz.Loss\(mean, weight=mask.sum\(\)\)"):
+        through(picked, *problem)
+    expected = func.grad(lambda weights: mse(w - 0.1 * func.grad(scaled)(w, batch, weights), outer))(ones)
+    assert_close(fz.unshard(through(scaled, *problem).consts), (expected,))
+
+
 def test_sums_labels_and_soft_labels(mesh):
     def labelled(w, batch):
         logits = batch["x"] * w
@@ -174,6 +191,15 @@ def test_a_gradient_of_zero_gives_adam_no_nan(mesh):
     result = through(mse, fz.optim.adamw(0.1), mesh, w, batches, outer)
     expected = expected_gradients(mse, unrolled.adamw, w, batches, outer, [0.1] * 2)
     torch.testing.assert_close((result.params, result.batches, result.lrs), expected, rtol=1e-6, atol=1e-8)
+
+
+def test_an_optimizer_that_divides_by_zero_on_purpose_gives_no_nan():
+    problem = shared_mesh(data=1), torch.randn(5), [regression(6) for _ in range(2)], regression(4)
+    batched, single = (
+        through(mse, fz.optim.from_torch(torch.optim.RAdam, 0.1, foreach=foreach), *problem)
+        for foreach in (True, False)
+    )
+    assert_close((batched.params, batched.batches, batched.lrs), (single.params, single.batches, single.lrs))
 
 
 def test_an_optimizer_that_hides_from_autograd(mesh):

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from fzero import tree as trees
+from fzero.comm.equality import checksum
+from fzero.errors import refuse
 from fzero.runtime.rank import Rank
 from fzero.training.batch.exchange import first_place, send_to_their_ranks
 from fzero.training.batch.microbatch import (
@@ -78,4 +80,14 @@ def _joined(parts: list[Microbatch]) -> Microbatch:
         return torch.cat([first, *others]) if isinstance(first, Tensor) else np.concatenate([first, *others])
 
     flats = [trees.flatten(part.batch, is_strings) for part in parts]
+    columns = zip(flats[0].names, zip(*(flat.leaves for flat in flats), strict=True), strict=True)
+    refuse(
+        "With microbatch_size, rows of several processes share a microbatch, but these leaves differ between them",
+        [name for name, leaves in columns if not has_rows(leaves[0]) and len(set(map(_digest_of, leaves))) > 1],
+        "Give each an entry for every row, or cut the batch yourself with fz.local(fz.microbatches([...])).",
+    )
     return Microbatch(flats[0].rebuild(map(join, *(flat.leaves for flat in flats))), total_rows(parts))
+
+
+def _digest_of(leaf: Any) -> int:
+    return checksum(leaf.item() if isinstance(leaf, np.generic) else leaf)

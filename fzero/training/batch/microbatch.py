@@ -37,9 +37,9 @@ class Microbatch(NamedTuple):
     batch: Tree
     rows: int | None  # None if it is ready-made, and its tensors do not agree on them
 
-    def on(self, device: torch.device) -> Tree:
+    def on(self, device: torch.device, *, contiguous: bool = False) -> Tree:
         """A copy of the microbatch on `device`, which the loss_fn may write to."""
-        return _copy_to(device, self.batch)
+        return _copy_to(device, self.batch, torch.contiguous_format if contiguous else torch.preserve_format)
 
     def only(self, rows: Sequence[int]) -> "Microbatch":
         """A microbatch of these rows of this one. A row may repeat."""
@@ -54,13 +54,14 @@ class Microbatch(NamedTuple):
         return Microbatch(trees.map_leaves(pick, self.batch, is_strings), len(rows))
 
 
-def _copy_to(device: torch.device, batch: Tree) -> Tree:
+def _copy_to(device: torch.device, batch: Tree, order: torch.memory_format) -> Tree:
     def copy_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            moved = leaf.detach().to(device, copy=True, non_blocking=device.type == "cuda")
+            own = torch.preserve_format if _is_sparse(leaf) or leaf.is_nested else order
+            moved = leaf.detach().to(device, copy=True, non_blocking=device.type == "cuda", memory_format=own)
             return moved.requires_grad_(leaf.requires_grad)
         if isinstance(leaf, Rows):
-            return [_copy_to(device, entry) for entry in leaf.entries]
+            return [_copy_to(device, entry, order) for entry in leaf.entries]
         # Such as a graph, or a packed sequence, whose batch_sizes must stay on the CPU.
         if isinstance(leaf, PackedSequence) or (_hides_tensors(leaf) and callable(getattr(leaf, "to", None))):
             return copy.deepcopy(leaf).to(device)

@@ -33,7 +33,7 @@ from fzero.tree import Flat, Tree
 
 FullTensors = dict[int, Tensor]
 
-_ALIGNMENT = 64  # bytes, as torch gives a new tensor on a CPU
+_ALIGNMENT = 256  # bytes; no kernel of MKL or cuBLAS asks for more
 
 
 class Weights(Source):

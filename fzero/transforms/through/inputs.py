@@ -33,6 +33,8 @@ from fzero.training.loss import checked_loss, unpacked_loss
 from fzero.training.precision import at_least_fp32
 from fzero.tree import Flat, Tree
 
+_ON_WHOLE_TENSORS = {"Abs", "Clone", "Exp", "Mean", "Pow", "Sigmoid", "Softmax", "Softplus", "Sum", "ToCopy"}
+
 
 def differentiable_consts(consts: Flat) -> list[int]:
     """The positions of the float tensors, apart from repeats, buffers and frozen parameters."""
@@ -90,23 +92,41 @@ class InputGradients:
             batch = flat.rebuild(inputs[p].leaf.clone() if p in inputs else x for p, x in enumerate(flat.leaves))
             own = {position: each.leaf.clone() for position, each in self._consts.items()}
             returned = loss_fn(params, batch, *given.rebuild(map(own.get, self._const_places, given.leaves)))
-            return Sum(self._weighted(returned, microbatch.rows, weight, [each.leaf for each in inputs.values()]))
+            plain = [each.leaf for each in (*inputs.values(), *self._consts.values())]
+            if weight:
+                self._refuse_hidden_weight(returned, microbatch.rows, [each.leaf for each in inputs.values()], given)
+            return Sum(self._weighted(returned, microbatch.rows, weight, plain))
 
         return share_of_the_loss
 
-    def _weighted(self, returned: Any, rows: int | None, weight: float, batch: list[Tensor]) -> Tensor:
+    def _refuse_hidden_weight(self, returned: Any, rows: int | None, batch: list[Tensor], consts: Flat) -> None:
+        """Refuse a weighted mean that does not say so. While the weights are equal, a step cannot tell it from a mean.
+
+        The weights may be in the batch, or be picked from a const, as in `weights[batch["index"]]`.
+        """
+        loss, infos = checked_loss(returned, rows), self._rank.call_state(GlobalBatch).infos
+        if loss.weight is not None or sum(info.microbatch_count for info in infos) < 2:
+            return
+        shared = [*(each.leaf for each in self._consts.values()), *consts.leaves]
+        for divisor in scalar_divisors(loss.value):
+            is_fixed = _depends_only_on(divisor, shared) and _takes_whole_tensors(divisor)
+            if not is_fixed and _depends_only_on(divisor, [*batch, *shared]):
+                raise UsageError(
+                    "The loss is divided by a sum over its microbatch, such as mask.sum(), so its derivative would "
+                    "depend on how the batch is cut. Give fz.grad_through that sum as well: return "
+                    "fz.Loss(mean, weight=mask.sum()). If all microbatches have one divisor, return fz.Mean(loss)."
+                )
+
+    def _weighted(self, returned: Any, rows: int | None, weight: float, inputs: list[Tensor]) -> Tensor:
         loss = checked_loss(returned, rows)
         value = loss.value.to(at_least_fp32(loss.value.dtype))
         if not weight:  # its value may be NaN, but it owes the other ranks the backward pass of its collectives
             return value * 0 if self._rank.collectives.axes else torch.zeros_like(value)
-        if loss.weight is None and sum(info.microbatch_count for info in self._rank.call_state(GlobalBatch).infos) > 1:
-            _refuse_hidden_weight(loss.value, batch)
         given = unpacked_loss(returned, rows)[1]
         if not (isinstance(given, Tensor) and given.requires_grad):
             return value * (weight / self._total_weight)
 
         given = given.reshape(())
-        inputs = [*batch, *(each.leaf for each in self._consts.values())]
         if not _depends_only_on(torch.autograd.graph.get_gradient_edge(given).node, inputs):
             raise UsageError(
                 "The loss's weight depends on sharded weights, which fz.grad_through cannot differentiate it by. "
@@ -137,13 +157,12 @@ def _depends_only_on(node: Node, inputs: list[Tensor]) -> bool:
     return set(map(id, leaves_behind(node))) <= set(map(id, inputs))
 
 
-def _refuse_hidden_weight(loss: Tensor, batch: list[Tensor]) -> None:
-    """Refuse a weighted mean that does not say so. While the weights are equal, a step cannot tell it from a mean."""
-    if any(_depends_only_on(divisor, batch) for divisor in scalar_divisors(loss)):
-        raise UsageError(
-            "The loss is divided by a sum over its microbatch, such as mask.sum(), so its derivative would depend on "
-            "how the batch is cut. Give fz.grad_through that sum as well: return fz.Loss(mean, weight=mask.sum())."
-        )
+def _takes_whole_tensors(node: Node | None) -> bool:
+    """Whether `node` is known to pick no elements from its leaves, as `x.exp().sum()` does not."""
+    if node is None or not node.next_functions:
+        return node is not None
+    is_whole = node.name().partition("Backward")[0] in _ON_WHOLE_TENSORS
+    return is_whole and all(_takes_whole_tensors(source) for source, _ in node.next_functions)
 
 
 def batch_gradient(batch: Tree, microbatches: list[Output], first_own: int) -> Tree:

@@ -103,6 +103,9 @@ def _run_again(operation: _Operation, values: dict[int, Tensor]) -> list[Tensor]
         return list(map(_Root.apply, trees.flatten(args[0]).leaves))
     if func is torch_private.lazy_clone:
         return leaves
+    if name == "div":
+        leaves = _without_slope_over_zero(leaves, args)
+        args, kwargs = given.rebuild(leaves)
     if kwargs.pop("out", None) is not None:  # which autograd does not take
         return [func.overloadpacket(*args, **kwargs)]
     for position in operation.written:
@@ -111,6 +114,17 @@ def _run_again(operation: _Operation, values: dict[int, Tensor]) -> list[Tensor]
     result = func(*args, **kwargs)
     made = [leaves[position] for position in operation.written] or trees.flatten(result).leaves
     return [tensor for tensor in made if isinstance(tensor, Tensor)]
+
+
+def _without_slope_over_zero(leaves: list[Any], args: Sequence[Any]) -> list[Any]:
+    """The `leaves` of a division, with each dividend detached whose divisor is the number 0.
+
+    Such a quotient is infinite whatever is divided, and autograd would give NaN. Torch's RAdam makes it to get a 0.
+    """
+    dividends, divisors = (trees.flatten(operand).leaves for operand in args[:2])
+    pairs = zip(dividends, divisors * len(dividends), strict=False)  # one divisor may serve a whole list
+    flat = [not isinstance(divisor, Tensor) and divisor == 0 for _, divisor in pairs]
+    return [x.detach() if is_flat else x for x, is_flat in zip(leaves, flat, strict=False)] + leaves[len(flat) :]
 
 
 class _Root(torch.autograd.Function):
