@@ -204,6 +204,7 @@ class Apply:
         """A copy of this function in evaluation mode."""
         return self.train(False)
 
+    @torch_private.uncompiled  # a program may compile its whole loss
     def _fill(self, params: Mapping[str, Tensor]) -> list[nn.Module]:
         """A fresh copy of the module that holds `params`, as a list of its modules with the root first."""
         self._follow_original()

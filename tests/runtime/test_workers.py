@@ -15,6 +15,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fzero as fz
 from fzero.sharding.sharded import shard_of
@@ -105,6 +106,16 @@ def test_settings_and_closures_are_those_of_the_moment(mesh):
     for dtype, factor in [(torch.float32, 1), (torch.float64, 10)]:
         torch.set_default_dtype(dtype)
         assert on_ranks(mesh, f) == [dtype.itemsize * factor] * 3
+
+
+def test_a_class_of_torchs_that_pickle_cannot_find_by_name(mesh):
+    kind, math_only = SDPBackend, SDPBackend.MATH
+
+    def f():
+        with sdpa_kernel(math_only):
+            return [kind.MATH == math_only, torch.backends.cuda.flash_sdp_enabled()]
+
+    assert on_ranks(mesh, f) == [[True, False]] * 3
 
 
 SHARED = None

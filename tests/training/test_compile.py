@@ -249,6 +249,20 @@ def test_the_program_may_compile_for_itself(mesh, graphs, stage):
     assert graphs()
 
 
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_program_may_compile_a_loss_whose_module_has_a_non_persistent_buffer(mesh, graphs, stage):
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.gain
+
+    module = Scaled(4, 3)
+    module.register_buffer("gain", torch.arange(3.0), persistent=False)
+    plain, params = module_loss(module)
+    batch = {"x": torch.randn(6, 4), "y": torch.randn(6, 3)}
+    assert_gradients_match(torch.compile(plain, backend="aot_eager"), params, batch, mesh, plain=plain, stage=stage)
+    assert graphs()
+
+
 def test_under_a_transform_nothing_is_compiled_and_a_warning_says_so(mesh, graphs):
     def loss_fn(params, batch):
         return torch.func.grad(lambda x: LOSSES["gathered"](params, {"x": x}))(batch["x"]).square().sum()

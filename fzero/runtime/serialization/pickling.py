@@ -150,6 +150,8 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
     def _reduce_class(self, cls: type) -> Any:
+        if _has_wrong_qualname(cls):
+            return getattr, (sys.modules[cls.__module__], cls.__name__)
         with _sending_by_value(cls.__module__) if id(cls) in self._copied else contextlib.nullcontext():
             reduction = super().reducer_override(cls)
         if reduction is NotImplemented:
@@ -284,6 +286,14 @@ def _contents_of(cell: types.CellType) -> tuple[Any] | None:
 
 def _fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
     (cell.cell_contents,) = contents
+
+
+def _has_wrong_qualname(cls: type) -> bool:
+    """Whether a library holds `cls` under its name, where pickle would not look. Torch's `SDPBackend` is one."""
+    if cls.__qualname__ == cls.__name__ or (module := sys.modules.get(cls.__module__)) is None:
+        return False
+    is_held = vars(module).get(cls.__name__) is cls
+    return is_held and not origins.is_users(cls.__module__) and not is_sent_by_value(cls.__module__)
 
 
 def _is_special_module(value: Any) -> bool:
