@@ -113,7 +113,7 @@ def test_a_class_of_torchs_that_pickle_cannot_find_by_name(mesh):
 
     def f():
         with sdpa_kernel(math_only):
-            return [kind.MATH == math_only, torch.backends.cuda.flash_sdp_enabled()]
+            return [math_only == kind.MATH, torch.backends.cuda.flash_sdp_enabled()]
 
     assert on_ranks(mesh, f) == [[True, False]] * 3
 
