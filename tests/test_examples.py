@@ -154,7 +154,7 @@ def test_grpo_raises_distilgpt2s_reward(online):
 
 @pytest.mark.long
 @pytest.mark.timeout(1200)
-def test_the_trl_example_learns_and_resumes_as_one_process(tmp_path):
+def test_the_trl_example_learns_and_resumes_as_one_process(tmp_path, online):
     def held_out_losses(steps, ranks):
         command = ROOT / "examples/trl_sft.py", "--lora", "--out", tmp_path, f"--steps={steps}"
         output = output_of(python(*command, ranks=ranks, env={"CI": "1"}))  # with CI, TRL sends no telemetry

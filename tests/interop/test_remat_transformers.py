@@ -42,6 +42,11 @@ def with_lora():
     return peft.get_peft_model(ARCHITECTURES["llama"](), config)
 
 
+def t5_with_repeated_blocks():
+    sizes = {"vocab_size": 19, "d_model": 16, "d_kv": 8, "d_ff": 8, "num_layers": 2, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0))
+
+
 def checkpointing():
     model = ARCHITECTURES["llama"]()
     model.activation_checkpointing_enable()
@@ -49,7 +54,8 @@ def checkpointing():
 
 
 CASES = {
-    **{name: (ARCHITECTURES[name], language_loss, {}) for name in ("llama", "gpt2", "bert", "t5", "bart")},
+    **{name: (ARCHITECTURES[name], language_loss, {}) for name in ("llama", "gpt2", "bert", "bart")},
+    "t5": (t5_with_repeated_blocks, language_loss, {}),
     "router loss": (ARCHITECTURES["mixtral"], with_router_loss, {}),
     "cache": (ARCHITECTURES["llama"], continuing_from_the_cache, {}),
     "lora": (with_lora, against_the_base, {"precision": "bf16"}),

@@ -28,7 +28,7 @@ ARCHITECTURES = {
     "gpt_neox": lambda: hf.GPTNeoXForCausalLM(hf.GPTNeoXConfig(**SIZES)),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SIZES)),
     "t5": lambda: hf.T5ForConditionalGeneration(
-        hf.T5Config(vocab_size=19, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+        hf.T5Config(vocab_size=19, d_model=16, d_kv=8, d_ff=8, num_layers=1, num_heads=2)
     ),
     "bart": lambda: hf.BartForConditionalGeneration(hf.BartConfig(**SEQ2SEQ)),
     "marian": lambda: hf.MarianMTModel(hf.MarianConfig(**SEQ2SEQ, pad_token_id=1, decoder_start_token_id=1)),
