@@ -55,7 +55,7 @@ def set_aside(
         nodes = dict(zip(flat.paths, flat.leaves, strict=True))
         for path, entries in followers.items():
             by_leaf = dict(zip(leaves.paths, entries, strict=True))
-            aside.update({(*root, *path, *leaf): by_leaf[leaf] for leaf in resting if leaf in by_leaf})
+            aside.update({(*root, *path, *leaf): _after_a_rest(by_leaf[leaf]) for leaf in resting if leaf in by_leaf})
             nodes[path] = leaves.rebuild(None if leaf in resting else entry for leaf, entry in by_leaf.items())
         return flat.rebuild(nodes.values())
 
@@ -136,3 +136,8 @@ def _split(state: Tree, params: Flat, part: Transform) -> tuple[Flat, dict[Path,
 def _starting_at(step: int, fresh: Tree) -> Tree:
     """A leaf's first state. One that counts its own updates must still follow the schedule."""
     return fresh.starting_at(step) if hasattr(fresh, "starting_at") else fresh
+
+
+def _after_a_rest(state: Tree) -> Tree:
+    """A leaf's state after an update that left it out. One with its own count must still follow the schedule."""
+    return state.after_a_rest() if hasattr(state, "after_a_rest") else state

@@ -116,10 +116,13 @@ class FactoredState(NamedTuple):
 
     count: int  # type: ignore[assignment]
     squares: tuple[Tensor, ...]  # running means of the squared gradient: by row and by column, or of a vector in full
-    start: int = 0  # the count at which the leaf began to train
+    start: int = 0  # how many of those updates the leaf has had no part in
 
     def starting_at(self, count: int) -> "FactoredState":
         return self._replace(count=count, start=count)
+
+    def after_a_rest(self) -> "FactoredState":
+        return self._replace(count=self.count + 1, start=self.start + 1)
 
 
 def adafactor(

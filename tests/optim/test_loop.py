@@ -132,6 +132,22 @@ def test_a_leaf_without_a_gradient_keeps_its_momentum_as_in_torch(mesh):
     assert_close(fz.unshard(params), plain)
 
 
+@pytest.mark.parametrize("lr_scale", [None, {"*": 0.5}], ids=str)
+def test_adafactors_schedule_goes_on_for_a_leaf_without_a_gradient(mesh, lr_scale):
+    plain = {"a": torch.ones(4, 2, requires_grad=True), "b": torch.ones(5, requires_grad=True)}
+    schedule, params = optim.linear_schedule(0.1, 0.01, 3), sharded(plain, mesh)
+    optimizer, reference = optim.adafactor(schedule, lr_scale=lr_scale), torch.optim.Adafactor(plain.values())
+    opt_state = optimizer.init(params)
+    for count, resting in enumerate(["a", "b", None]):
+        grads = {name: None if name == resting else torch.randn(leaf.shape) for name, leaf in plain.items()}
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        params = optim.apply_updates(params, updates)
+        plain["a"].grad, plain["b"].grad = grads.values()
+        reference.param_groups[0]["lr"] = schedule(count) * (0.5 if lr_scale else 1)
+        reference.step()
+    assert_close(fz.unshard(params), plain)
+
+
 def test_the_state_is_saved_and_resumes_on_another_mesh(mesh, tmp_path):
     optimizer, plain, batches = optim.adamw(0.1, eps=1e-3), model(), [models.regression() for _ in range(2)]
     params, elsewhere = sharded(plain, mesh), sharded(plain, shared_mesh(replica=2, data=2))
