@@ -24,6 +24,7 @@ _UNTAGGED = {
     *("abs", "floor_divide", "gelu", "hardshrink", "hardswish", "hardtanh", "heaviside", "softshrink"),
     *("complex", "polar"),
 }
+_WRONGLY_TAGGED = {"equal"}  # torch tags it as pointwise, but it gives one bool
 _FILLS = {form.format(kind) for kind in ("empty", "full", "ones", "zeros") for form in ("{}", "new_{}", "{}_like")}
 _FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
 _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze"}
@@ -53,12 +54,13 @@ class OperatorKind(NamedTuple):
 def kind_of(func: Any) -> OperatorKind:
     """The kind of an operator in `__torch_dispatch__`."""
     name = func.overloadpacket.__name__.removesuffix("_")
+    is_tagged = torch.Tag.pointwise in func.tags and name not in _WRONGLY_TAGGED
     return OperatorKind(
         name=name,
         is_random=torch.Tag.nondeterministic_seeded in func.tags,
         is_fill=name in _FILLS,
         is_reshape=name in _RESHAPES,
-        is_pointwise=torch.Tag.pointwise in func.tags or name in _UNTAGGED or name in _FILLS,
+        is_pointwise=is_tagged or name in _UNTAGGED or name in _FILLS,
         is_foreach=name.startswith("_foreach_") and name not in _FOREACH_REDUCTIONS,
     )
 

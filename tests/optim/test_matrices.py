@@ -153,6 +153,7 @@ LIES = {
     "foreach norm": lambda g: g / torch.nn.utils.get_total_norm([g]),
     "item": lambda g: g * g[0, 0].item(),
     "any": lambda g: g if (g > 9).any() else -g,
+    "equal": lambda g: g if torch.equal(g, g.abs()) else -g,
     "matmul": lambda g: g @ (g.T @ g),
     "cumsum": lambda g: g.cumsum(0),
     "roll": lambda g: g.roll(1, 0),

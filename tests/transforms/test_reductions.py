@@ -128,6 +128,15 @@ def test_reductions_on_one_rank_and_by_nccls_rules(options):
     assert_maps_alike(lambda x: [use(x) for use in USES.values()], leaves, fz.P("data"), shared_mesh(**options))
 
 
+def test_comparisons_see_a_difference_on_any_rank(mesh):
+    def compare(a, b):
+        return [torch.equal(a, b), a.equal(b[None]), torch.allclose(a, b), torch.allclose(a, b, atol=1, equal_nan=True)]
+
+    first, second = [torch.zeros(5) for _ in range(4)], [torch.zeros(5) for _ in range(4)]
+    second[0][0], second[1][4], first[3][2], second[3][2] = 2, 0.5, math.nan, math.nan
+    assert fz.tree_map(compare, *fz.shard([first, second], fz.P("data"), mesh)) == list(map(compare, first, second))
+
+
 def test_hard_numbers(mesh):
     far = [1e9 + torch.randn(50), (1e4 + torch.randn(50) / 100).float()]
     variances = fz.unshard(fz.tree_map(torch.var, fz.shard(far, fz.P("data"), mesh)))

@@ -20,6 +20,12 @@ from fzero.transforms.reductions.turns import Turns
 
 _SERIAL_ELEMENTS = 2**15  # below this, torch runs a CPU operation on the calling thread alone
 
+# Operators that give a bool, written with a reduction.
+_COMPARISONS: dict[str, Callable[..., bool]] = {
+    "equal": lambda a, b: a.shape == b.shape and bool(torch.eq(a, b).all()),
+    "allclose": lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
+}
+
 
 class Reducing(ShardingPropagation):
     """Runs a function on many leaves, and joins the collectives of their reductions.
@@ -78,6 +84,9 @@ class Reducing(ShardingPropagation):
         for operand in given:
             if isinstance(values := values_of(operand), Awaited):
                 values.wait()
+        if (compare := _COMPARISONS.get(kind_of(func).name)) and any(isinstance(x, ShardView) for x in given):
+            with self, torch.inference_mode(False), torch.no_grad():  # in which torch decomposes isclose again
+                return compare(*args, **kwargs)
         if self._turns.current is None or (_is_light(func, given) and not signals.is_stopping()):
             return super().operate(func, args, kwargs, given)
         # Each thread that computes would get OpenMP threads and a cuBLAS workspace of its own.
