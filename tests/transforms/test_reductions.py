@@ -128,6 +128,21 @@ def test_reductions_on_one_rank_and_by_nccls_rules(options):
     assert_maps_alike(lambda x: [use(x) for use in USES.values()], leaves, fz.P("data"), shared_mesh(**options))
 
 
+@pytest.mark.long
+def test_the_function_may_switch_to_inference_mode_or_to_autograd(mesh):
+    @torch.inference_mode()
+    def inferring(x):
+        scale = torch.ones(()).mul_(x.float().flatten().std(False))
+        return x.div_(x.norm()).T.reshape(x.shape[::-1]), scale, x.sum(1).max().item(), torch.allclose(x, x * 2)
+
+    @torch.enable_grad()
+    def differentiating(x):
+        return torch.autograd.grad(x.requires_grad_().norm() + x.max(), x)[0]
+
+    for fn in (inferring, differentiating):
+        assert_maps_alike(fn, [torch.randn(rows, 3) for rows in (5, 2, 4)], fz.P("data"), mesh)
+
+
 def test_comparisons_see_a_difference_on_any_rank(mesh):
     def compare(a, b):
         return [torch.equal(a, b), a.equal(b[None]), torch.allclose(a, b), torch.allclose(a, b, atol=1, equal_nan=True)]

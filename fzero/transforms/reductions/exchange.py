@@ -98,7 +98,7 @@ def _advanced(reduction: _Begun) -> _Begun | None:
         for result, values in zip(reduction.results, end.value, strict=False):
             vars(result).pop("wait", None)
             result.__class__ = Tensor
-            result.copy_(values.reshape(result.shape))
+            result.data.copy_(values.reshape(result.shape))  # unseen by autograd, which may have saved the result
         return None
 
 

@@ -81,6 +81,8 @@ class Reducing(ShardingPropagation):
         self.leaf = leaf
 
     def operate(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
+        if torch.is_inference_mode_enabled():
+            return self._operate_in_inference_mode(func, args, kwargs, given)
         for operand in given:
             if isinstance(values := values_of(operand), Awaited):
                 values.wait()
@@ -92,6 +94,16 @@ class Reducing(ShardingPropagation):
         # Each thread that computes would get OpenMP threads and a cuBLAS workspace of its own.
         # The rank's thread is also the one that can raise Ctrl-C.
         return self._turns.current.on_ranks_thread(functools.partial(super().operate, func, args, kwargs, given))
+
+    def _operate_in_inference_mode(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
+        """There, an operator such as `reshape` arrives before it is decomposed, and no result could be filled later."""
+        if not any(isinstance(x, ShardView | Awaited) for x in given):
+            return super().operate(func, args, kwargs, given)
+        with self:
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+        with torch.inference_mode(False), torch.no_grad():
+            return self.operate(func, args, kwargs, given)
 
     def reduce(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name, shard = kind_of(func).name, args[0]
