@@ -51,6 +51,7 @@ _PRECISION_MARK = "_fzero_precision"  # an attribute of a plain tensor; an int, 
 
 _COMPUTE = "Compute on its shards with fz.tree_map, as in fz.tree_map(lambda a, b: a + b, x, y), or use fz.unshard(x)."
 _READ = "Get its values with fz.unshard(x)."
+_MAKE_ANOTHER = "It never changes: make a new one with fz.tree_map."
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
 _ARITHMETIC |= {"matmul": "@", "and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>", "divmod": "divmod()"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -62,11 +63,17 @@ _REFUSED = {
     **{name: (sign, _COMPUTE) for name, sign in (_COMPARISONS | _UNARY).items()},
     **{name: (f"{name}()", _READ) for name in ("float", "int", "complex")},
     "getitem": ("indexing or iteration", "Use fz.unshard(x)[index], or index inside fz.tree_map."),
-    "setitem": ("assignment", "It never changes: make a new one with fz.tree_map."),
+    "setitem": ("assignment", _MAKE_ANOTHER),
     "contains": ("`in`", _READ),
-    "len": ("len()", "Use x.shape[0]."),
+    "len": ("len()", "Use x.shape[0] for its length, or fz.unshard(x) for a tensor."),  # torch.tensor(x) asks for it
     "array": ("conversion to NumPy", "Use fz.unshard(x).numpy()."),
     "array_ufunc": ("NumPy's functions", _COMPUTE),
+}
+# A tensor's attributes that programs assign to, and what to use.
+_NOT_ASSIGNED = {
+    "data": _MAKE_ANOTHER,
+    "grad": "Pass gradients to optimizer.update or trainer.apply_gradients.",
+    "requires_grad": "Choose the leaves that train with frozen=, in fz.zero or fz.grad.",
 }
 
 
@@ -125,8 +132,20 @@ class Sharded(Resident, metaclass=_ExplainedType):
             hint = " It is not a tensor: fz.unshard(tree) gives tensors, and fz.tree_map computes on the shards."
             raise AttributeError(f"A Sharded has no attribute {name!r}.{hint if hasattr(Tensor, name) else ''}")
 
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name in _NOT_ASSIGNED:
+                raise _not_a_tensor(self, f"assignment to .{name}", _NOT_ASSIGNED[name])
+            object.__setattr__(self, name, value)
+
     def __bool__(self) -> bool:
         raise _not_a_tensor(self, "bool()", "Use fz.unshard(x) for its value, or `x is not None`.")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | complex):  # False would pass for an answer
+            raise _not_a_tensor(self, "comparison with a number", _COMPUTE)
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __format__(self, spec: str) -> str:
         if spec[-1:] in tuple("eEfFgG%"):
@@ -173,9 +192,8 @@ for _name, _refusal in _REFUSED.items():
 def _without_shard(mesh: Mesh, key: Key, layout: Layout, dtype: torch.dtype, mark: Mark, location: Location) -> Sharded:
     """A `Sharded` that holds no values, as the handle in a program with local workers does."""
     leaf = object.__new__(Sharded)
-    leaf.mesh, leaf._key, leaf.dtype = mesh, key, dtype
-    leaf._layout, leaf._mark, leaf._location = layout, mark, location
-    leaf._shard = None
+    # At once, since each assignment would call `__setattr__`.
+    vars(leaf).update(mesh=mesh, _key=key, dtype=dtype, _layout=layout, _mark=mark, _location=location, _shard=None)
     return leaf
 
 
