@@ -24,6 +24,7 @@ from fzero.sharding.sharded import (
     distinct,
     identity,
     location_of,
+    mark_of,
     mesh_of,
     require_usable,
     shard_of,
@@ -67,6 +68,12 @@ def update(optimizer: Transform, grads: Tree, opt_state: Tree, params: Tree = No
     mesh, flat = _on_their_mesh(params if has_params else grads, name, "params" if has_params else "grads")
     resting, trainable = _paths_of_none(grads), trainable_positions(flat, ())
     live = _with_a_value(flat, trainable, resting)
+    complex_leaves = [p for p, leaf in distinct(flat).items() if leaf.dtype.is_complex and mark_of(leaf).trains]
+    refuse(
+        "Complex parameters cannot be trained",
+        [flat.names[position] for position in _with_a_value(flat, complex_leaves, resting)],
+        "Store each as torch.view_as_real(p), or give None as its gradient.",
+    )
     placed = place_like(flat, live, grads, mesh, name=name, complaint="grads do not match params")
     trained = flat.only({position: flat.leaves[position] for position in live})
 

@@ -208,6 +208,15 @@ def test_bad_input(mesh):
             call()
 
 
+def test_a_complex_leafs_gradient_is_not_dropped(mesh):
+    params, optimizer = sharded({"w": torch.ones(4), "z": torch.ones(4, dtype=torch.complex128)}, mesh), optim.sgd(1.0)
+    state = optimizer.init(params)
+    with pytest.raises(fz.UsageError, match=r"Complex.*\n  z\n.*view_as_real"):
+        optimizer.update(params, state, params)
+    updates, _ = optimizer.update(params | {"z": None}, state, params)
+    assert_equal(fz.unshard(updates), {"w": -torch.ones(4), "z": None})
+
+
 def test_grad_has_aux_and_options(mesh):
     params, batch = models.mlp(), models.regression()
     differentiate = fz.grad(
