@@ -219,6 +219,20 @@ def test_an_optimizer_that_hides_from_autograd(mesh):
     assert_close((result.params, result.batches, result.lrs), expected)
 
 
+@pytest.mark.long
+def test_an_optimizer_that_counts_in_a_float_tensor(mesh):
+    def update(grad, count, w):
+        return -0.1 * grad / (count + 1), count + 1
+
+    w, batches, outer = torch.randn(5), [regression(6) for _ in range(2)], regression(4)
+    result = through(
+        mse, fz.optim.Transform(lambda w: torch.zeros(()), update, elementwise=True), mesh, w, batches, outer
+    )
+    assert_close(
+        (result.params, result.batches), expected_gradients(mse, unrolled.sgd, w, batches, outer, [0.1, 0.05])[:2]
+    )
+
+
 def slope_by_differences(f):
     return (f(1e-6) - f(-1e-6)) / 2e-6
 

@@ -16,6 +16,8 @@ from fzero.errors import UsageError
 from fzero.sharding.operators import kind_of
 from fzero.tree import Flat
 
+_COPIES_AND_READS = {"_lazy_clone", "_local_scalar_dense", "item"}  # a dispatch mode's own read arrives as `item`
+
 
 class _Followed:
     """An operand that depends on the inputs."""
@@ -69,7 +71,7 @@ class Tape(torch_private.DispatchMode):
             return leaf.clone() if isinstance(leaf, Tensor) else leaf  # it may change before it is used again
         storage = torch_private.storage_number(leaf)
         kind, known = kind_of(func), self._followed[storage]
-        is_elementwise = kind.is_pointwise or kind.is_foreach or kind.name in ("_lazy_clone", "_local_scalar_dense")
+        is_elementwise = kind.is_pointwise or kind.is_foreach or kind.name in _COPIES_AND_READS
         if not is_elementwise or (leaf.shape, leaf.dtype) != (known.shape, known.dtype):
             raise UsageError(
                 f"fz.grad_through cannot differentiate the optimizer's {kind.name}, which is not an elementwise "
