@@ -166,6 +166,32 @@ def test_so_is_one_whose_weights_are_picked_from_a_const(mesh, spec):
     assert_close(fz.unshard(through(scaled, *problem).consts), (expected,))
 
 
+@pytest.mark.long
+def test_the_fix_that_an_error_names_keeps_the_gradient(mesh):
+    def penalised(w, batch, assigns=False):
+        if assigns:
+            batch["x"].requires_grad = True
+        x = batch["x"].requires_grad_()
+        (slope,) = torch.autograd.grad(squared_errors(w, batch).sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    def plain(w, batch):
+        return func.grad(lambda x: squared_errors(w, batch | {"x": x}).sum())(batch["x"]).square().mean()
+
+    def picked(w, batch, weights):
+        return fz.Loss(mse(w, batch), weights[batch["y"].gt(0).long()].sum())
+
+    w, batches, outer = torch.randn(5), [regression(6)], regression(4)
+    problem = fz.optim.sgd(0.1), mesh, w, batches, outer
+    with pytest.raises(fz.RankError, match=r"write x\.requires_grad_\(\)"):
+        through(penalised, *problem, True)
+    assert_close(
+        through(penalised, *problem).batches, expected_gradients(plain, unrolled.sgd, w, batches, outer, [0.1])[1]
+    )
+    with pytest.raises(fz.UsageError, match="pass it as a plain tensor"):
+        through(picked, *problem, fz.shard(torch.ones(2), fz.P("data"), mesh))
+
+
 def test_sums_labels_and_soft_labels(mesh):
     def labelled(w, batch):
         logits = batch["x"] * w

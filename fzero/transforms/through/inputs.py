@@ -130,7 +130,8 @@ class InputGradients:
         if not _depends_only_on(torch.autograd.graph.get_gradient_edge(given).node, inputs):
             raise UsageError(
                 "The loss's weight depends on sharded weights, which fz.grad_through cannot differentiate it by. "
-                "Use weight.detach() to hold it fixed."
+                "If they are a const, such as example weights, pass it as a plain tensor. "
+                "Otherwise use weight.detach() to hold it fixed."
             )
         given.backward(torch.full_like(given, -self._slope / self._total_weight), retain_graph=True)
         return value * (given.to(value.dtype) / self._total_weight)

@@ -130,9 +130,12 @@ def backward(
     try:
         result, _ = forward_backward(step_inputs, state.step, 1.0, by_labels=False)
     except RuntimeError as error:
+        fix = ".detach() one that cannot have a gradient, such as class weights"
+        if "requires_grad flags" in str(error):  # detaching that input would lose its gradient
+            fix = "write x.requires_grad_() in the place of x.requires_grad = True"
         error.add_note(
             f"{NAME} differentiates the loss twice, and with respect to each float tensor of the batch and the consts. "
-            "In the loss_fn, .detach() one that cannot have a gradient, such as class weights."
+            f"In the loss_fn, {fix}."
         )
         raise
     _require_same_loss(result.loss, gradient.loss, objective.config, state.step)
