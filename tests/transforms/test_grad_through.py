@@ -341,6 +341,24 @@ def test_plain_and_sharded_consts_together(mesh):
     assert_close((fz.unshard(actual[0]), actual[1]), func.grad(final_loss, argnums=(0, 1))(prior, strength))
 
 
+@pytest.mark.long
+def test_a_launched_process_may_pass_tensors_from_inference_mode():
+    w, batch, outer, teacher = torch.randn(5), regression(6), regression(4), torch.randn(5)
+
+    def loss_fn(w, batch, teacher):
+        return mse(w - teacher, batch)
+
+    def program(number):
+        with torch.inference_mode():
+            inferred, const = fz.tree_map(torch.clone, (batch, teacher))
+        with fz.Mesh(device="cpu") as mesh:
+            result = through(loss_fn, fz.optim.sgd(0.1), mesh, w, [inferred], outer, const)
+        return *result.batches, *result.consts
+
+    expected = func.grad(lambda *inputs: mse(w - 0.1 * func.grad(loss_fn)(w, *inputs), outer), (0, 1))(batch, teacher)
+    assert_close(list(launch(program, 2)), [expected] * 2)
+
+
 def test_batches_that_are_not_cut_by_row(mesh):
     w, batch, outer = torch.randn(5), regression(7) | {"gain": torch.tensor(1.5)}, regression(4)
 

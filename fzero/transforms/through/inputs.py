@@ -55,7 +55,7 @@ class _Input:
     """A tensor of one microbatch's arguments, and the gradient that has reached it so far."""
 
     def __init__(self, value: Tensor) -> None:
-        self.leaf = value.detach().requires_grad_()
+        self.leaf = (value.clone() if value.is_inference() else value).detach().requires_grad_()
         self.leaf.register_hook(functools.partial(_add_to, grad := torch.zeros_like(self.leaf)))
         self.grad = grad
 
