@@ -31,6 +31,7 @@ from tests.support.qlora import (
     plain_model,
     plain_results,
     save_base,
+    save_in_each_process,
     trainer_of,
 )
 from tests.support.storages import peaks_of
@@ -54,7 +55,8 @@ def both(folder, mesh, adapt=None, way="config", config=None, **options):
     """The plain model, and fzero's params and apply for it, by one of the three ways in."""
     adapt, config = adapt or lora(), config or four_bits()
     if way == "stored":
-        plain_model(folder, quantization_config=config, **options).save_pretrained(folder := folder.with_name("4bit"))
+        quantised = plain_model(folder, quantization_config=config, **options)
+        save_in_each_process(quantised, folder := folder.with_name("4bit"))
     else:
         options["quantization_config"] = config
     model = plain_model(folder, adapt, **options)

@@ -1,5 +1,7 @@
 """Tiny models for QLoRA, and what plain transformers with peft computes for them."""
 
+from unittest import mock
+
 import peft
 import torch
 import transformers as hf
@@ -37,13 +39,19 @@ def four_bits(quant_type="nf4", use_double_quant=True, skip=None, **options):
     return hf.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skip, **options)
 
 
+def save_in_each_process(model, folder):
+    """Under torchrun each process has a folder of its own, but transformers would write only rank 0's."""
+    with mock.patch.object(type(model), "should_save_on_this_rank", return_value=True):
+        model.save_pretrained(folder)
+
+
 def save_base(folder, family="llama", **sizes):
     torch.manual_seed(0)
     model = CAUSAL.from_config(CONFIGS[family](**sizes))
     for name, weight in model.named_parameters():
         if name.endswith("bias"):
             torch.nn.init.normal_(weight, std=0.1)
-    model.save_pretrained(folder)
+    save_in_each_process(model, folder)
     return folder
 
 
