@@ -24,7 +24,6 @@ from fzero.sharding.sharded import (
     distinct,
     identity,
     location_of,
-    mark_of,
     mesh_of,
     require_usable,
     shard_of,
@@ -34,7 +33,7 @@ from fzero.sharding.sharded import (
 from fzero.sharding.specs import P, axes_of, is_array
 from fzero.training.axes import BATCH_AXES, STATE_AXIS
 from fzero.training.config import Config, config_from
-from fzero.training.params.placing import place_like, trainable_positions
+from fzero.training.params.placing import place_like, refuse_complex, unfrozen_positions
 from fzero.training.update.opt_state import expected_state, state_specs
 from fzero.training.update.sharded_update import sharded_optimizer
 from fzero.tree import Flat, Path, Tree
@@ -46,7 +45,8 @@ def init(optimizer: Transform, params: Tree) -> Tree:
     """The first state, as `trainer.init` makes it."""
     name = "optimizer.init"
     mesh, flat = _on_their_mesh(params, name)
-    trained = flat.only({position: flat.leaves[position] for position in trainable_positions(flat, ())})
+    trainable, _ = unfrozen_positions(flat, ())
+    trained = flat.only({position: flat.leaves[position] for position in trainable})
     return run(mesh, name, _init, optimizer, _config_for(flat), trained)
 
 
@@ -66,14 +66,10 @@ def update(optimizer: Transform, grads: Tree, opt_state: Tree, params: Tree = No
     name = "optimizer.update"
     has_params = params is not None
     mesh, flat = _on_their_mesh(params if has_params else grads, name, "params" if has_params else "grads")
-    resting, trainable = _paths_of_none(grads), trainable_positions(flat, ())
+    resting = _paths_of_none(grads)
+    trainable, complex_leaves = unfrozen_positions(flat, ())
+    refuse_complex(flat, _with_a_value(flat, complex_leaves, resting), "give None as its gradient")
     live = _with_a_value(flat, trainable, resting)
-    complex_leaves = [p for p, leaf in distinct(flat).items() if leaf.dtype.is_complex and mark_of(leaf).trains]
-    refuse(
-        "Complex parameters cannot be trained",
-        [flat.names[position] for position in _with_a_value(flat, complex_leaves, resting)],
-        "Store each as torch.view_as_real(p), or give None as its gradient.",
-    )
     placed = place_like(flat, live, grads, mesh, name=name, complaint="grads do not match params")
     trained = flat.only({position: flat.leaves[position] for position in live})
 

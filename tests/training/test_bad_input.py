@@ -182,3 +182,17 @@ def test_optimizers(mesh, init, update, message):
     trainer = fz.zero(lambda p, x: p["w"].sum(), fz.optim.Transform(init, update, elementwise=True), mesh)
     with pytest.raises(fz.UsageError, match=message):
         trainer.step(trainer.init({"w": torch.ones(3, 2)}), torch.ones(3))
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_complex_leaf_is_not_left_untrained(mesh, is_sharded):
+    def loss_fn(params, x):
+        return (params["w"] * params["z"].imag * x).mean()
+
+    params = {"w": torch.ones(3), "z": torch.full([3], 6j)}
+    params = fz.shard(params, fz.P("data"), mesh) if is_sharded else params
+    with pytest.raises(fz.UsageError, match=r"Complex.*\n  z\n.*frozen="):
+        fz.zero(loss_fn, fz.optim.sgd(1.0), mesh).init(params)
+    trainer = fz.zero(loss_fn, fz.optim.sgd(1.0), mesh, frozen="z")
+    state, _ = trainer.step(trainer.init(params), torch.ones(3, 3))
+    torch.testing.assert_close(fz.unshard(state.params), {"w": -torch.ones(3), "z": torch.full([3], 6j)})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fzero import rules, torch_private
 from fzero import tree as trees
@@ -21,7 +21,14 @@ from fzero.tree import Flat, Tree
 
 
 def trainable_positions(params: Flat, frozen_rule: rules.Rule) -> list[int]:
-    """The position of each leaf that trains. A tied leaf counts at its first, and is frozen if any of its paths is."""
+    """The position of each leaf that trains. A complex one that is not frozen is refused."""
+    floats, complex_leaves = unfrozen_positions(params, frozen_rule)
+    refuse_complex(params, complex_leaves, "choose it with frozen= if it is a constant")
+    return floats
+
+
+def unfrozen_positions(params: Flat, frozen_rule: rules.Rule) -> tuple[list[int], list[int]]:
+    """Those of the float and of the complex leaves. A tied leaf counts at its first, and any path may freeze it."""
     arrays = [position for position, leaf in enumerate(params.leaves) if is_array(leaf)]
     rules.require_matches("frozen", frozen_rule, params.names)
     matched = rules.select(frozen_rule, params.names, params.leaves, lambda leaf: mark_of(leaf).trains)
@@ -33,12 +40,16 @@ def trainable_positions(params: Flat, frozen_rule: rules.Rule) -> list[int]:
         and position not in frozen
         and mark_of(params.leaves[position]).trains
     }
+    floats = [position for position, leaf in free.items() if leaf.dtype.is_floating_point]
+    return floats, [position for position, leaf in free.items() if leaf.dtype.is_complex]
+
+
+def refuse_complex(params: Flat, positions: list[int], other_fix: str) -> None:
     refuse(
         "Complex parameters cannot be trained",
-        [params.names[p] for p, leaf in free.items() if isinstance(leaf, nn.Parameter) and leaf.is_complex()],
-        "Store each as torch.view_as_real(p), or freeze it.",
+        [params.names[position] for position in positions],
+        f"Store each as torch.view_as_real(p), or {other_fix}.",
     )
-    return [position for position, leaf in free.items() if leaf.dtype.is_floating_point]
 
 
 def refuse_hooks(leaves: Mapping[str, Any]) -> None:
