@@ -131,7 +131,7 @@ def test_every_key_of_deepspeeds_typed_blocks_is_known():
 
 def test_the_manuals_twin_scripts_print_the_same_losses(tmp_path):
     page = (ROOT / "docs/from-deepspeed.md").read_text()
-    config, theirs, ours, loading = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    config, theirs, ours, loading = re.findall(r"```(?:json|python)\n(.*?)```", page, re.DOTALL)
     check = "torch.testing.assert_close(fz.unshard(state.params), fz.load('fzero_run').params, rtol=0, atol=1e-4)"
     (tmp_path / "ds_config.json").write_text(config)
     losses = []
