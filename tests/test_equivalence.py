@@ -33,6 +33,25 @@ from tests.support.updates import UpdateCheck
 pytestmark = pytest.mark.filterwarnings("ignore::fzero.TrainingWarning")  # some draws have nothing to train
 
 
+def is_large(leaf):
+    return leaf.numel() > 4
+
+
+class Oracle:
+    """The case's optimizer in plain torch. If that is partitioned there are two, since one may couple its leaves."""
+
+    def __init__(self, case, weights):
+        cls, _, hyperparameters = OPTIMIZERS[case.optimizer]
+        parts = {}
+        for weight in weights:
+            parts.setdefault(case.declared == "partitioned" and is_large(weight), []).append(weight)
+        self.optimizers = [cls(part, **hyperparameters) for part in parts.values()]
+
+    def step(self):
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
 def make_trainer(case, values):
     """The mesh, the trainer and its first state."""
     _, recipe, hyperparameters = OPTIMIZERS[case.optimizer]
@@ -41,7 +60,7 @@ def make_trainer(case, values):
         "as it is": optimizer,
         "whole": fz.optim.Transform(optimizer.init, optimizer.update),
         "elementwise": fz.optim.Transform(optimizer.init, optimizer.update, elementwise=optimizer.elementwise),
-        "partitioned": fz.optim.partition({True: optimizer, False: optimizer}, lambda path, leaf: leaf.numel() > 4),
+        "partitioned": fz.optim.partition({True: optimizer, False: optimizer}, lambda path, leaf: is_large(leaf)),
     }
     mesh = shared_mesh(case.strict, **case.axes)
     trainer = fz.zero(
@@ -65,10 +84,9 @@ def _check_steps(case, cast, bound):
     mesh, trainer, state = make_trainer(case, values)
     trains = [leaf.role == "trains" for leaf in case.leaves]
     trained = [value.requires_grad_() for value, yes in zip(values, trains, strict=True) if yes]
-    oracle_class, _, hyperparameters = OPTIMIZERS[case.optimizer]
-    oracle = oracle_class(trained or [torch.zeros(1)], **hyperparameters)
+    oracle = Oracle(case, trained)
     bound = bound or max((BOUNDS[value.dtype] for value in trained), default=BOUNDS[torch.get_default_dtype()])
-    updates = UpdateCheck(trained, lambda w: oracle_class(w, **hyperparameters), case.options["clip_norm"], bound)
+    updates = UpdateCheck(trained, lambda weights: Oracle(case, weights), case.options["clip_norm"], bound)
     path_of = {index: path for path, index in programs.places(case.nest)}
 
     def trained_of(tree):
