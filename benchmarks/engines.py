@@ -212,8 +212,9 @@ def _deepspeed_step(
     return step
 
 
-def fzero(workload: Workload, mesh: fz.Mesh, **options: Any) -> Step:
-    if workload.device == "meta":  # and it is to stay there
+def fzero(workload: Workload, mesh: fz.Mesh, *, born_sharded: bool = False, **options: Any) -> Step:
+    """A workload on the meta device stays there, unless its model is to be `born_sharded`."""
+    if workload.device == "meta" and not born_sharded:
         params, apply = fz.functional(workload.model())
     else:
         params, apply = fz.functional(workload.model(), mesh, offload=options.get("offload"))

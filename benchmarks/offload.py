@@ -23,8 +23,8 @@ IN_MEMORY, ON_DISK = "In memory", "Both on disk"
 
 
 def _build(name: str, workload: Workload, offload: fz.Offload) -> None:
-    unborn = workload._replace(device="meta")
-    engines.built[name] = engines.fzero(unborn, engines.launched_mesh(workload.device), offload=offload)
+    mesh = engines.launched_mesh(workload.device)
+    engines.built[name] = engines.fzero(workload._replace(device="meta"), mesh, born_sharded=True, offload=offload)
 
 
 def main() -> None:
