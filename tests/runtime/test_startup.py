@@ -133,6 +133,25 @@ def test_a_process_that_never_comes_is_named(present, message):
         assert message in text
 
 
+def test_a_refusal_is_raised_although_the_store_ends_as_soon_as_it_is_heard(monkeypatch):
+    store = dist.HashStore()
+
+    class Ending:
+        def __getattr__(self, name):
+            return getattr(store, name)
+
+        def add(self, key, amount):
+            count = store.add(key, amount)
+            if key.endswith("/told") and amount:
+                raise dist.DistNetworkError("connection reset")
+            return count
+
+    monkeypatch.setattr(rendezvous, "conflicts", lambda infos: ["a conflict"])
+    info = RankInfo(*[0] * len(RankInfo._fields))._replace(world_size=1)
+    with pytest.raises(fz.MeshError, match="a conflict"):
+        rendezvous.rendezvous(Ending(), info, True, 5)
+
+
 def total(mesh):
     return fz.unshard(fz.shard_map(lambda: fz.psum(1, "data"), mesh, in_specs=(), out_specs=fz.P())()).item()
 

@@ -4,6 +4,7 @@ A store may hold the keys of an earlier mesh, or of a job that torchrun has rest
 name, and a process accepts only a verdict that lists the random ticket which it has just sent with its info.
 """
 
+import contextlib
 import json
 import secrets
 import time
@@ -57,7 +58,8 @@ def _attend(
             if ticket in dict(entries):
                 if not refusal:
                     return Membership(name, sorted(RankInfo(*fields) for _, fields in entries))
-                store.add(f"{name}/told", 1)
+                with contextlib.suppress(DistError):  # the leader may count this process, and end before it replies
+                    store.add(f"{name}/told", 1)
                 for _ in _polls(_STRAGGLER_SECONDS if leads else 0):  # the store may end with this process
                     if store.add(f"{name}/told", 0) >= len(entries):
                         break
